@@ -1,0 +1,91 @@
+"""Choosing a drafter for a target, and loading it."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from dspark import _core, _hub, _targets
+from dspark._files import StrPath
+from dspark._text import Tokenizer
+from dspark.errors import InvalidArgument
+
+BUNDLED = Path(__file__).parent / "bundled"
+BUNDLED_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_PUBLISHED = {
+    "qwen3-4b": "deepseek-ai/dspark_qwen3_4b_block7",
+    "qwen3-8b": "deepseek-ai/dspark_qwen3_8b_block7",
+}
+
+Choice = _core.Network | Literal["copy"] | None
+
+
+def choose(drafter: Any, loaded: _targets.Loaded, device: _core.Device) -> tuple[Choice, str | None]:
+    """What the engine drafts with, and its name."""
+    real_tokens = len(loaded.tokenizer.pieces) if loaded.tokenizer else None
+    if drafter is None or drafter == "none":
+        return None, None
+    if drafter == "copy":
+        return "copy", "copy"
+    if isinstance(drafter, _core.Drafter):
+        return drafter._network, repr(drafter)
+    if not isinstance(drafter, str | os.PathLike):
+        raise InvalidArgument(f"drafter must be 'auto', 'copy', None, a folder, a hub id or a Drafter; got {drafter!r:.100}")
+    folder = _find(drafter)
+    try:
+        _core.Network.check(folder, loaded.target, real_tokens)
+    except InvalidArgument:
+        if drafter != "auto":
+            raise
+        published = _PUBLISHED.get(Path(loaded.name).name.lower())
+        advice = f"pass drafter={published!r}, or make one with" if published else "for more speed, make one with"
+        warnings.warn(f"no bundled drafter fits {loaded.name}, so drafts are only copied; {advice} `dspark train`", stacklevel=3)
+        return "copy", "copy"
+    tables = loaded.target.tables(device) if _core.Network.borrows(folder) else None
+    network = _core.Network(device, folder, tables, real_tokens)
+    _warn_of_other_weights(network, tables, device)
+    return network, "bundled" if drafter == "auto" else os.fspath(drafter)
+
+
+def load_network(path: StrPath, target: Any, device: _core.Device) -> _core.Network:
+    """The weights for `Drafter.load`. Only the tensors that the drafter borrows are read from the target."""
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidArgument(f"path must be a folder, a hub id or 'auto', got {path!r:.100}")
+    folder = _find(path)
+    _core.Network.check(folder, None, None)
+    borrows, tables, real_tokens = _core.Network.borrows(folder), None, None
+    if target is None and path == "auto":
+        target = BUNDLED_TARGET
+    if isinstance(target, str | os.PathLike):
+        source = _hub.resolve(target, "model")
+        text = Tokenizer.read(source)
+        real_tokens = len(text.pieces) if text else None
+        tables = _core.Tables.read(device, source) if borrows else None
+    elif target is not None:
+        from dspark._torch import Description
+
+        described = Description(target)
+        real_tokens = described.vocab_size
+        _core.Network.check(folder, described, None)
+        tables = described.tables(device) if borrows else None
+    network = _core.Network(device, folder, tables, real_tokens)
+    _warn_of_other_weights(network, tables, device)
+    return network
+
+
+def _find(drafter: StrPath) -> Path:
+    return BUNDLED if drafter == "auto" else _hub.resolve(drafter, "drafter")
+
+
+def _warn_of_other_weights(network: _core.Network, tables: _core.Tables | None, device: _core.Device) -> None:
+    sample = network.target_sample
+    # The tolerance lets the same weights pass in any 16-bit type.
+    if tables and sample and not np.allclose(tables.sample(device), sample, rtol=2**-8, atol=1e-7):
+        warnings.warn(
+            f"the drafter was trained for {network.target_name}, and this model has other weights. "
+            "Output is unchanged, but `dspark train` would make a faster drafter",
+            stacklevel=4,
+        )

@@ -1,0 +1,102 @@
+"""Choosing a runtime for a model, and loading it."""
+
+import importlib.util
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+from dspark import _core, _hub
+from dspark._files import read_json
+from dspark._text import Tokenizer
+from dspark.errors import InvalidArgument, Unsupported
+
+Segment = tuple[int, int, list[int], int]
+"""(request, position of the first token, tokens, how many of the last rows need logits)."""
+
+
+@runtime_checkable
+class Target(Protocol):
+    """A model that the engine calls back into."""
+
+    vocab_size: int
+    hidden_size: int
+    num_layers: int
+    max_positions: int
+    token_bytes: int
+
+    def forward(self, segments: Sequence[Segment], layer_ids: Sequence[int]) -> tuple[Any, Any]:
+        """Forgets what each request has cached from its position on, and returns logits and features."""
+
+    def release(self, requests: Sequence[int]) -> None: ...
+
+    def tables(self, device: _core.Device) -> _core.Tables: ...
+
+
+@dataclass
+class Loaded:
+    target: "_core.NativeModel | Target"
+    name: str
+    runtime: str
+    device: str
+    dtype: str
+    tokenizer: Tokenizer | None
+    end_tokens: list[int]
+
+
+def load(model: Any, tokenizer: Any, core: _core.Device, *, runtime: str, device: str, dtype: str) -> Loaded:
+    text = None if tokenizer is None else _load_tokenizer(tokenizer)
+    if isinstance(model, Target):
+        return Loaded(model, type(model).__name__, "torch", "cpu", dtype, text, [])
+    if not isinstance(model, str | os.PathLike):
+        if not hasattr(model, "config") or not callable(model):
+            raise InvalidArgument(f"model must be a hub id, a folder or a transformers causal LM, got {model!r:.100}")
+        if runtime == "native":
+            raise InvalidArgument("a loaded model runs on the torch runtime; pass its folder or id for the native one")
+        from dspark._torch import adopt
+
+        return adopt(model, text, device=device, dtype=dtype)
+
+    folder = _hub.resolve(model, "model")
+    text = text or Tokenizer.read(folder)
+    reason = "runtime='torch' was asked for"
+    if runtime != "torch":
+        try:
+            if device not in ("auto", "cpu"):
+                raise Unsupported(f"the native runtime has no backend for device {device!r}")
+            native = _core.NativeModel(core, folder)
+            dtype = "float32" if dtype == "auto" else dtype
+            return Loaded(native, os.fspath(model), "native", "cpu", dtype, text, _end_tokens(folder, text))
+        except Unsupported as error:
+            if runtime == "native":
+                raise
+            reason = str(error)
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        raise Unsupported(f"{reason}; the torch runtime needs the torch extra: pip install '.[torch]' in dspark's folder")
+    from dspark._torch import load_pretrained
+
+    loaded = load_pretrained(folder, text, device=device, dtype=dtype)
+    loaded.name = os.fspath(model)
+    return loaded
+
+
+def _load_tokenizer(tokenizer: Any) -> Tokenizer:
+    if not isinstance(tokenizer, str | os.PathLike):
+        return Tokenizer.wrap(tokenizer)
+    text = Tokenizer.read(Path(tokenizer) if Path(tokenizer).is_dir() else _hub.resolve(tokenizer, "model"))
+    if text is None:
+        raise InvalidArgument(f"{tokenizer} has no tokenizer.json; pass AutoTokenizer.from_pretrained(...) instead")
+    return text
+
+
+def _end_tokens(folder: Path, text: Tokenizer | None) -> list[int]:
+    configs = (folder / name for name in ("generation_config.json", "config.json"))
+    listed = (read_json(path).get("eos_token_id") for path in configs if path.exists())
+    return end_tokens(next((ids for ids in listed if ids is not None), None), text)
+
+
+def end_tokens(listed: int | Sequence[int] | None, text: Tokenizer | None) -> list[int]:
+    """The model's end tokens, and the tokenizer's."""
+    ids = [listed] if isinstance(listed, int) else listed or []
+    return sorted({*ids, *(text.end_tokens if text else [])})

@@ -1,0 +1,195 @@
+"""Generating text."""
+
+import os
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dspark import _core, _drafters, _targets
+from dspark._chat import Conversation
+from dspark._checks import choice, integer, optional_integer
+from dspark._files import StrPath
+from dspark._requests import Mailbox, Request
+from dspark._text import Tokenizer
+from dspark.errors import InvalidArgument
+from dspark.params import SamplingParams, for_each
+from dspark.results import Completion, Delta, join
+
+Prompt = str | Sequence[int]
+Params = SamplingParams | Sequence[SamplingParams] | None
+Schedule = str | Callable[[NDArray[np.float32], _core.CostTable], Any]
+
+
+class LLM:
+    """A model with a drafter and a scheduler. Threads may share one, and then share its batches.
+
+    Args:
+        model: a Hugging Face id, a folder, or a loaded transformers model (with `tokenizer=`).
+        drafter: "auto" (the bundled one if it fits, else "copy"), "copy", None, a folder, an id or a `Drafter`.
+        schedule: "auto", "early-stop", "lagged", "fixed:N", "threshold:X", or `fn(survival, cost) -> lengths`.
+        runtime: "auto", "native" or "torch".
+        device: "auto", "cpu", or any torch device for the torch runtime.
+        dtype: "auto", "float32" or "bfloat16".
+        max_batch: the most requests in a round. Others wait.
+        max_context: the most tokens in a request, its prompt included. By default the model's limit.
+        kv_cache_bytes: how far the KV cache may grow. By default a quarter of the machine's memory.
+        threads: for dspark's own kernels. By default every processor.
+        cost: a `CostTable` or its file, in place of the one that is learned.
+        calibration: a `Calibration` or its file, in place of the drafter's own.
+        prefix_cache: whether requests that begin alike share their cached beginning.
+
+    The attributes `drafter`, `runtime`, `device` and `dtype` say what each "auto" chose.
+    """
+
+    def __init__(
+        self,
+        model: Any = _drafters.BUNDLED_TARGET,
+        *,
+        tokenizer: Any = None,
+        drafter: "StrPath | _core.Drafter | None" = "auto",
+        schedule: Schedule = "auto",
+        runtime: str = "auto",
+        device: str = "auto",
+        dtype: str = "auto",
+        max_batch: int = 64,
+        max_context: int | None = None,
+        kv_cache_bytes: int | None = None,
+        threads: int | None = None,
+        cost: _core.CostTable | StrPath | None = None,
+        calibration: _core.Calibration | StrPath | None = None,
+        prefix_cache: bool = True,
+        _layer_ids: Callable[[int], Sequence[int]] = lambda layers: (),
+    ) -> None:
+        choice("runtime", runtime, "auto", "native", "torch")
+        choice("dtype", dtype, "auto", "float32", "bfloat16")
+        self.max_batch = integer("max_batch", max_batch, 1)
+        settings = {
+            "max_batch": self.max_batch,
+            "max_context": optional_integer("max_context", max_context, 2),
+            "kv_cache_bytes": optional_integer("kv_cache_bytes", kv_cache_bytes, 1, 2**63) or _memory() // 4,
+            "prefix_cache": bool(prefix_cache),
+            "schedule": schedule,
+            "cost": _stored("cost", cost, _core.CostTable),
+            "calibration": _stored("calibration", calibration, _core.Calibration),
+        }
+        self._device = _core.Device("cpu", dtype, optional_integer("threads", threads, 1, 1024))
+        loaded = _targets.load(model, tokenizer, self._device, runtime=runtime, device=str(device), dtype=dtype)
+        chosen, self.drafter = _drafters.choose(drafter, loaded, self._device)
+        self.model, self.runtime, self.device, self.dtype = loaded.name, loaded.runtime, loaded.device, loaded.dtype
+        self._target, self._tokenizer, self._schedule = loaded.target, loaded.tokenizer, schedule
+        self._calibration = settings["calibration"] or getattr(chosen, "calibration", None)
+        settings |= {
+            "layer_ids": _layer_ids(loaded.target.num_layers),
+            "pieces": self._tokenizer.pieces if self._tokenizer else [],
+            "special_tokens": self._tokenizer.special_tokens if self._tokenizer else [],
+            "end_tokens": loaded.end_tokens,
+        }
+        self.engine = _core.Engine(self._device, loaded.target, chosen, settings)
+
+    @property
+    def schedule(self) -> Schedule:
+        """The schedule. It can be changed while no request is running."""
+        return self._schedule
+
+    @schedule.setter
+    def schedule(self, schedule: Schedule) -> None:
+        self.engine._set_schedule(schedule)
+        self._schedule = schedule
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
+        """Continues raw strings or lists of token ids. The completions are in the prompts' order."""
+        listed = _as_list("prompts", prompts, Integral)
+        return self._complete([self._encode(prompt) for prompt in listed], params)
+
+    def chat(
+        self,
+        conversations: Conversation | Sequence[Conversation],
+        params: Params = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Completion]:
+        """Answers lists of messages, or strings that each stand for one user message."""
+        listed = _as_list("conversations", conversations, Mapping)
+        return self._complete([self._text.encode_chat(each, tools, chat_template_kwargs) for each in listed], params)
+
+    def stream(
+        self,
+        conversation: Conversation,
+        params: SamplingParams | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Iterator[Delta]:
+        """As `chat`, for one conversation, as the answer is written. Dropping the iterator aborts."""
+        return self._start(self._text.encode_chat(conversation, tools, chat_template_kwargs), params).deltas()
+
+    async def astream(
+        self,
+        conversation: Conversation,
+        params: SamplingParams | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncIterator[Delta]:
+        """As `stream`, for asyncio. Rounds run off the event loop; closing or cancelling aborts."""
+        import asyncio
+
+        token_ids = self._text.encode_chat(conversation, tools, chat_template_kwargs)
+        with await asyncio.to_thread(self._start, token_ids, params) as mailbox:
+            while mailbox.unfinished:
+                for delta in await asyncio.to_thread(mailbox.receive):
+                    yield delta
+
+    def __repr__(self) -> str:
+        shown = ("drafter", "schedule", "runtime", "device", "dtype")
+        return f"LLM({self.model!r}, {', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
+
+    @property
+    def _text(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise InvalidArgument("this model came without a tokenizer.json; pass tokenizer=, or give token ids")
+        return self._tokenizer
+
+    def _encode(self, prompt: Prompt) -> Any:
+        if isinstance(prompt, str):
+            return self._text.encode(prompt) if prompt else []
+        return prompt
+
+    def _start(self, token_ids: Any, params: SamplingParams | None) -> Mailbox:
+        mailbox = Mailbox(self.engine)
+        mailbox.add([Request(token_ids, *for_each(params, 1))])
+        return mailbox
+
+    def _complete(self, prompts: Sequence[Any], params: Params) -> list[Completion]:
+        requests = map(Request, prompts, for_each(params, len(prompts)))
+        finished = {index: join(deltas) for index, deltas in Mailbox(self.engine).run(requests, len(prompts))}
+        return [finished[index] for index in range(len(prompts))]
+
+
+def _as_list(name: str, items: Any, part: type) -> list[Any]:
+    """One item, which is a string or a sequence of `part`, stands for a list of one."""
+    if isinstance(items, str):
+        return [items]
+    if isinstance(items, Mapping | bytes) or not hasattr(items, "__iter__"):
+        raise InvalidArgument(f"{name} must be a string or a list, got {items!r:.100}")
+    listed = list(items.tolist() if hasattr(items, "tolist") else items)
+    return [listed] if listed and isinstance(listed[0], part) else listed
+
+
+def _stored(name: str, value: Any, kind: Any) -> Any:
+    if isinstance(value, str | os.PathLike):
+        return kind.load(value)
+    if value is not None and not isinstance(value, kind):
+        raise InvalidArgument(f"{name} must be a {kind.__name__} or the path of one, got {value!r:.100}")
+    return value
+
+
+def _memory() -> int:
+    try:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (AttributeError, ValueError):
+        return 16 << 30

@@ -1,0 +1,126 @@
+"""What a request asks for."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dspark._checks import choice, integer, number, optional_integer
+from dspark.errors import InvalidArgument
+
+LogitsProcessor = Callable[[list[int], NDArray[np.float32]], Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to sample, and when to stop. The fields that vLLM has mean what they mean there.
+
+    `rule` says how drafts are judged. Under "coupled", a seed gives one text whatever the drafter, schedule
+    or batch. "rejection" accepts slightly more. "auto" is coupled with a seed, and rejection without.
+
+    Each of `logits_processors` is `fn(token_ids, logits) -> logits`. It is called once for each emitted
+    token, in order, with the prompt and the answer so far, and a float32 NumPy row that it may change.
+    """
+
+    max_tokens: int = 256
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    min_tokens: int = 0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    skip_special_tokens: bool = True
+    rule: Literal["auto", "coupled", "rejection"] = "auto"
+    logits_processors: Sequence[LogitsProcessor] = ()
+
+    def __post_init__(self) -> None:
+        max_tokens = integer("max_tokens", self.max_tokens, 1)
+        choice("rule", self.rule, "auto", "coupled", "rejection")
+        stop = _items("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
+        if not all(isinstance(text, str) and text for text in stop):
+            raise InvalidArgument(f"stop must be a string or a list of strings, none empty; got {self.stop!r}")
+        processors = _items("logits_processors", self.logits_processors)
+        if not all(map(callable, processors)):
+            raise InvalidArgument("logits_processors must hold functions: fn(token_ids, logits) -> logits")
+        if not isinstance(self.logit_bias or {}, Mapping):
+            raise InvalidArgument(f"logit_bias must map token ids to numbers, got {self.logit_bias!r}")
+        checked = {
+            "max_tokens": max_tokens,
+            "temperature": number("temperature", self.temperature, 0),
+            "top_k": integer("top_k", self.top_k, -1, 2**63 - 1),
+            "top_p": number("top_p", self.top_p, 0, 1, above=True),
+            "min_p": number("min_p", self.min_p, 0, 1),
+            "seed": optional_integer("seed", self.seed, -(2**63), 2**64 - 1),
+            "stop": stop,
+            "stop_token_ids": tuple(
+                integer("each of stop_token_ids", token, 0) for token in _items("stop_token_ids", self.stop_token_ids)
+            ),
+            "ignore_eos": bool(self.ignore_eos),
+            "min_tokens": integer("min_tokens", self.min_tokens, 0, max_tokens),
+            "repetition_penalty": number("repetition_penalty", self.repetition_penalty, 0, above=True),
+            "presence_penalty": number("presence_penalty", self.presence_penalty, -2, 2),
+            "frequency_penalty": number("frequency_penalty", self.frequency_penalty, -2, 2),
+            "logit_bias": {
+                integer("each key of logit_bias", token, 0): (
+                    bias if bias == -math.inf else number("each value of logit_bias", bias, -1e30)
+                )
+                for token, bias in (self.logit_bias or {}).items()
+            },
+            "logprobs": optional_integer("logprobs", self.logprobs, 0),
+            "skip_special_tokens": bool(self.skip_special_tokens),
+            "logits_processors": processors,
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+
+def _items(name: str, values: object) -> tuple[Any, ...]:
+    if values is None:
+        return ()
+    if not isinstance(values, Iterable):
+        raise InvalidArgument(f"{name} must be a list, got {values!r}")
+    return tuple(values)
+
+
+def for_each(params: object, count: int) -> list[SamplingParams]:
+    """One `SamplingParams` for each of `count` requests, from none, one or a list."""
+    if params is None or isinstance(params, SamplingParams):
+        return [params or SamplingParams()] * count
+    if not isinstance(params, Sequence) or not all(isinstance(each, SamplingParams) for each in params):
+        raise InvalidArgument(f"params must be a SamplingParams or a list of them, got {params!r}")
+    if len(params) != count:
+        raise InvalidArgument(f"params has {len(params)} entries for {count} requests; pass one, or one for each")
+    return list(params)
+
+
+def for_stages(params: object, count: int) -> list[SamplingParams]:
+    """As `for_each`, refusing what the stage classes cannot honour without a request's history."""
+    each = for_each(params, count)
+    for one in {id(one): one for one in each}.values():
+        for name, neutral in _NEED_HISTORY.items():
+            if getattr(one, name) != neutral:
+                raise InvalidArgument(
+                    f"the stages do not apply {name}; apply it to the target's logits, and leave it out of params"
+                )
+    return each
+
+
+_NEED_HISTORY: dict[str, object] = {
+    "repetition_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "min_tokens": 0,
+    "logit_bias": {},
+    "logits_processors": (),
+}

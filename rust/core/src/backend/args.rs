@@ -1,0 +1,211 @@
+//! The arguments of backend operations. The `repr(C)` records live in device buffers.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{Backend, Dtype, PAGE, Tensor};
+use crate::sampling::Sampling;
+
+/// What a linear layer does to its sums.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Finish {
+    Plain,
+    Silu,
+    /// `c · tanh(x / c)`.
+    Softcap(f32),
+    /// The weights are `[gate; up]`, and the result is `silu(gate) ⊙ up`.
+    GatedSilu,
+    /// The same with the tanh approximation of GELU.
+    GatedGelu,
+}
+
+impl Finish {
+    pub fn is_gated(self) -> bool {
+        matches!(self, Self::GatedSilu | Self::GatedGelu)
+    }
+}
+
+/// The dimensions of a KV store.
+#[derive(Clone, Copy, Debug)]
+pub struct KvShape {
+    pub layers: usize,
+    pub heads: usize,
+    pub head_dim: usize,
+    pub dtype: Dtype,
+}
+
+impl KvShape {
+    pub fn page_bytes(&self) -> usize {
+        2 * self.layers * self.heads * self.head_dim * PAGE * self.dtype.size()
+    }
+}
+
+/// Where one packed row stands. A cell is an index into the row's own sequence of cached tokens.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Place {
+    /// Where the sequence's page numbers start in [`Layout::pages`].
+    pub table: u32,
+    pub position: u32,
+    /// The cell that takes this row's key and value.
+    pub cell: u32,
+    /// The cells that the row sees, as `[from, to)`: in a full layer, then in a sliding one.
+    pub sees: [[u32; 2]; 2],
+}
+
+/// The places of a pass's rows. A sequence's rows are adjacent.
+pub struct Layout<B: Backend> {
+    pub places: B::Buffer<Place>,
+    pub pages: B::Buffer<u32>,
+}
+
+/// One layer's attention in one pass.
+pub struct AttentionArgs<'a, B: Backend> {
+    pub layout: &'a Layout<B>,
+    /// From [`Backend::rotary`].
+    pub rotary: &'a Tensor<B>,
+    pub layer: usize,
+    /// 0 for rows that only add keys and values.
+    pub query_heads: usize,
+    pub sliding: bool,
+    pub scale: f32,
+    /// Weights of the per-head norms of queries and of keys.
+    pub norms: Option<&'a [B::Buffer<f32>; 2]>,
+    /// Whether values get a per-head norm without weights.
+    pub normalize_values: bool,
+    pub eps: f32,
+}
+
+/// Draft `index` of a block of `width`.
+#[derive(Clone, Copy, Debug)]
+pub struct Slot {
+    pub index: usize,
+    pub width: usize,
+}
+
+/// Which token each column of a draft's logits stands for. One more column follows these, for a copy
+/// candidate that is not among them.
+pub struct Vocabulary<B: Backend> {
+    pub columns: usize,
+    /// Increasing token ids; `None` where a column is its own id.
+    pub tokens: Option<B::Buffer<u32>>,
+    /// The columns from here on are ids that the target lacks.
+    pub live: usize,
+}
+
+/// Stands for "no token" in device records.
+pub const NO_TOKEN: u32 = u32::MAX;
+
+/// A drafted token, with what is needed to recover the `q` that it was drawn from.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Pick {
+    /// [`NO_TOKEN`] if there was nothing to draw.
+    pub token: u32,
+    /// The token of the extra column, or [`NO_TOKEN`].
+    pub extra: u32,
+    /// The length of the copy match.
+    pub matched: u32,
+    /// NaN without a confidence head.
+    pub confidence: f32,
+    /// `q = exp((logit − peak) · scale) / total`. A total of 0 means that the token was certain.
+    pub peak: f32,
+    pub scale: f32,
+    pub total: f32,
+}
+
+impl Pick {
+    /// A token that was not sampled.
+    pub fn certain(token: u32) -> Self {
+        Self { token, extra: NO_TOKEN, confidence: f32::NAN, ..Self::zeroed() }
+    }
+}
+
+/// The longest suffix that a copy lookup matches.
+pub const MAX_MATCH: usize = 12;
+/// The copy gate's scalar inputs: the match length, one-hot, and ten more (`docs/formats.md`).
+pub const COPY_FEATURES: usize = MAX_MATCH + 10;
+
+/// The result of a copy lookup. A length of 0 means no candidate.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+pub struct Match {
+    pub token: u32,
+    pub length: u32,
+    /// How far back the candidate stands.
+    pub distance: u32,
+    /// Earlier occurrences of the suffix, and how many of them the candidate followed.
+    pub occurrences: u32,
+    pub votes: u32,
+    /// `ln Σ exp(logit)` of the network's row.
+    pub log_total: f32,
+}
+
+/// Each request's text so far, anchor included.
+pub struct Texts<B: Backend> {
+    pub tokens: B::Buffer<u32>,
+    /// Where each text starts, and where the last ends.
+    pub bounds: B::Buffer<u32>,
+}
+
+/// One slot's copy lookups.
+pub struct Copies<B: Backend> {
+    pub matches: B::Buffer<Match>,
+    /// The candidates again, 0 where there is none, for embedding lookups.
+    pub tokens: B::Buffer<u32>,
+}
+
+/// What shapes one slot's draw besides its logits.
+pub struct DrawArgs<'a, B: Backend> {
+    pub slot: Slot,
+    pub sampling: &'a B::Buffer<Sampling>,
+    pub vocabulary: &'a Vocabulary<B>,
+    /// The confidence head's logits, [R, 1].
+    pub confidence: Option<&'a Tensor<B>>,
+    pub copies: Option<&'a Copies<B>>,
+    /// The copy head's output, [R, 3]: the gate's logit, and what to add to the confidence logit for greedy
+    /// and for sampled requests. With `copies` but no gate, the candidate is the draft.
+    pub gate: Option<&'a Tensor<B>>,
+}
+
+/// Blocks of drafts, as verification reads them.
+pub struct Drafts<'a, B: Backend> {
+    pub width: usize,
+    /// [R, width].
+    pub picks: &'a B::Buffer<Pick>,
+    /// For each slot, [R, columns + 1]. Not read where a pick is certain.
+    pub logits: &'a [Tensor<B>],
+    pub vocabulary: &'a Vocabulary<B>,
+}
+
+/// One request's part in a verification.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Check {
+    pub sampling: Sampling,
+    /// Which block of the drafts is this request's.
+    pub block: u32,
+    /// How many of its drafts are verified.
+    pub length: u32,
+    /// The slots to judge in this call, as `[from, to)`. Slot `length` is the target's own token.
+    pub slots: [u32; 2],
+    /// The row of logits for the first of those slots.
+    pub row: u64,
+}
+
+impl<B: Backend> Default for Layout<B> {
+    fn default() -> Self {
+        Self { places: Default::default(), pages: Default::default() }
+    }
+}
+
+impl<B: Backend> Default for Texts<B> {
+    fn default() -> Self {
+        Self { tokens: Default::default(), bounds: Default::default() }
+    }
+}
+
+impl<B: Backend> Default for Copies<B> {
+    fn default() -> Self {
+        Self { matches: Default::default(), tokens: Default::default() }
+    }
+}

@@ -1,0 +1,176 @@
+//! The per-slot work of drafting: the copy lookup, the gate's inputs, and the draw.
+
+use bytemuck::Zeroable;
+
+use super::pool::Disjoint;
+use super::{Cpu, Level, vector};
+use crate::Result;
+use crate::backend::{
+    COPY_FEATURES, Copies, DrawArgs, MAX_MATCH, Match, NO_TOKEN, Pick, Slot, Tensor, Texts, Vocabulary,
+};
+use crate::sampling::{self, Distribution, Purpose, Rule};
+use crate::survival::sigmoid;
+
+/// The log-probability that the gate sees for a candidate that the network rules out.
+const LOG_FLOOR: f32 = -20.0;
+
+impl Vocabulary<Cpu> {
+    /// The column of a token that the network can propose.
+    pub(super) fn column(&self, token: u32) -> Option<usize> {
+        let column = match &self.tokens {
+            Some(tokens) => tokens.binary_search(&token).ok()?,
+            None => token as usize,
+        };
+        (column < self.live).then_some(column)
+    }
+
+    /// The token of a column, given that of the extra one.
+    #[inline(always)]
+    pub(super) fn token(&self, column: usize, extra: u32) -> u32 {
+        match &self.tokens {
+            _ if column == self.columns => extra,
+            Some(tokens) => tokens[column],
+            None => column as u32,
+        }
+    }
+}
+
+/// What followed the latest earlier occurrence of the longest suffix of `text`, of at most [`MAX_MATCH`].
+pub fn find_match(text: &[u32]) -> Match {
+    let mut best = Match::zeroed();
+    let Some((last, earlier)) = text.split_last() else { return best };
+    for (end, _) in earlier.iter().enumerate().rev().filter(|(_, token)| *token == last) {
+        let pairs = text[..=end].iter().rev().zip(text.iter().rev());
+        let length = pairs.take(MAX_MATCH).take_while(|(a, b)| a == b).count() as u32;
+        let token = text[end + 1];
+        if length > best.length {
+            best = Match { token, length, distance: (earlier.len() - end) as u32, ..Match::zeroed() };
+        }
+        if length == best.length {
+            best.occurrences += 1;
+            best.votes += u32::from(token == best.token);
+        }
+    }
+    best
+}
+
+pub(super) fn find_copies(cpu: &Cpu, texts: &Texts<Cpu>, picks: &[Pick], slot: Slot, out: &mut Copies<Cpu>) {
+    out.matches.resize(texts.bounds.len() - 1, Match::zeroed());
+    cpu.pool.rows(&mut out.matches, 1, texts.tokens.len(), |request, found| {
+        let known = &texts.tokens[texts.bounds[request] as usize..texts.bounds[request + 1] as usize];
+        let drafts = picks[request * slot.width..][..slot.index].iter().map(|pick| pick.token);
+        let text: Vec<u32> = known.iter().copied().chain(drafts).collect();
+        let usable = !known.is_empty() && text.last() != Some(&NO_TOKEN);
+        found[0] = Some(find_match(&text))
+            .filter(|found| usable && found.token != NO_TOKEN)
+            .unwrap_or(Match::zeroed());
+    });
+    out.tokens.clear();
+    out.tokens.extend(out.matches.iter().map(|found| found.token));
+}
+
+pub(super) fn describe_copies(
+    cpu: &Cpu,
+    logits: &Tensor<Cpu>,
+    vocabulary: &Vocabulary<Cpu>,
+    slot: Slot,
+    copies: &mut Copies<Cpu>,
+    out: &mut Tensor<Cpu>,
+) -> Result<()> {
+    out.reshape(cpu, logits.rows(), COPY_FEATURES)?;
+    let matches = Disjoint::new(&mut copies.matches);
+    cpu.pool.rows(&mut out.data, COPY_FEATURES, logits.data.len(), |request, features| {
+        // SAFETY: each request belongs to one task.
+        let found = &mut unsafe { matches.slice(request, 1) }[0];
+        let row = &logits.data[request * logits.cols()..][..vocabulary.live];
+        let peak = vector::peak(cpu.level, row);
+        found.log_total = sampling::log_total(cpu.level, row, peak);
+        let best = peak - found.log_total;
+        features.fill(0.0);
+        let (lengths, scalars) = features.split_at_mut(MAX_MATCH);
+        scalars[..3].copy_from_slice(&[slot.index as f32 / slot.width as f32, best / 2.0, best.exp()]);
+        if found.length > 0 {
+            lengths[found.length as usize - 1] = 1.0;
+            let column = vocabulary.column(found.token);
+            let own = column.map_or(LOG_FLOOR, |column| (row[column] - found.log_total).max(LOG_FLOOR));
+            scalars[3..].copy_from_slice(&[
+                f32::from(column.is_none()),
+                own / 5.0,
+                own.exp(),
+                (own - best).exp(),
+                (found.distance as f32).min(512.0).ln() / 4.0,
+                (found.occurrences as f32).min(16.0).ln(),
+                found.votes as f32 / found.occurrences as f32,
+            ]);
+        }
+    });
+    Ok(())
+}
+
+pub(super) fn draw(
+    cpu: &Cpu,
+    args: &DrawArgs<Cpu>,
+    logits: &mut Tensor<Cpu>,
+    picks: &mut [Pick],
+    drawn: &mut Vec<u32>,
+) {
+    let (slot, width, work) = (args.slot, logits.cols(), logits.data.len());
+    assert_eq!(width, args.vocabulary.columns + 1);
+    let shared = Disjoint::new(picks);
+    cpu.pool.rows(&mut logits.data, width, work, |request, row| {
+        // SAFETY: each request belongs to one task.
+        let pick = unsafe { shared.slice(request * slot.width + slot.index, 1) };
+        pick[0] = draw_one(cpu.level, args, request, row);
+    });
+    drawn.clear();
+    let tokens = picks.chunks_exact(slot.width).map(|block| block[slot.index].token);
+    drawn.extend(tokens.map(|token| if token == NO_TOKEN { 0 } else { token }));
+}
+
+fn draw_one(level: Level, args: &DrawArgs<Cpu>, request: usize, row: &mut [f32]) -> Pick {
+    let (vocabulary, sampling, slot) = (args.vocabulary, &args.sampling[request], args.slot.index);
+    let gate = args.gate.map(|gate| &gate.data[3 * request..][..3]);
+    let mut pick = Pick::certain(NO_TOKEN);
+    row[vocabulary.live..].fill(f32::NEG_INFINITY);
+
+    if let Some(found) = args.copies.map(|copies| copies.matches[request]).filter(|found| found.length > 0) {
+        pick.matched = found.length;
+        let column = vocabulary.column(found.token).unwrap_or_else(|| {
+            pick.extra = found.token;
+            vocabulary.columns
+        });
+        // Adding odds(g) times the row's mass to one entry makes q = (1 − g)·network + g·candidate.
+        let (own, added) = (row[column], gate.map_or(0.0, |gate| found.log_total + gate[0]));
+        row[column] = own.max(added) + (-(own - added).abs()).exp().ln_1p();
+    }
+    if let Some(confidence) = args.confidence {
+        let correction = gate.map_or(0.0, |gate| gate[if sampling.rule() == Rule::Greedy { 1 } else { 2 }]);
+        let value = sigmoid(confidence.data[request] + correction);
+        pick.confidence = if value.is_nan() { 0.0 } else { value };
+    }
+
+    let column = match sampling.rule() {
+        Rule::Greedy => sampling::argmax(level, row),
+        rule => Distribution::with(|q| {
+            q.fill(level, row, sampling)?;
+            (pick.peak, pick.scale, pick.total) = (q.peak, sampling.scale(), q.total as f32);
+            if q.floor > f32::NEG_INFINITY {
+                row.iter_mut()
+                    .for_each(|logit| *logit = if *logit < q.floor { f32::NEG_INFINITY } else { *logit });
+            }
+            Some(match rule {
+                Rule::Coupled => {
+                    let token = |column| vocabulary.token(column, pick.extra);
+                    q.race(level, sampling.gumbel(slot), token)
+                }
+                _ => q.invert(sampling.uniform(slot, Purpose::Draft)),
+            })
+        }),
+    };
+    match column {
+        Some(column) => pick.token = vocabulary.token(column, pick.extra),
+        None if args.confidence.is_some() => pick.confidence = 0.0,
+        None => {}
+    }
+    pick
+}

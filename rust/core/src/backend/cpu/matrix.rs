@@ -1,0 +1,228 @@
+//! Packed weights, and products with them.
+
+use super::Cpu;
+use super::memory::Block;
+use super::pool::Disjoint;
+use super::simd::{Isa, dispatch, lanes};
+use super::tile::{Ahead, Element, Inputs, accumulate, even_runs, with_element, with_rows};
+use crate::Result;
+use crate::backend::{Dtype, Finish, HostMatrix, Rows};
+
+/// Activations that a task reads over and over should stay in the second-level cache.
+const ROW_BLOCK_BYTES: usize = 256 << 10;
+
+/// Weights in panels (see [`super::tile`]), padded with zeros to an even number of panels. In a gated
+/// matrix a panel's first vector is the gate and its second the value, for the same outputs.
+pub struct Matrix {
+    panels: Block,
+    /// In panel order.
+    bias: Option<Vec<f32>>,
+    dtype: Dtype,
+    finish: Finish,
+    lanes: usize,
+    inputs: usize,
+    pub(super) outputs: usize,
+}
+
+impl Matrix {
+    pub(super) fn pack(
+        cpu: &Cpu,
+        weights: &HostMatrix,
+        bias: Option<&[f32]>,
+        finish: Finish,
+    ) -> Result<Self> {
+        let (lanes, inputs) = (cpu.level.shape().0, weights.cols);
+        let line = 2 * lanes;
+        let outputs = if finish.is_gated() { weights.rows / 2 } else { weights.rows };
+        let columns = (if finish.is_gated() { 2 * outputs } else { outputs }).next_multiple_of(2 * line);
+        let source = |column: usize| {
+            let (output, half) = match finish.is_gated() {
+                true => (column / line * lanes + column % lanes, column % line / lanes),
+                false => (column, 0),
+            };
+            (output < outputs).then_some(half * outputs + output)
+        };
+        let mut panels = cpu.allocate(columns * inputs * weights.dtype.size())?;
+        with_element!(weights.dtype, |E| {
+            let values: &[E] = bytemuck::cast_slice(weights.bytes());
+            cpu.pool.rows(panels.as_mut_slice::<E>(), inputs * line, values.len(), |index, panel| {
+                for column in 0..line {
+                    let Some(row) = source(index * line + column) else { continue };
+                    let place = E::place(column, lanes);
+                    for (to, value) in panel.chunks_exact_mut(line).zip(&values[row * inputs..]) {
+                        to[place] = *value;
+                    }
+                }
+            });
+        });
+        let bias =
+            bias.map(|bias| (0..columns).map(|column| source(column).map_or(0.0, |row| bias[row])).collect());
+        Ok(Self { panels, bias, dtype: weights.dtype, finish, lanes, inputs, outputs })
+    }
+
+    pub(super) fn inputs(&self) -> usize {
+        self.inputs
+    }
+
+    fn row<E: Element>(&self, row: u32) -> impl Iterator<Item = E> {
+        let (row, line) = (row as usize, 2 * self.lanes);
+        assert!(row < self.outputs && !self.finish.is_gated());
+        let place = E::place(row % line, self.lanes);
+        let panel = &self.panels.as_slice::<E>()[row / line * line * self.inputs..][..line * self.inputs];
+        panel.chunks_exact(line).map(move |values| values[place])
+    }
+
+    pub(super) fn read_row(&self, row: u32, scale: f32, out: &mut [f32]) {
+        with_element!(self.dtype, |E| {
+            out.iter_mut().zip(self.row::<E>(row)).for_each(|(to, value)| *to = scale * value.widen());
+        });
+    }
+
+    pub(super) fn select(&self, rows: &[u32]) -> HostMatrix {
+        let mut chosen = HostMatrix::zeros(self.dtype, rows.len(), self.inputs);
+        with_element!(self.dtype, |E| {
+            for (to, &row) in
+                bytemuck::cast_slice_mut::<_, E>(chosen.bytes_mut()).chunks_mut(self.inputs).zip(rows)
+            {
+                to.iter_mut().zip(self.row::<E>(row)).for_each(|(to, value)| *to = value);
+            }
+        });
+        chosen
+    }
+
+    /// Writes or adds the product to the leading columns of `out`, whose rows are `stride` long.
+    pub(super) fn multiply(&self, cpu: &Cpu, x: Rows<Cpu>, out: &mut [f32], stride: usize, add: bool) {
+        let (lanes, tile_rows) = cpu.level.shape();
+        assert!(x.dtype() == Dtype::F32 && x.cols() == self.inputs && lanes == self.lanes);
+        assert!(self.outputs <= stride && out.len() == x.rows() * stride);
+        let pairs = self.outputs.div_ceil(2 * self.panel_outputs());
+        let block_rows = (ROW_BLOCK_BYTES / (4 * self.inputs * tile_rows)).max(4) * tile_rows;
+        let blocks = x.rows().div_ceil(block_rows);
+        let groups = pairs.min(32 * cpu.pool.threads());
+        let product = Product { matrix: self, x, out: Disjoint::new(out), stride, add };
+        cpu.pool.run(blocks * groups, &|task| {
+            let (block, group) = (task / groups, task % groups);
+            let rows = even_runs(x.rows(), block_rows).nth(block).expect("a block for each task");
+            let pairs = pairs * group / groups..pairs * (group + 1) / groups;
+            with_element!(self.dtype, |E| dispatch!(cpu.level, |s| product.run::<_, E>(s, rows, pairs)));
+        });
+    }
+
+    #[inline(always)]
+    fn panel_outputs(&self) -> usize {
+        if self.finish.is_gated() { self.lanes } else { 2 * self.lanes }
+    }
+}
+
+/// A product whose shapes `multiply` has checked. Tasks cover distinct rows or distinct panels.
+struct Product<'a> {
+    matrix: &'a Matrix,
+    x: Rows<'a, Cpu>,
+    out: Disjoint<'a, f32>,
+    stride: usize,
+    add: bool,
+}
+
+impl Product<'_> {
+    #[inline(always)]
+    fn run<S: Isa, E: Element>(&self, s: S, (first, rows): (usize, usize), pairs: std::ops::Range<usize>) {
+        let tiles = even_runs(rows, S::TILE_ROWS).len();
+        for pair in pairs {
+            // One or two rows need a second panel to keep the multipliers busy.
+            match rows {
+                1 => self.tile::<S, E, 1, 2>(s, first, 2 * pair, (0, 1)),
+                2 => self.tile::<S, E, 2, 2>(s, first, 2 * pair, (0, 1)),
+                _ => {
+                    for panel in 2 * pair..2 * pair + 2 {
+                        for (pass, (start, len)) in even_runs(rows, S::TILE_ROWS).enumerate() {
+                            with_rows!(len, S, |ROWS| self.tile::<S, E, ROWS, 1>(
+                                s,
+                                first + start,
+                                panel,
+                                (pass, tiles)
+                            ));
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    /// One of `passes` over the same panels. Each pass fetches its share of the panels that come next, so
+    /// that memory is busy throughout.
+    #[inline(always)]
+    fn tile<S: Isa, E: Element, const ROWS: usize, const PANELS: usize>(
+        &self,
+        s: S,
+        row: usize,
+        panel: usize,
+        (pass, passes): (usize, usize),
+    ) {
+        let (depth, line) = (self.matrix.inputs, 2 * S::F32_LANES);
+        let panels = &self.matrix.panels.as_slice::<E>()[panel * depth * line..][..PANELS * depth * line];
+        let step = (2 * PANELS * line * size_of::<E>()).div_ceil(passes);
+        let start = panels.as_ptr_range().end.cast::<u8>().wrapping_add(pass * step * (depth / 2));
+        let x = self.x.slice(row..row + ROWS);
+        let x = Inputs { start: x.address(0).cast(), stride: x.stride() };
+        let zeros = [[[s.splat_f32s(0.0); 2]; PANELS]; ROWS];
+        // SAFETY: both operands were just sliced to the tile's extent.
+        let sums = unsafe {
+            accumulate::<S, E, ROWS, PANELS>(s, zeros, x, panels.as_ptr(), depth, Ahead { start, step })
+        };
+        self.finish(s, sums.as_flattened(), row, panel, PANELS);
+    }
+
+    #[inline(always)]
+    fn finish<S: Isa>(&self, s: S, sums: &[[S::f32s; 2]], row: usize, first_panel: usize, panels: usize) {
+        let Matrix { bias, finish, .. } = self.matrix;
+        for (index, &[mut a, mut b]) in sums.iter().enumerate() {
+            let (row, panel) = (row + index / panels, first_panel + index % panels);
+            if let Some(bias) = bias {
+                let bias = S::as_simd_f32s(bias).0;
+                (a, b) = (s.add_f32s(a, bias[2 * panel]), s.add_f32s(b, bias[2 * panel + 1]));
+            }
+            let column = panel * self.matrix.panel_outputs();
+            if finish.is_gated() {
+                self.emit(s, row, column, s.mul_f32s(activate(s, *finish, a), b));
+            } else {
+                self.emit(s, row, column, activate(s, *finish, a));
+                self.emit(s, row, column + S::F32_LANES, activate(s, *finish, b));
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn emit<S: Isa>(&self, s: S, row: usize, column: usize, value: S::f32s) {
+        let len = self.matrix.outputs.saturating_sub(column).min(S::F32_LANES);
+        if len == 0 {
+            return;
+        }
+        // SAFETY: no other task has this row and panel.
+        let out = unsafe { self.out.slice(row * self.stride + column, len) };
+        match S::as_mut_simd_f32s(out) {
+            ([whole], _) => *whole = if self.add { s.add_f32s(*whole, value) } else { value },
+            (_, part) => {
+                for (to, &value) in part.iter_mut().zip(lanes::<S>(&value)) {
+                    *to = if self.add { *to + value } else { value };
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn activate<S: Isa>(s: S, finish: Finish, x: S::f32s) -> S::f32s {
+    match finish {
+        Finish::Plain => x,
+        Finish::Silu | Finish::GatedSilu => s.times_sigmoid(x, x),
+        // Both of these use tanh(y) = 2σ(2y) − 1.
+        Finish::GatedGelu => {
+            let cubic = s.madd(s.mul_f32s(x, x), s.mul_f32s(x, s.splat_f32s(0.044_715)), x);
+            s.times_sigmoid(x, s.mul_f32s(cubic, s.splat_f32s(2.0 * (2.0 / std::f32::consts::PI).sqrt())))
+        }
+        Finish::Softcap(cap) => {
+            let raised = s.times_sigmoid(s.splat_f32s(2.0 * cap), s.mul_f32s(x, s.splat_f32s(2.0 / cap)));
+            s.sub_f32s(raised, s.splat_f32s(cap))
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Long-lived memory for weights and KV pages, carved in order from regions on huge pages.
+
+use std::sync::{Arc, Weak};
+
+use bytemuck::Pod;
+use memmap2::{MmapMut, MmapRaw};
+
+use crate::{Error, Result};
+
+const REGION: usize = 32 << 20;
+const ALIGNMENT: usize = 128;
+
+/// Hands out zeroed blocks. A region is unmapped once all its blocks are dropped.
+#[derive(Default)]
+pub(super) struct Arena {
+    region: Weak<MmapRaw>,
+    used: usize,
+}
+
+/// Bytes that belong to one owner.
+pub(super) struct Block {
+    region: Arc<MmapRaw>,
+    offset: usize,
+    len: usize,
+}
+
+impl Arena {
+    pub fn allocate(&mut self, len: usize) -> Result<Block> {
+        let region = match self.region.upgrade() {
+            Some(region) if self.used + len <= region.len() => region,
+            _ => {
+                let map = MmapMut::map_anon(len.max(REGION)).map_err(|_| out_of_memory(len))?;
+                // Only advice: a kernel without huge pages refuses it, and all still works.
+                #[cfg(target_os = "linux")]
+                let _ = map.advise(memmap2::Advice::HugePage);
+                let region = Arc::new(MmapRaw::from(map));
+                (self.region, self.used) = (Arc::downgrade(&region), 0);
+                region
+            }
+        };
+        let offset = self.used;
+        self.used = (offset + len).next_multiple_of(ALIGNMENT);
+        Ok(Block { region, offset, len })
+    }
+}
+
+impl Block {
+    pub fn as_slice<T: Pod>(&self) -> &[T] {
+        // SAFETY: the range lies in the live mapping, and the arena gave it to this block alone.
+        bytemuck::cast_slice(unsafe {
+            std::slice::from_raw_parts(self.region.as_ptr().add(self.offset), self.len)
+        })
+    }
+
+    pub fn as_mut_slice<T: Pod>(&mut self) -> &mut [T] {
+        // SAFETY: as in `as_slice`, and the block is borrowed mutably.
+        bytemuck::cast_slice_mut(unsafe {
+            std::slice::from_raw_parts_mut(self.region.as_mut_ptr().add(self.offset), self.len)
+        })
+    }
+}
+
+pub(super) fn out_of_memory(bytes: usize) -> Error {
+    Error::Device(format!(
+        "out of memory allocating {} MB; lower kv_cache_bytes or max_batch, or use a smaller model",
+        bytes.div_ceil(1 << 20)
+    ))
+}

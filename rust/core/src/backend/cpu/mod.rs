@@ -1,0 +1,323 @@
+//! The CPU backend. A row's result is bit-identical whatever else is in the batch and however many
+//! threads run.
+
+mod attention;
+mod drafting;
+mod judging;
+mod matrix;
+mod memory;
+mod pool;
+mod simd;
+#[cfg(test)]
+mod tests;
+mod tile;
+pub(crate) mod vector;
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use bytemuck::Pod;
+
+pub use drafting::find_match;
+pub use simd::Level;
+
+use super::{
+    AttentionArgs, Backend, Check, Copies, Drafts, DrawArgs, Dtype, Finish, HostMatrix, KvShape, Layout,
+    Pick, Rows, Slot, Tensor, Texts, Vocabulary,
+};
+use crate::survival::sigmoid;
+use crate::{Result, ensure};
+
+/// A pool of threads and an instruction set. Clones share the pool.
+#[derive(Clone)]
+pub struct Cpu {
+    level: Level,
+    pool: Arc<pool::Pool>,
+    arena: Arc<Mutex<memory::Arena>>,
+}
+
+impl Cpu {
+    /// Uses the best instruction set, and by default every processor that the process may run on.
+    pub fn new(threads: Option<usize>) -> Result<Self> {
+        let threads = threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
+        Self::with_level(Level::detect()?, threads)
+    }
+
+    pub fn with_level(level: Level, threads: usize) -> Result<Self> {
+        ensure!((1..=1024).contains(&threads), Invalid, "threads must be from 1 to 1024, got {threads}");
+        Ok(Self { level, pool: Arc::new(pool::Pool::new(threads)?), arena: Arc::default() })
+    }
+
+    pub fn level(&self) -> Level {
+        self.level
+    }
+
+    pub fn threads(&self) -> usize {
+        self.pool.threads()
+    }
+
+    /// Reads `bytes` of memory `passes` times on all threads, and returns the seconds that the fastest
+    /// pass took: the floor under a step that reads as many bytes of weights.
+    pub fn time_reading(&self, bytes: usize, passes: usize) -> Result<f64> {
+        let mut block = self.allocate(bytes.next_multiple_of(1 << 16))?;
+        block.as_mut_slice::<u8>().fill(1);
+        let chunks: Vec<&[[u64; 8]]> = block.as_slice().chunks(1 << 10).collect();
+        let pass = || {
+            let start = std::time::Instant::now();
+            self.pool.run(chunks.len(), &|index| {
+                std::hint::black_box(vector::vectorized(
+                    self.level,
+                    #[inline(always)]
+                    || {
+                        chunks[index].iter().fold([0; 8], |sum, line| {
+                            simd::prefetch(line.as_ptr().cast::<u8>().wrapping_add(4096));
+                            std::array::from_fn(|i| sum[i] ^ line[i])
+                        })
+                    },
+                ));
+            });
+            start.elapsed().as_secs_f64()
+        };
+        Ok((0..passes).map(|_| pass()).fold(f64::INFINITY, f64::min))
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<memory::Block> {
+        self.arena.lock().unwrap_or_else(PoisonError::into_inner).allocate(bytes)
+    }
+}
+
+impl<'a> Rows<'a, Cpu> {
+    fn bytes(&self, row: usize) -> &'a [u8] {
+        assert!(row < self.rows());
+        // SAFETY: a CPU view's rows are readable host memory for its lifetime.
+        unsafe { std::slice::from_raw_parts(self.address(row), self.cols() * self.dtype().size()) }
+    }
+
+    /// A row as f32: in place if it is stored so, else widened into `spare`.
+    pub fn row<'b>(&self, row: usize, spare: &'b mut Vec<f32>) -> &'b [f32]
+    where
+        'a: 'b,
+    {
+        if self.dtype() == Dtype::F32 {
+            return bytemuck::cast_slice(self.bytes(row));
+        }
+        spare.resize(self.cols(), 0.0);
+        self.dtype().widen(self.bytes(row), spare);
+        spare
+    }
+
+    /// An owned copy in the same dtype.
+    pub fn to_host(&self) -> HostMatrix {
+        let mut copy = HostMatrix::zeros(self.dtype(), self.rows(), self.cols());
+        for (row, to) in
+            copy.bytes_mut().chunks_exact_mut((self.cols() * self.dtype().size()).max(1)).enumerate()
+        {
+            to.copy_from_slice(self.bytes(row));
+        }
+        copy
+    }
+}
+
+impl Backend for Cpu {
+    type Buffer<T: Pod + Send + Sync> = Vec<T>;
+    type Matrix = matrix::Matrix;
+    type KvStore = attention::KvStore;
+
+    fn resize<T: Pod + Send + Sync>(&self, buffer: &mut Vec<T>, len: usize) -> Result<()> {
+        let more = len.saturating_sub(buffer.len());
+        buffer.try_reserve(more).map_err(|_| memory::out_of_memory(more.saturating_mul(size_of::<T>())))?;
+        buffer.resize(len, T::zeroed());
+        Ok(())
+    }
+
+    fn upload<T: Pod + Send + Sync>(&self, from: &[T], to: &mut Vec<T>) -> Result<()> {
+        from.clone_into(to);
+        Ok(())
+    }
+
+    fn download<T: Pod + Send + Sync>(&self, from: &Vec<T>) -> Result<Vec<T>> {
+        Ok(from.clone())
+    }
+
+    fn address(buffer: &Vec<f32>) -> (*const u8, usize) {
+        (buffer.as_ptr().cast(), buffer.len())
+    }
+
+    fn pack(&self, weights: &HostMatrix, bias: Option<&[f32]>, finish: Finish) -> Result<Self::Matrix> {
+        Self::Matrix::pack(self, weights, bias, finish)
+    }
+
+    fn select(&self, matrix: &Self::Matrix, rows: &[u32], finish: Finish) -> Result<Self::Matrix> {
+        self.pack(&matrix.select(rows), None, finish)
+    }
+
+    fn lookup(
+        &self,
+        matrix: &Self::Matrix,
+        ids: &Vec<u32>,
+        scale: f32,
+        out: &mut Tensor<Self>,
+    ) -> Result<()> {
+        out.reshape(self, ids.len(), matrix.inputs())?;
+        let work = 8 * out.data.len();
+        self.pool.rows(&mut out.data, matrix.inputs(), work, |row, to| matrix.read_row(ids[row], scale, to));
+        Ok(())
+    }
+
+    fn linear(&self, x: Rows<Self>, matrix: &Self::Matrix, out: &mut Tensor<Self>) -> Result<()> {
+        out.reshape(self, x.rows(), matrix.outputs)?;
+        matrix.multiply(self, x, &mut out.data, matrix.outputs, false);
+        Ok(())
+    }
+
+    fn linear_add(&self, x: Rows<Self>, matrix: &Self::Matrix, out: &mut Tensor<Self>) -> Result<()> {
+        let stride = out.cols();
+        matrix.multiply(self, x, &mut out.data, stride, true);
+        Ok(())
+    }
+
+    fn gather(
+        &self,
+        x: Rows<Self>,
+        ids: Option<&Vec<u32>>,
+        out: &mut Tensor<Self>,
+        column: usize,
+    ) -> Result<()> {
+        assert_eq!(out.rows(), ids.map_or(x.rows(), Vec::len));
+        let (width, work) = (out.cols(), out.rows() * x.cols() / 4);
+        self.pool.rows(&mut out.data, width, work, |row, to| {
+            x.dtype().widen(x.bytes(ids.map_or(row, |ids| ids[row] as usize)), &mut to[column..][..x.cols()]);
+        });
+        Ok(())
+    }
+
+    fn norm(&self, x: &Tensor<Self>, weight: &Vec<f32>, eps: f32, out: &mut Tensor<Self>) -> Result<()> {
+        assert_eq!(weight.len(), x.cols());
+        out.reshape(self, x.rows(), x.cols())?;
+        self.pool.rows(&mut out.data, x.cols(), x.data.len(), |row, to| {
+            to.copy_from_slice(&x.data[row * x.cols()..][..x.cols()]);
+            vector::normalize(self.level, to, Some(weight), eps);
+        });
+        Ok(())
+    }
+
+    fn add_scaled(&self, x: &mut Tensor<Self>, y: &Tensor<Self>, scale: f32) -> Result<()> {
+        assert_eq!(x.data.len(), y.data.len());
+        x.data.iter_mut().zip(&y.data).for_each(|(x, y)| *x = scale * (*x + y));
+        Ok(())
+    }
+
+    fn kv_store(&self, shape: KvShape) -> Self::KvStore {
+        Self::KvStore::new(shape, self.level.shape().0)
+    }
+
+    fn grow(&self, store: &mut Self::KvStore, pages: usize) -> Result<()> {
+        store.grow(pages)
+    }
+
+    fn rotary(
+        &self,
+        layout: &Layout<Self>,
+        frequencies: &Vec<f32>,
+        scale: f32,
+        out: &mut Tensor<Self>,
+    ) -> Result<()> {
+        let places = &layout.places;
+        out.reshape(self, places.len(), 2 * frequencies.len())?;
+        let work = 16 * out.data.len();
+        self.pool.rows(&mut out.data, 2 * frequencies.len(), work, |row, to| {
+            for (pair, frequency) in frequencies.iter().enumerate() {
+                let (sin, cos) = (places[row].position as f32 * frequency).sin_cos();
+                (to[pair], to[frequencies.len() + pair]) = (scale * cos, scale * sin);
+            }
+        });
+        Ok(())
+    }
+
+    fn store_kv(
+        &self,
+        qkv: &mut Tensor<Self>,
+        args: &AttentionArgs<Self>,
+        store: &mut Self::KvStore,
+    ) -> Result<()> {
+        attention::store_kv(self, qkv, args, store);
+        Ok(())
+    }
+
+    fn attend(
+        &self,
+        qkv: &Tensor<Self>,
+        args: &AttentionArgs<Self>,
+        store: &Self::KvStore,
+        out: &mut Tensor<Self>,
+    ) -> Result<()> {
+        out.reshape(self, qkv.rows(), args.query_heads * args.rotary.cols())?;
+        attention::attend(self, qkv, args, store, &mut out.data);
+        Ok(())
+    }
+
+    fn gate(&self, gate: &Tensor<Self>, embedded: &Tensor<Self>, z: &mut Tensor<Self>) -> Result<()> {
+        z.reshape(self, gate.rows(), gate.cols())?;
+        for ((z, gate), embedded) in z.data.iter_mut().zip(&gate.data).zip(&embedded.data) {
+            *z = sigmoid(*gate) * embedded;
+        }
+        Ok(())
+    }
+
+    fn recur(&self, joint: &Tensor<Self>, state: &mut Tensor<Self>, z: &mut Tensor<Self>) -> Result<()> {
+        let rank = state.cols();
+        z.reshape(self, state.rows(), rank)?;
+        for (index, (state, z)) in state.data.iter_mut().zip(&mut z.data).enumerate() {
+            let third = |which: usize| joint.data[(index / rank * 3 + which) * rank + index % rank];
+            let keep = sigmoid(third(0));
+            (*state, *z) = (keep * *state + (1.0 - keep) * third(1).tanh(), third(2).tanh());
+        }
+        Ok(())
+    }
+
+    fn find_copies(
+        &self,
+        texts: &Texts<Self>,
+        picks: &Vec<Pick>,
+        slot: Slot,
+        out: &mut Copies<Self>,
+    ) -> Result<()> {
+        drafting::find_copies(self, texts, picks, slot, out);
+        Ok(())
+    }
+
+    fn describe_copies(
+        &self,
+        logits: &Tensor<Self>,
+        vocabulary: &Vocabulary<Self>,
+        slot: Slot,
+        copies: &mut Copies<Self>,
+        out: &mut Tensor<Self>,
+    ) -> Result<()> {
+        drafting::describe_copies(self, logits, vocabulary, slot, copies, out)
+    }
+
+    fn draw(
+        &self,
+        args: &DrawArgs<Self>,
+        logits: &mut Tensor<Self>,
+        picks: &mut Vec<Pick>,
+        drawn: &mut Vec<u32>,
+    ) -> Result<()> {
+        drafting::draw(self, args, logits, picks, drawn);
+        Ok(())
+    }
+
+    fn verify(
+        &self,
+        drafts: &Drafts<Self>,
+        checks: &Vec<Check>,
+        logits: Rows<Self>,
+        out: &mut Vec<i32>,
+    ) -> Result<()> {
+        self.resize(out, checks.len() * (drafts.width + 2))?;
+        self.pool.rows(out, drafts.width + 2, checks.len() * logits.cols(), |index, out| {
+            judging::judge(self.level, drafts, &checks[index], logits, out);
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,124 @@
+//! Vectorised passes over one row of floats.
+
+use super::Level;
+use super::simd::{Isa, dispatch, lanes, lanes_mut};
+
+/// Values in each partial sum of [`weigh`].
+pub const BLOCK: usize = 256;
+
+/// RMS normalisation in place.
+pub(super) fn normalize(level: Level, x: &mut [f32], weight: Option<&[f32]>, eps: f32) {
+    #[inline(always)]
+    fn kernel<S: Isa>(s: S, x: &mut [f32], weight: Option<&[f32]>, eps: f32) {
+        let (whole, rest) = S::as_simd_f32s(x);
+        let mut squares = s.splat_f32s(0.0);
+        for value in whole {
+            squares = s.madd(*value, *value, squares);
+        }
+        let total = s.reduce_sum_f32s(squares) + rest.iter().map(|x| x * x).sum::<f32>();
+        let scale = (total / x.len() as f32 + eps).sqrt().recip();
+        match weight {
+            Some(weight) => x.iter_mut().zip(weight).for_each(|(x, weight)| *x = *x * scale * weight),
+            None => x.iter_mut().for_each(|x| *x *= scale),
+        }
+    }
+    dispatch!(level, |s| kernel(s, x, weight, eps));
+}
+
+/// The largest value, or NaN if there is one.
+pub fn peak(level: Level, x: &[f32]) -> f32 {
+    #[inline(always)]
+    fn kernel<S: Isa>(s: S, x: &[f32]) -> f32 {
+        let (whole, rest) = S::as_simd_f32s(x);
+        let (fours, _) = whole.as_chunks::<4>();
+        let mut peaks = [s.splat_f32s(f32::NEG_INFINITY); 4];
+        let mut nans = [s.splat_f32s(0.0); 4];
+        for four in fours {
+            for i in 0..4 {
+                peaks[i] = s.max_f32s(peaks[i], four[i]);
+                nans[i] = s.select_f32s(s.equal_f32s(four[i], four[i]), nans[i], four[i]);
+            }
+        }
+        let rest = &x[x.len() - rest.len() - (whole.len() % 4) * S::F32_LANES..];
+        if bytemuck::cast_slice::<_, f32>(&nans).iter().chain(rest).any(|x| x.is_nan()) {
+            return f32::NAN;
+        }
+        bytemuck::cast_slice::<_, f32>(&peaks).iter().chain(rest).fold(f32::NEG_INFINITY, |a, &b| a.max(b))
+    }
+    dispatch!(level, |s| kernel(s, x))
+}
+
+/// The index of the first value that is at least `floor`, from `start` on.
+pub fn next_at_least(level: Level, x: &[f32], start: usize, floor: f32) -> Option<usize> {
+    #[inline(always)]
+    fn kernel(x: &[f32], floor: f32) -> Option<usize> {
+        let mut skipped = 0;
+        for chunk in x.as_chunks::<32>().0 {
+            if chunk.iter().fold(false, |found, &value| found | (value >= floor)) {
+                break;
+            }
+            skipped += 32;
+        }
+        Some(skipped + x[skipped..].iter().position(|&value| value >= floor)?)
+    }
+    Some(start + dispatch!(level, |_s| kernel(&x[start..], floor))?)
+}
+
+/// Sets `weights` to `exp((x − peak) · scale)`, or 0 where `x < floor`, and `sums` to the sum of each block.
+pub fn weigh(
+    level: Level,
+    x: &[f32],
+    [peak, scale, floor]: [f32; 3],
+    weights: &mut Vec<f32>,
+    sums: &mut Vec<f32>,
+) {
+    #[inline(always)]
+    fn one<S: Isa>(s: S, x: S::f32s, [peak, scale, floor]: [f32; 3]) -> S::f32s {
+        let weight = s.exp(s.mul_f32s(s.sub_f32s(x, s.splat_f32s(peak)), s.splat_f32s(scale)));
+        s.select_f32s(s.less_than_f32s(x, s.splat_f32s(floor)), s.splat_f32s(0.0), weight)
+    }
+    #[inline(always)]
+    fn kernel<S: Isa>(s: S, x: &[f32], shape: [f32; 3], weights: &mut [f32], sums: &mut [f32]) {
+        for ((x, weights), sum) in x.chunks(BLOCK).zip(weights.chunks_mut(BLOCK)).zip(sums) {
+            let ((whole, rest), (to_whole, to_rest)) = (S::as_simd_f32s(x), S::as_mut_simd_f32s(weights));
+            let mut total = s.splat_f32s(0.0);
+            for (x, to) in whole.iter().zip(to_whole) {
+                *to = one(s, *x, shape);
+                total = s.add_f32s(total, *to);
+            }
+            if !rest.is_empty() {
+                let mut padded = s.splat_f32s(f32::NEG_INFINITY);
+                lanes_mut::<S>(&mut padded)[..rest.len()].copy_from_slice(rest);
+                let last = one(s, padded, shape);
+                to_rest.copy_from_slice(&lanes::<S>(&last)[..rest.len()]);
+                total = s.add_f32s(total, last);
+            }
+            *sum = s.reduce_sum_f32s(total);
+        }
+    }
+    weights.resize(x.len(), 0.0);
+    sums.resize(x.len().div_ceil(BLOCK), 0.0);
+    dispatch!(level, |s| kernel(s, x, [peak, scale, floor], weights, sums));
+}
+
+/// Sets `sums` to the sum of each block of `weights`.
+pub fn block_sums(level: Level, weights: &[f32], sums: &mut [f32]) {
+    #[inline(always)]
+    fn kernel<S: Isa>(s: S, weights: &[f32], sums: &mut [f32]) {
+        for (block, sum) in weights.chunks(BLOCK).zip(sums) {
+            let (whole, rest) = S::as_simd_f32s(block);
+            let mut total = s.splat_f32s(0.0);
+            for weight in whole {
+                total = s.add_f32s(total, *weight);
+            }
+            *sum = s.reduce_sum_f32s(total) + rest.iter().sum::<f32>();
+        }
+    }
+    dispatch!(level, |s| kernel(s, weights, sums));
+}
+
+/// Runs plain loops compiled for the level's instructions. Mark `work` as `#[inline(always)]`.
+#[inline(always)]
+pub fn vectorized<T>(level: Level, work: impl FnOnce() -> T) -> T {
+    dispatch!(level, |_s| work())
+}

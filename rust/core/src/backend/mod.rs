@@ -1,0 +1,168 @@
+//! The operations that a device must provide. Layers and stages are written once, over [`Backend`].
+//!
+//! A backend value stands for a device and a stream. Operations are queued in order and take their
+//! per-request inputs from device buffers, so only [`Backend::download`] has to wait for the device.
+
+mod args;
+pub mod cpu;
+mod tensor;
+
+pub use args::*;
+pub use tensor::{Dtype, HostMatrix, Rows, Tensor};
+
+use bytemuck::Pod;
+
+use crate::Result;
+
+/// Tokens in a page of the KV cache.
+pub const PAGE: usize = 32;
+
+/// A device and its stream.
+///
+/// Outputs are reshaped by the operation that writes them, and keep their memory between calls.
+/// Shapes that do not agree are the caller's bug, and panic.
+pub trait Backend: Clone + Send + Sync + 'static {
+    /// Device memory. The default value is empty.
+    type Buffer<T: Pod + Send + Sync>: Default + Send + Sync;
+    /// A linear layer's weights and bias, in the device's preferred layout.
+    type Matrix: Send + Sync;
+    /// The keys and values of every layer of one model, addressed by page.
+    type KvStore: Send + Sync;
+
+    /// Sets a buffer's length. Its contents are then unspecified.
+    fn resize<T: Pod + Send + Sync>(&self, buffer: &mut Self::Buffer<T>, len: usize) -> Result<()>;
+    /// Replaces a buffer's contents.
+    fn upload<T: Pod + Send + Sync>(&self, from: &[T], to: &mut Self::Buffer<T>) -> Result<()>;
+    /// Waits for queued work, and copies a buffer to the host.
+    fn download<T: Pod + Send + Sync>(&self, from: &Self::Buffer<T>) -> Result<Vec<T>>;
+    /// The device address and length of a buffer.
+    fn address(buffer: &Self::Buffer<f32>) -> (*const u8, usize);
+
+    /// Moves weights of shape [outputs, inputs] to the device.
+    fn pack(&self, weights: &HostMatrix, bias: Option<&[f32]>, finish: Finish) -> Result<Self::Matrix>;
+    /// A matrix of the given rows of a plain one, without its bias.
+    fn select(&self, matrix: &Self::Matrix, rows: &[u32], finish: Finish) -> Result<Self::Matrix>;
+    /// `out[i] = scale · matrix[ids[i]]`: an embedding lookup.
+    fn lookup(
+        &self,
+        matrix: &Self::Matrix,
+        ids: &Self::Buffer<u32>,
+        scale: f32,
+        out: &mut Tensor<Self>,
+    ) -> Result<()>;
+    /// `out = finish(x · matrixᵀ + bias)`, for `x` in f32.
+    fn linear(&self, x: Rows<Self>, matrix: &Self::Matrix, out: &mut Tensor<Self>) -> Result<()>;
+    /// As [`Backend::linear`], added to the leading columns of `out`, which keeps its shape.
+    fn linear_add(&self, x: Rows<Self>, matrix: &Self::Matrix, out: &mut Tensor<Self>) -> Result<()>;
+
+    /// Copies rows of any dtype (all, or those listed) into `out` from `column` on. `out` keeps its shape.
+    fn gather(
+        &self,
+        x: Rows<Self>,
+        ids: Option<&Self::Buffer<u32>>,
+        out: &mut Tensor<Self>,
+        column: usize,
+    ) -> Result<()>;
+    /// RMS normalisation of each row.
+    fn norm(
+        &self,
+        x: &Tensor<Self>,
+        weight: &Self::Buffer<f32>,
+        eps: f32,
+        out: &mut Tensor<Self>,
+    ) -> Result<()>;
+    /// `x = scale · (x + y)`.
+    fn add_scaled(&self, x: &mut Tensor<Self>, y: &Tensor<Self>, scale: f32) -> Result<()>;
+
+    /// An empty store.
+    fn kv_store(&self, shape: KvShape) -> Self::KvStore;
+    /// Makes pages `0..pages` usable, keeping those that exist.
+    fn grow(&self, store: &mut Self::KvStore, pages: usize) -> Result<()>;
+    /// For each row, `scale · cos` and then `scale · sin` of its position times each frequency.
+    fn rotary(
+        &self,
+        layout: &Layout<Self>,
+        frequencies: &Self::Buffer<f32>,
+        scale: f32,
+        out: &mut Tensor<Self>,
+    ) -> Result<()>;
+    /// Normalises and rotates rows of `[queries; keys; values]` in place, and stores the keys and values.
+    fn store_kv(
+        &self,
+        qkv: &mut Tensor<Self>,
+        args: &AttentionArgs<Self>,
+        store: &mut Self::KvStore,
+    ) -> Result<()>;
+    /// Attention of the queries at the start of each row over the cells that the row sees.
+    fn attend(
+        &self,
+        qkv: &Tensor<Self>,
+        args: &AttentionArgs<Self>,
+        store: &Self::KvStore,
+        out: &mut Tensor<Self>,
+    ) -> Result<()>;
+
+    /// The gated Markov head: `z = σ(gate) ⊙ embedded`.
+    fn gate(&self, gate: &Tensor<Self>, embedded: &Tensor<Self>, z: &mut Tensor<Self>) -> Result<()>;
+    /// One step of the RNN head, from rows of `[g; t; o]`.
+    fn recur(&self, joint: &Tensor<Self>, state: &mut Tensor<Self>, z: &mut Tensor<Self>) -> Result<()>;
+    /// Finds each request's copy candidate, given its text and the drafts before this slot.
+    fn find_copies(
+        &self,
+        texts: &Texts<Self>,
+        picks: &Self::Buffer<Pick>,
+        slot: Slot,
+        out: &mut Copies<Self>,
+    ) -> Result<()>;
+    /// Writes the copy gate's scalar inputs, and notes each row's log-normaliser in `copies`.
+    fn describe_copies(
+        &self,
+        logits: &Tensor<Self>,
+        vocabulary: &Vocabulary<Self>,
+        slot: Slot,
+        copies: &mut Copies<Self>,
+        out: &mut Tensor<Self>,
+    ) -> Result<()>;
+    /// Turns one slot's logits into those of `q`, in place, and draws a draft for each request.
+    fn draw(
+        &self,
+        args: &DrawArgs<Self>,
+        logits: &mut Tensor<Self>,
+        picks: &mut Self::Buffer<Pick>,
+        drawn: &mut Self::Buffer<u32>,
+    ) -> Result<()>;
+    /// Judges drafts against the target's logits. For each check, `out` gets `width + 2` integers: the number
+    /// accepted (−1 if a row of logits was unusable), the tokens emitted, then −1s.
+    fn verify(
+        &self,
+        drafts: &Drafts<Self>,
+        checks: &Self::Buffer<Check>,
+        logits: Rows<Self>,
+        out: &mut Self::Buffer<i32>,
+    ) -> Result<()>;
+
+    /// A new buffer that holds `values`.
+    fn buffer<T: Pod + Send + Sync>(&self, values: &[T]) -> Result<Self::Buffer<T>> {
+        let mut buffer = Self::Buffer::default();
+        self.upload(values, &mut buffer)?;
+        Ok(buffer)
+    }
+
+    /// Sets `out` to the given views, side by side.
+    fn concat(&self, parts: &[Rows<Self>], out: &mut Tensor<Self>) -> Result<()> {
+        out.reshape(self, parts[0].rows(), parts.iter().map(Rows::cols).sum())?;
+        let mut column = 0;
+        for part in parts {
+            self.gather(*part, None, out, column)?;
+            column += part.cols();
+        }
+        Ok(())
+    }
+
+    /// Copies rows to the host as f32.
+    fn read(&self, rows: Rows<Self>) -> Result<Vec<f32>> {
+        let mut copy = Tensor::default();
+        self.concat(&[rows], &mut copy)?;
+        self.download(copy.data())
+    }
+}

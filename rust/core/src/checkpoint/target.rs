@@ -1,0 +1,123 @@
+//! The `config.json` of a Llama, Qwen2 or Qwen3 model, and the keys that drafters share with it.
+
+use std::path::Path;
+
+use super::{Json, Rope};
+use crate::model::{Family, Shape};
+use crate::{Result, ensure};
+
+const MAX_LAYERS: usize = 1024;
+const MAX_HEAD_DIM: usize = 4096;
+
+/// A model that the native runtime can run.
+pub struct TargetConfig {
+    pub shape: Shape,
+    pub tied: bool,
+}
+
+impl TargetConfig {
+    pub fn read(folder: &Path) -> Result<Self> {
+        let config = Json::read(&folder.join("config.json"))?;
+        let (place, kind) = (&config.place, config.required::<String>("model_type")?);
+        let class = config.or::<Vec<String>>("architectures", Vec::new())?.into_iter().next();
+        ensure!(
+            !class.as_ref().is_some_and(|class| class.contains("DSpark") || class.contains("DFlash")),
+            Invalid,
+            "{} is a drafter; pass it as the drafter, and its target as the model",
+            folder.display()
+        );
+        ensure!(
+            ["llama", "qwen2", "qwen3"].contains(&kind.as_str()),
+            Unsupported,
+            "{place}: the native runtime runs llama, qwen2 and qwen3 models, not {kind:?}"
+        );
+        ensure!(
+            !config.has("quantization_config"),
+            Unsupported,
+            "{place}: the native runtime does not read quantised weights"
+        );
+        let mut shape = read_shape(&config, Family::Llama)?;
+        shape.head_norms = kind == "qwen3";
+        if kind == "qwen2" {
+            (shape.qkv_bias, shape.out_bias) = (true, false);
+        }
+        if kind == "llama" || !config.or("use_sliding_window", false)? {
+            shape.window = None;
+        } else if !config.has("layer_types") {
+            let first = config.or("max_window_layers", 28)?;
+            shape.sliding = (0..shape.layers()).map(|layer| layer >= first).collect();
+        }
+        Ok(Self { shape, tied: config.or("tie_word_embeddings", false)? })
+    }
+}
+
+/// Reads the keys that describe a stack of layers.
+pub(super) fn read_shape(config: &Json, family: Family) -> Result<Shape> {
+    let place = &config.place;
+    let (hidden, heads) = (config.size("hidden_size")?, config.size("num_attention_heads")?);
+    let layers = config.size("num_hidden_layers")?;
+    ensure!(
+        layers <= MAX_LAYERS,
+        Checkpoint,
+        "{place}: num_hidden_layers is {layers}; the limit is {MAX_LAYERS}"
+    );
+    let (dim_key, activation_key, expected) = match family {
+        Family::Llama => ("head_dim", "hidden_act", "silu"),
+        Family::Gemma { .. } => ("global_head_dim", "hidden_activation", "gelu_pytorch_tanh"),
+    };
+    let activation = config.or(activation_key, expected.to_owned())?;
+    ensure!(
+        activation == expected,
+        Unsupported,
+        "{place}: {activation_key} {activation:?} is not supported, only {expected:?}"
+    );
+    let head_dim = config.size_or(dim_key, hidden / heads)?;
+    ensure!(
+        (2..=MAX_HEAD_DIM).contains(&head_dim) && head_dim % 2 == 0,
+        Checkpoint,
+        "{place}: {dim_key} must be even and at most {MAX_HEAD_DIM}, got {head_dim}"
+    );
+    let kv_heads = match family {
+        Family::Gemma { keys_are_values: true } => config.size("num_global_key_value_heads")?,
+        _ => config.size_or("num_key_value_heads", heads)?,
+    };
+    ensure!(
+        heads % kv_heads == 0,
+        Checkpoint,
+        "{place}: {heads} attention heads cannot share {kv_heads} key-value heads"
+    );
+
+    let types: Vec<String> = config.or("layer_types", vec!["full_attention".into(); layers])?;
+    ensure!(
+        types.len() == layers,
+        Checkpoint,
+        "{place}: layer_types has {} entries for {layers} layers",
+        types.len()
+    );
+    for kind in &types {
+        ensure!(
+            ["full_attention", "sliding_attention"].contains(&kind.as_str()),
+            Unsupported,
+            "{place}: layer type {kind:?} is not supported"
+        );
+    }
+    let bias = config.or("attention_bias", false)?;
+    Ok(Shape {
+        family,
+        vocab: config.size("vocab_size")?,
+        hidden,
+        intermediate: config.size("intermediate_size")?,
+        heads,
+        kv_heads,
+        head_dim,
+        eps: config.or("rms_norm_eps", 1e-6)?,
+        head_norms: true,
+        qkv_bias: bias,
+        out_bias: bias,
+        mlp_bias: config.or("mlp_bias", false)?,
+        sliding: types.iter().map(|kind| kind == "sliding_attention").collect(),
+        window: config.optional("sliding_window")?.filter(|&window| window > 0),
+        max_positions: config.size("max_position_embeddings")?,
+        rope: Rope::read(config, head_dim)?,
+    })
+}

@@ -1,0 +1,68 @@
+//! The `"copy"` drafter: no weights, only what followed the same words earlier in the text.
+
+use std::sync::Arc;
+
+use super::{Context, Draft, Drafter, DrafterInfo, Extension, upload_texts};
+use crate::Result;
+use crate::backend::{Backend, Copies, DrawArgs, Rows, Slot, Texts, Vocabulary};
+use crate::sampling::Sampling;
+
+const NUM_DRAFTS: usize = 7;
+
+pub struct CopyDrafter<B: Backend> {
+    backend: B,
+    /// Empty, so that the candidate always takes the extra column.
+    vocabulary: Arc<Vocabulary<B>>,
+    texts: Texts<B>,
+    copies: Copies<B>,
+    sampling: B::Buffer<Sampling>,
+    drawn: B::Buffer<u32>,
+}
+
+impl<B: Backend> CopyDrafter<B> {
+    pub fn new(backend: &B) -> Self {
+        Self {
+            backend: backend.clone(),
+            vocabulary: Arc::new(Vocabulary { columns: 0, tokens: None, live: 0 }),
+            texts: Texts::default(),
+            copies: Copies::default(),
+            sampling: Default::default(),
+            drawn: Default::default(),
+        }
+    }
+}
+
+impl<B: Backend> Drafter<B> for CopyDrafter<B> {
+    fn info(&self) -> DrafterInfo {
+        DrafterInfo {
+            layer_ids: Vec::new(),
+            num_drafts: NUM_DRAFTS,
+            block_size: 0,
+            max_positions: usize::MAX,
+            page_bytes: 0,
+        }
+    }
+
+    fn extend(&mut self, _: Rows<B>, _: &[Extension]) -> Result<()> {
+        Ok(())
+    }
+
+    fn propose(&mut self, contexts: &[Context], out: &mut Draft<B>) -> Result<()> {
+        let backend = &self.backend;
+        out.prepare(backend, [contexts.len(), NUM_DRAFTS], &self.vocabulary)?;
+        out.has_confidence = false;
+        upload_texts(backend, contexts, &mut self.texts)?;
+        backend.upload(
+            &contexts.iter().map(|context| context.sampling).collect::<Vec<_>>(),
+            &mut self.sampling,
+        )?;
+        for (index, logits) in out.logits.iter_mut().enumerate() {
+            let slot = Slot { index, width: NUM_DRAFTS };
+            backend.find_copies(&self.texts, &out.picks, slot, &mut self.copies)?;
+            let (sampling, vocabulary, copies) = (&self.sampling, &*self.vocabulary, Some(&self.copies));
+            let args = DrawArgs { slot, sampling, vocabulary, confidence: None, copies, gate: None };
+            backend.draw(&args, logits, &mut out.picks, &mut self.drawn)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,261 @@
+//! The sequential head: it walks the block, and biases each slot's logits by the token drawn before it.
+
+use std::sync::Arc;
+
+use super::{Context, Draft, upload_texts};
+use crate::Result;
+use crate::backend::{
+    Backend, COPY_FEATURES, Copies, DrawArgs, Finish, HostMatrix, Rows, Slot, Tensor, Texts, Vocabulary,
+};
+use crate::checkpoint::{DrafterConfig, MarkovKind};
+use crate::model::Loader;
+use crate::sampling::Sampling;
+
+/// The Markov, copy and confidence heads.
+pub struct SequentialHead<B: Backend> {
+    block_size: usize,
+    first_slot: usize,
+    always_greedy: bool,
+    vocabulary: Arc<Vocabulary<B>>,
+    markov: Option<Markov<B>>,
+    /// The projection, and whether it reads the Markov embedding.
+    confidence: Option<(B::Matrix, bool)>,
+    /// A three-layer MLP.
+    copy: Option<[B::Matrix; 3]>,
+}
+
+struct Markov<B: Backend> {
+    rank: usize,
+    w1: B::Matrix,
+    w2: B::Matrix,
+    mixer: Mixer<B>,
+}
+
+enum Mixer<B: Backend> {
+    Vanilla,
+    Gated(B::Matrix),
+    Rnn(B::Matrix),
+}
+
+/// The head's activations, whose memory is kept from block to block.
+pub struct HeadScratch<B: Backend> {
+    sampling: B::Buffer<Sampling>,
+    previous: B::Buffer<u32>,
+    texts: Texts<B>,
+    copies: Copies<B>,
+    tensors: Activations<Tensor<B>>,
+}
+
+#[derive(Default)]
+struct Activations<T> {
+    embedded: T,
+    joined: T,
+    projected: T,
+    state: T,
+    z: T,
+    confidence: T,
+    gate: T,
+}
+
+impl<B: Backend> Default for HeadScratch<B> {
+    fn default() -> Self {
+        Self {
+            sampling: Default::default(),
+            previous: Default::default(),
+            texts: Texts::default(),
+            copies: Copies::default(),
+            tensors: Activations::default(),
+        }
+    }
+}
+
+impl<B: Backend> SequentialHead<B> {
+    /// `tokens` is the draft vocabulary. Ids from `real_tokens` up are never proposed.
+    pub(super) fn load(
+        loader: &mut Loader<B>,
+        config: &DrafterConfig,
+        embedding: &B::Matrix,
+        tokens: &[u32],
+        real_tokens: usize,
+    ) -> Result<Self> {
+        let (hidden, rank) = (config.shape.hidden, config.markov.map_or(0, |(_, rank)| rank));
+        let mut markov = None;
+        if let Some((kind, rank)) = config.markov {
+            let w1 = match config.compact_markov {
+                true => expand_w1(loader, config, rank, embedding, tokens)?,
+                false => loader.linear(
+                    "markov_head.markov_w1",
+                    [config.shape.vocab, rank],
+                    false,
+                    Finish::Plain,
+                )?,
+            };
+            let mut linear =
+                |name, shape, bias| loader.linear(&format!("markov_head.{name}"), shape, bias, Finish::Plain);
+            let mixer = match kind {
+                MarkovKind::Vanilla => Mixer::Vanilla,
+                MarkovKind::Gated => Mixer::Gated(linear("gate_proj", [rank, hidden + rank], true)?),
+                MarkovKind::Rnn => Mixer::Rnn(linear("joint_proj", [3 * rank, 2 * rank + hidden], true)?),
+            };
+            markov = Some(Markov { rank, w1, w2: linear("markov_w2", [tokens.len(), rank], false)?, mixer });
+        }
+        let confidence = config.confidence.map(|with_markov| -> Result<_> {
+            let inputs = hidden + if with_markov { rank } else { 0 };
+            Ok((loader.linear("confidence_head.proj", [1, inputs], true, Finish::Plain)?, with_markov))
+        });
+        let confidence = confidence.transpose()?;
+        let copy = config.copy_head.map(|width| -> Result<_> {
+            Ok([
+                loader.linear(
+                    "copy_head.input_proj",
+                    [width, hidden + 2 * rank + COPY_FEATURES],
+                    true,
+                    Finish::Silu,
+                )?,
+                loader.linear("copy_head.hidden_proj", [width, width], true, Finish::Silu)?,
+                loader.linear("copy_head.output_proj", [3, width], true, Finish::Plain)?,
+            ])
+        });
+        let copy = copy.transpose()?;
+        let vocabulary = Vocabulary {
+            columns: tokens.len(),
+            tokens: (tokens.len() < config.shape.vocab).then(|| loader.backend.buffer(tokens)).transpose()?,
+            live: tokens.partition_point(|&token| (token as usize) < real_tokens),
+        };
+        Ok(Self {
+            block_size: config.block_size,
+            first_slot: config.first_slot,
+            always_greedy: config.always_greedy,
+            vocabulary: Arc::new(vocabulary),
+            markov,
+            confidence,
+            copy,
+        })
+    }
+
+    /// Draws a block for each context, of which it reads only the anchor, the text and the sampling options.
+    /// `out.hidden` and `base` have a row for every slot of every block.
+    pub fn sample(
+        &self,
+        backend: &B,
+        base: Rows<B>,
+        contexts: &[Context],
+        scratch: &mut HeadScratch<B>,
+        out: &mut Draft<B>,
+    ) -> Result<()> {
+        let width = self.block_size - self.first_slot;
+        out.prepare(backend, [contexts.len(), width], &self.vocabulary)?;
+        out.has_confidence = self.confidence.is_some();
+        self.begin(backend, contexts, scratch)?;
+        if let Some(markov @ Markov { mixer: Mixer::Rnn(_), .. }) = &self.markov {
+            scratch.tensors.state.upload(backend, &vec![0.0; contexts.len() * markov.rank], markov.rank)?;
+            for unused in 0..self.first_slot {
+                markov.step(backend, out.hidden.view().every(unused, self.block_size), scratch)?;
+            }
+        }
+        for (index, logits) in out.logits.iter_mut().enumerate() {
+            let slot = Slot { index, width };
+            let hidden = out.hidden.view().every(self.first_slot + index, self.block_size);
+            backend.gather(base.every(self.first_slot + index, self.block_size), None, logits, 0)?;
+            if let Some(markov) = &self.markov {
+                let z = markov.step(backend, hidden, scratch)?;
+                backend.linear_add(z.view(), &markov.w2, logits)?;
+            }
+
+            let HeadScratch { sampling, previous, texts, copies, tensors: t } = scratch;
+            if let Some((projection, with_markov)) = &self.confidence {
+                backend
+                    .concat(&[hidden, t.embedded.view()][..1 + usize::from(*with_markov)], &mut t.joined)?;
+                backend.linear(t.joined.view(), projection, &mut t.confidence)?;
+            }
+            if let (Some([input, middle, output]), Some(markov)) = (&self.copy, &self.markov) {
+                backend.find_copies(texts, &out.picks, slot, copies)?;
+                backend.lookup(&markov.w1, &copies.tokens, 1.0, &mut t.z)?;
+                backend.describe_copies(logits, &self.vocabulary, slot, copies, &mut t.projected)?;
+                backend
+                    .concat(&[hidden, t.embedded.view(), t.z.view(), t.projected.view()], &mut t.joined)?;
+                backend.linear(t.joined.view(), input, &mut t.projected)?;
+                backend.linear(t.projected.view(), middle, &mut t.joined)?;
+                backend.linear(t.joined.view(), output, &mut t.gate)?;
+            }
+            let args = DrawArgs {
+                slot,
+                sampling,
+                vocabulary: &self.vocabulary,
+                confidence: self.confidence.as_ref().map(|_| &t.confidence),
+                copies: self.copy.as_ref().map(|_| &*copies),
+                gate: self.copy.as_ref().map(|_| &t.gate),
+            };
+            backend.draw(&args, logits, &mut out.picks, previous)?;
+        }
+        Ok(())
+    }
+
+    fn begin(&self, backend: &B, contexts: &[Context], scratch: &mut HeadScratch<B>) -> Result<()> {
+        let sampling = contexts.iter().map(|context| match self.always_greedy {
+            true => Sampling { top_k: 1, ..context.sampling },
+            false => context.sampling,
+        });
+        backend.upload(&sampling.collect::<Vec<_>>(), &mut scratch.sampling)?;
+        backend.upload(
+            &contexts.iter().map(|context| context.anchor).collect::<Vec<_>>(),
+            &mut scratch.previous,
+        )?;
+        if self.copy.is_some() {
+            upload_texts(backend, contexts, &mut scratch.texts)?;
+        }
+        Ok(())
+    }
+}
+
+impl<B: Backend> Markov<B> {
+    /// Embeds the previous token, and returns what `w2` turns into the bias.
+    fn step<'a>(
+        &self,
+        backend: &B,
+        hidden: Rows<B>,
+        scratch: &'a mut HeadScratch<B>,
+    ) -> Result<&'a Tensor<B>> {
+        let t = &mut scratch.tensors;
+        backend.lookup(&self.w1, &scratch.previous, 1.0, &mut t.embedded)?;
+        match &self.mixer {
+            Mixer::Vanilla => return Ok(&t.embedded),
+            Mixer::Gated(gate) => {
+                backend.concat(&[hidden, t.embedded.view()], &mut t.joined)?;
+                backend.linear(t.joined.view(), gate, &mut t.projected)?;
+                backend.gate(&t.projected, &t.embedded, &mut t.z)?;
+            }
+            Mixer::Rnn(joint) => {
+                backend.concat(&[t.state.view(), t.embedded.view(), hidden], &mut t.joined)?;
+                backend.linear(t.joined.view(), joint, &mut t.projected)?;
+                backend.recur(&t.projected, &mut t.state, &mut t.z)?;
+            }
+        }
+        Ok(&t.z)
+    }
+}
+
+/// Multiplies out a compact `markov_w1`: a projection of each token's embedding, plus a stored row for each
+/// token of the draft vocabulary.
+fn expand_w1<B: Backend>(
+    loader: &mut Loader<B>,
+    config: &DrafterConfig,
+    rank: usize,
+    embedding: &B::Matrix,
+    tokens: &[u32],
+) -> Result<B::Matrix> {
+    let backend = loader.backend;
+    let projection =
+        loader.linear("markov_head.embed_proj", [rank, config.shape.hidden], true, Finish::Plain)?;
+    let own = loader.weights.matrix("markov_head.draft_w1.weight", tokens.len(), rank)?.to_f32();
+    let (mut table, mut embedded, mut projected) = (Vec::new(), Tensor::default(), Tensor::default());
+    for ids in (0..config.shape.vocab as u32).collect::<Vec<_>>().chunks(512) {
+        backend.lookup(embedding, &backend.buffer(ids)?, 1.0, &mut embedded)?;
+        backend.linear(embedded.view(), &projection, &mut projected)?;
+        table.extend(backend.download(projected.data())?);
+    }
+    for (&token, row) in tokens.iter().zip(own.chunks_exact(rank)) {
+        table[token as usize * rank..].iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
+    }
+    backend.pack(&HostMatrix::from_f32(table, rank), None, Finish::Plain)
+}

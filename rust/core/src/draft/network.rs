@@ -1,0 +1,222 @@
+//! A trained drafter: the parallel backbone, and the head on top of it.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::{Context, Draft, Drafter, DrafterInfo, Extension, HeadScratch, SequentialHead};
+use crate::backend::{Backend, Dtype, Finish, Rows, Tensor};
+use crate::checkpoint::{DrafterConfig, Weights};
+use crate::model::{Family, Layer, Loader, Pass, Placement, Tables};
+use crate::survival::Calibration;
+use crate::{Error, Result, ensure};
+
+/// A drafter's weights. Any number of [`NetworkDrafter`]s can share them.
+pub struct Network<B: Backend> {
+    pub config: DrafterConfig,
+    pub calibration: Calibration,
+    pub head: SequentialHead<B>,
+    /// Ids from here up are never proposed.
+    pub real_tokens: usize,
+    embedding: Arc<B::Matrix>,
+    fc: B::Matrix,
+    hidden_norm: B::Buffer<f32>,
+    layers: Vec<Layer<B>>,
+    norm: B::Buffer<f32>,
+    lm_head: Arc<B::Matrix>,
+}
+
+impl<B: Backend> Network<B> {
+    /// Whether the checkpoint leaves out tensors that its target must lend.
+    pub fn borrows(folder: &Path) -> Result<bool> {
+        let weights = Weights::open(folder)?;
+        Ok(!weights.has("embed_tokens.weight") || !weights.has("lm_head.weight"))
+    }
+
+    pub fn load(
+        backend: &B,
+        folder: &Path,
+        target: Option<&Tables<B>>,
+        real_tokens: Option<usize>,
+    ) -> Result<Self> {
+        let config = DrafterConfig::read(folder)?;
+        let shape = &config.shape;
+        let mut loader = Loader { backend, weights: Weights::open(folder)? };
+        let tokens = read_vocabulary(&mut loader.weights, &config, folder)?;
+        let lender = |name: &str| {
+            let folder = folder.display();
+            let tables = target.ok_or_else(|| {
+                Error::Invalid(format!("{folder} borrows {name} from its target; pass target="))
+            })?;
+            let (own, lent) = ([shape.vocab, shape.hidden], [tables.vocab, tables.hidden]);
+            ensure!(
+                own == lent,
+                Invalid,
+                "{folder} needs its target's {name} of shape {own:?}, but this target's is {lent:?}; use the target that it was trained for"
+            );
+            Ok::<_, Error>(tables)
+        };
+        let embedding = match loader.weights.has("embed_tokens.weight") {
+            true => {
+                Arc::new(loader.linear("embed_tokens", [shape.vocab, shape.hidden], false, Finish::Plain)?)
+            }
+            false => lender("embed_tokens")?.embedding.clone(),
+        };
+        let fc = loader.linear("fc", [shape.hidden, config.feature_width()], false, Finish::Plain)?;
+        let layers = (0..shape.layers()).map(|index| Layer::load(&mut loader, "", index, shape, true));
+        let layers = layers.collect::<Result<_>>()?;
+        let finish = config.softcap.map_or(Finish::Plain, Finish::Softcap);
+        let lm_head = if loader.weights.has("lm_head.weight") {
+            Arc::new(loader.linear("lm_head", [tokens.len(), shape.hidden], false, finish)?)
+        } else if tokens.len() == shape.vocab && finish == Finish::Plain {
+            lender("lm_head")?.head.clone()
+        } else {
+            Arc::new(backend.select(&lender("lm_head")?.head, &tokens, finish)?)
+        };
+        let real_tokens = real_tokens.unwrap_or(usize::MAX).min(shape.vocab);
+        let head = SequentialHead::load(&mut loader, &config, &embedding, &tokens, real_tokens)?;
+        let (hidden_norm, norm) =
+            (loader.norm("hidden_norm", shape.hidden)?, loader.norm("norm", shape.hidden)?);
+        loader.weights.finish()?;
+
+        let stored = folder.join("calibration.json");
+        let calibration = if stored.exists() {
+            Calibration::load(&stored)?
+        } else {
+            Calibration::identity(config.num_drafts())
+        };
+        let (found, drafts) = (calibration.temperatures().len(), config.num_drafts());
+        ensure!(
+            found == drafts,
+            Checkpoint,
+            "{} has {found} temperatures for {drafts} drafts; delete it, and run `dspark calibrate`",
+            stored.display()
+        );
+        Ok(Self { config, calibration, head, real_tokens, embedding, fc, hidden_norm, layers, norm, lm_head })
+    }
+}
+
+/// The token id of each of the head's rows.
+fn read_vocabulary(weights: &mut Weights, config: &DrafterConfig, folder: &Path) -> Result<Vec<u32>> {
+    weights.ignore("t2d");
+    if config.draft_vocab == config.shape.vocab && !weights.has("d2t") {
+        return Ok((0..config.draft_vocab as u32).collect());
+    }
+    let offsets = weights.integers("d2t", config.draft_vocab)?;
+    let tokens: Vec<i64> =
+        offsets.iter().zip(0..).map(|(offset, index)| offset.saturating_add(index)).collect();
+    ensure!(
+        tokens.is_sorted_by(|a, b| a < b)
+            && tokens[0] >= 0
+            && tokens[tokens.len() - 1] < config.shape.vocab as i64,
+        Checkpoint,
+        "tensor d2t in {} must hold offsets that give increasing token ids below vocab_size",
+        folder.display()
+    );
+    Ok(tokens.into_iter().map(|token| token as u32).collect())
+}
+
+/// A network with a KV store of its own.
+pub struct NetworkDrafter<B: Backend> {
+    network: Arc<Network<B>>,
+    kv_dtype: Dtype,
+    pass: Pass<B>,
+    ids: B::Buffer<u32>,
+    features: Tensor<B>,
+    base: Tensor<B>,
+    scratch: HeadScratch<B>,
+}
+
+impl<B: Backend> NetworkDrafter<B> {
+    pub fn new(backend: &B, network: Arc<Network<B>>, kv_dtype: Dtype) -> Result<Self> {
+        Ok(Self {
+            pass: Pass::new(backend, &network.config.shape, kv_dtype)?,
+            network,
+            kv_dtype,
+            ids: Default::default(),
+            features: Tensor::default(),
+            base: Tensor::default(),
+            scratch: HeadScratch::default(),
+        })
+    }
+
+    pub fn network(&self) -> &Arc<Network<B>> {
+        &self.network
+    }
+
+    /// A block's keys and values go in the cells after the context, where the next extension overwrites them.
+    fn place_block(config: &DrafterConfig, context: &Context, placement: &mut Placement) {
+        let (start, end) = (context.cells, context.cells + config.block_size);
+        let anchor_position = context.sampling.position as usize - 1;
+        let window = config.shape.window.unwrap_or(usize::MAX / 2);
+        let cell_of = |position: usize| match context.positions {
+            _ if position >= anchor_position => start + position - anchor_position,
+            Some(positions) => positions.partition_point(|&earlier| (earlier as usize) < position),
+            None => position,
+        };
+        placement.sequence(context.pages, end);
+        for (position, cell) in (anchor_position..).zip(start..end) {
+            let sliding = match (config.window_moves, config.sees_later_slots) {
+                (true, _) => cell_of((position + 1).saturating_sub(window))..end.min(cell + window),
+                (false, later) => {
+                    cell_of(anchor_position.saturating_sub(window))..if later { end } else { cell + 1 }
+                }
+            };
+            placement.row(position, cell, [0..end, sliding]);
+        }
+    }
+}
+
+impl<B: Backend> Drafter<B> for NetworkDrafter<B> {
+    fn info(&self) -> DrafterInfo {
+        let config = &self.network.config;
+        DrafterInfo {
+            layer_ids: config.layer_ids.clone(),
+            num_drafts: config.num_drafts(),
+            block_size: config.block_size,
+            max_positions: config.shape.max_positions,
+            page_bytes: config.shape.kv(self.kv_dtype).page_bytes(),
+        }
+    }
+
+    fn extend(&mut self, features: Rows<B>, extensions: &[Extension]) -> Result<()> {
+        let (mut placement, mut rows) = (Placement::default(), Vec::new());
+        for extension in extensions.iter().filter(|extension| !extension.rows.is_empty()) {
+            placement.sequence(extension.pages, extension.cell + extension.rows.len());
+            for (index, row) in extension.rows.clone().enumerate() {
+                placement.row(extension.position + index, extension.cell + index, [0..0, 0..0]);
+                rows.push(row as u32);
+            }
+        }
+        let (network, pass) = (&*self.network, &mut self.pass);
+        pass.begin(&placement)?;
+        let backend = &pass.backend;
+        backend.upload(&rows, &mut self.ids)?;
+        self.features.reshape(backend, rows.len(), features.cols())?;
+        backend.gather(features, Some(&self.ids), &mut self.features, 0)?;
+        backend.linear(self.features.view(), &network.fc, &mut pass.x)?;
+        backend.norm(&pass.x, &network.hidden_norm, network.config.shape.eps, &mut pass.normed)?;
+        network.layers.iter().try_for_each(|layer| layer.store_context(&network.config.shape, pass))
+    }
+
+    fn propose(&mut self, contexts: &[Context], out: &mut Draft<B>) -> Result<()> {
+        let (network, pass) = (&*self.network, &mut self.pass);
+        let (config, shape) = (&network.config, &network.config.shape);
+        let (mut placement, mut tokens) = (Placement::default(), Vec::new());
+        for context in contexts {
+            Self::place_block(config, context, &mut placement);
+            tokens.push(context.anchor);
+            tokens.extend(std::iter::repeat_n(config.mask_token, config.block_size - 1));
+        }
+        pass.begin(&placement)?;
+        pass.backend.upload(&tokens, &mut self.ids)?;
+        let scale = if shape.family == Family::Llama { 1.0 } else { (shape.hidden as f32).sqrt() };
+        pass.backend.lookup(&network.embedding, &self.ids, scale, &mut pass.x)?;
+        for layer in &network.layers {
+            layer.forward(shape, pass)?;
+        }
+        let backend = &pass.backend;
+        backend.norm(&pass.x, &network.norm, shape.eps, &mut out.hidden)?;
+        backend.linear(out.hidden.view(), &network.lm_head, &mut self.base)?;
+        network.head.sample(backend, self.base.view(), contexts, &mut self.scratch, out)
+    }
+}

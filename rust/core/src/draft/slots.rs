@@ -1,0 +1,176 @@
+//! A drafter for someone else's engine: it keeps each request's context in a numbered slot.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{Context, Draft, Drafter, Extension, Network, NetworkDrafter};
+use crate::backend::{Backend, Dtype, PAGE, Rows};
+use crate::engine::PagePool;
+use crate::sampling::{Sampling, mix};
+use crate::{Result, ensure};
+
+const MAX_SLOTS: usize = 1 << 20;
+
+/// Rows of features for one slot.
+pub struct Append<'a> {
+    pub slot: usize,
+    pub rows: Range<usize>,
+    /// Where the first row stands, if not right after the context.
+    pub position: Option<usize>,
+    /// One for each row.
+    pub tokens: Option<&'a [u32]>,
+}
+
+/// `positions` has an entry for each filled cell. So has `text`, unless some rows came without tokens.
+#[derive(Clone, Default)]
+struct Sequence {
+    pages: Vec<u32>,
+    positions: Vec<u32>,
+    text: Vec<u32>,
+    /// The position of the next anchor.
+    next: usize,
+}
+
+/// Every call checks all its arguments before it changes anything.
+pub struct SlotDrafter<B: Backend> {
+    drafter: NetworkDrafter<B>,
+    pool: PagePool,
+    sequences: Vec<Sequence>,
+    rounds: u64,
+}
+
+impl<B: Backend> SlotDrafter<B> {
+    pub fn new(
+        backend: &B,
+        network: Arc<Network<B>>,
+        kv_dtype: Dtype,
+        slots: usize,
+        kv_bytes: Option<usize>,
+    ) -> Result<Self> {
+        ensure!(
+            (1..=MAX_SLOTS).contains(&slots),
+            Invalid,
+            "max_requests must be from 1 to {MAX_SLOTS}, got {slots}"
+        );
+        let drafter = NetworkDrafter::new(backend, network, kv_dtype)?;
+        let pool = PagePool::new(kv_bytes.unwrap_or(usize::MAX) / drafter.info().page_bytes, 0);
+        Ok(Self { drafter, pool, sequences: vec![Sequence::default(); slots], rounds: 0 })
+    }
+
+    pub fn extend(&mut self, features: Rows<B>, appends: &[Append]) -> Result<()> {
+        self.check_slots(appends.iter().map(|append| append.slot))?;
+        let config = &self.drafter.network().config;
+        let (width, found) = (config.feature_width(), features.cols());
+        ensure!(
+            found == width,
+            Invalid,
+            "features must have {width} columns, from layers {:?} side by side; got {found}",
+            config.layer_ids
+        );
+        let (mut places, mut missing) = (Vec::new(), 0);
+        for Append { slot, rows, position, tokens } in appends {
+            ensure!(
+                rows.end <= features.rows(),
+                Invalid,
+                "slot {slot} asks for rows {rows:?}, but features has {}",
+                features.rows()
+            );
+            self.check_tokens("tokens", tokens.unwrap_or_default())?;
+            let sequence = &self.sequences[*slot];
+            let position = position.unwrap_or(sequence.next);
+            let (end, limit) = (position.saturating_add(rows.len()), config.shape.max_positions);
+            ensure!(
+                end <= limit,
+                Invalid,
+                "slot {slot} would reach {end} positions, and this drafter has {limit}; release it and decode plainly"
+            );
+            let cell = sequence.positions.partition_point(|&earlier| (earlier as usize) < position);
+            let cells = cell + rows.len() + config.block_size;
+            missing += cells.div_ceil(PAGE).saturating_sub(sequence.pages.len());
+            places.push((cell, position, cells));
+        }
+        ensure!(
+            missing <= self.pool.available(),
+            Device,
+            "the drafter's KV cache is full; release finished slots, or raise kv_cache_bytes"
+        );
+
+        for (append, &(_, _, cells)) in appends.iter().zip(&places) {
+            self.pool.reserve(&mut self.sequences[append.slot].pages, cells);
+        }
+        let extensions = appends.iter().zip(&places).map(|(append, &(cell, position, _))| Extension {
+            pages: &self.sequences[append.slot].pages,
+            rows: append.rows.clone(),
+            cell,
+            position,
+        });
+        self.drafter.extend(features, &extensions.collect::<Vec<_>>())?;
+        for (append, (cell, position, _)) in appends.iter().zip(places) {
+            let sequence = &mut self.sequences[append.slot];
+            sequence.next = position + append.rows.len();
+            sequence.positions.truncate(cell);
+            sequence.positions.extend(position as u32..sequence.next as u32);
+            sequence.text.truncate(cell);
+            if sequence.text.len() == cell {
+                sequence.text.extend(append.tokens.unwrap_or_default());
+            }
+        }
+        Ok(())
+    }
+
+    /// Drafts for `slots`, and fills in each one's position and noise counter in `sampling`.
+    pub fn propose(
+        &mut self,
+        slots: &[usize],
+        anchors: &[u32],
+        sampling: &mut [Sampling],
+        out: &mut Draft<B>,
+    ) -> Result<()> {
+        self.check_slots(slots.iter().copied())?;
+        self.check_tokens("anchors", anchors)?;
+        for &slot in slots {
+            ensure!(
+                !self.sequences[slot].pages.is_empty(),
+                Invalid,
+                "slot {slot} has no context; call extend first"
+            );
+        }
+        self.rounds += 1;
+        let mut contexts = Vec::new();
+        for ((&slot, &anchor), sampling) in slots.iter().zip(anchors).zip(sampling) {
+            let Sequence { pages, positions, text, next } = &self.sequences[slot];
+            (sampling.position, sampling.round) = (*next as u32 + 1, mix(self.rounds, slot as u64));
+            let text = (text.len() == positions.len()).then_some(&text[..]);
+            contexts.push(Context {
+                pages,
+                cells: positions.len(),
+                positions: Some(positions),
+                text,
+                anchor,
+                sampling: *sampling,
+            });
+        }
+        self.drafter.propose(&contexts, out)
+    }
+
+    pub fn release(&mut self, slots: &[usize]) -> Result<()> {
+        self.check_slots(slots.iter().copied())?;
+        for &slot in slots {
+            self.pool.release(&mut std::mem::take(&mut self.sequences[slot]).pages);
+        }
+        Ok(())
+    }
+
+    fn check_slots(&self, slots: impl Iterator<Item = usize>) -> Result<()> {
+        let (mut seen, limit) = (std::collections::BTreeSet::new(), self.sequences.len());
+        for slot in slots {
+            ensure!(slot < limit, Invalid, "slots must be below max_requests ({limit}), got {slot}");
+            ensure!(seen.insert(slot), Invalid, "slots holds {slot} twice; give each request its own slot");
+        }
+        Ok(())
+    }
+
+    fn check_tokens(&self, name: &str, tokens: &[u32]) -> Result<()> {
+        crate::engine::check_tokens(name, tokens, self.drafter.network().config.shape.vocab)
+    }
+}

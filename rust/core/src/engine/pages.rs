@@ -1,0 +1,137 @@
+//! Page numbers for the KV caches of target and drafter, and the reuse of cached prefixes.
+
+use std::collections::{BTreeMap, HashMap};
+
+use crate::backend::PAGE;
+
+/// A full page's content: the name of the prefix before it, and its own tokens.
+type Key = (u64, [u32; PAGE]);
+
+#[derive(Clone, Default)]
+struct Page {
+    users: usize,
+    /// Names the prefix that ends with this page; 0 until it is published. A name is never given twice.
+    prefix: u64,
+    /// Set while `published` leads to this page.
+    key: Option<Key>,
+    /// Its place in `idle`, while it has no users.
+    released: u64,
+}
+
+/// Each page is in use, or idle (unused, but still holding a prefix), or free.
+pub struct PagePool {
+    capacity: usize,
+    max_idle: usize,
+    pages: Vec<Page>,
+    free: Vec<u32>,
+    /// Least recently used first.
+    idle: BTreeMap<u64, u32>,
+    published: HashMap<Key, u32>,
+    counter: u64,
+}
+
+impl PagePool {
+    /// With `max_idle` 0, prefixes are not reused.
+    pub fn new(capacity: usize, max_idle: usize) -> Self {
+        let capacity = capacity.min(u32::MAX as usize / PAGE);
+        Self {
+            capacity,
+            max_idle,
+            pages: Vec::new(),
+            free: Vec::new(),
+            idle: BTreeMap::new(),
+            published: HashMap::new(),
+            counter: 0,
+        }
+    }
+
+    pub fn in_use(&self) -> usize {
+        self.pages.len() - self.free.len() - self.idle.len()
+    }
+
+    pub fn available(&self) -> usize {
+        self.capacity - self.in_use()
+    }
+
+    /// Extends `pages` to hold `cells`, or changes nothing and returns false.
+    pub fn reserve(&mut self, pages: &mut Vec<u32>, cells: usize) -> bool {
+        let missing = cells.div_ceil(PAGE).saturating_sub(pages.len());
+        if missing > self.available() {
+            return false;
+        }
+        for _ in 0..missing {
+            if self.free.is_empty() && self.pages.len() == self.capacity {
+                self.forget_oldest();
+            }
+            let page = self.free.pop().unwrap_or_else(|| {
+                self.pages.push(Page::default());
+                self.pages.len() as u32 - 1
+            });
+            self.pages[page as usize] = Page { users: 1, ..Page::default() };
+            pages.push(page);
+        }
+        true
+    }
+
+    /// Gives back all of `pages`, the last first, so that a prefix is forgotten from its end.
+    pub fn release(&mut self, pages: &mut Vec<u32>) {
+        for index in pages.drain(..).rev() {
+            let page = &mut self.pages[index as usize];
+            page.users -= 1;
+            if page.users == 0 && page.key.is_some() {
+                self.counter += 1;
+                page.released = self.counter;
+                self.idle.insert(self.counter, index);
+            } else if page.users == 0 {
+                self.free.push(index);
+            }
+        }
+        while self.idle.len() > self.max_idle {
+            self.forget_oldest();
+        }
+    }
+
+    /// The pages of the longest cached prefix of `tokens`, now shared with the caller.
+    pub fn adopt(&mut self, tokens: &[u32]) -> Vec<u32> {
+        let (mut pages, mut prefix) = (Vec::new(), 0);
+        for chunk in tokens.as_chunks().0 {
+            let Some(&index) = self.published.get(&(prefix, *chunk)) else { break };
+            let page = &mut self.pages[index as usize];
+            if page.users == 0 {
+                self.idle.remove(&page.released);
+            }
+            page.users += 1;
+            prefix = page.prefix;
+            pages.push(index);
+        }
+        pages
+    }
+
+    /// Offers others the full pages among `pages`, which hold `tokens` and will not be written again.
+    pub fn publish(&mut self, pages: &[u32], tokens: &[u32]) {
+        if self.max_idle == 0 {
+            return;
+        }
+        let chunks = tokens.as_chunks().0;
+        let known = pages[..chunks.len()].partition_point(|&page| self.pages[page as usize].prefix != 0);
+        for index in known..chunks.len() {
+            let before = index.checked_sub(1).map_or(0, |before| self.pages[pages[before] as usize].prefix);
+            let key = (before, chunks[index]);
+            let twin = self.published.get(&key).map(|&twin| self.pages[twin as usize].prefix);
+            let page = &mut self.pages[pages[index] as usize];
+            self.counter += 1;
+            page.prefix = twin.unwrap_or(self.counter);
+            if twin.is_none() {
+                page.key = Some(key);
+                self.published.insert(key, pages[index]);
+            }
+        }
+    }
+
+    fn forget_oldest(&mut self) {
+        let (_, index) = self.idle.pop_first().expect("an idle page, since one was available");
+        let key = self.pages[index as usize].key.take().expect("an idle page is published");
+        self.published.remove(&key);
+        self.free.push(index);
+    }
+}

@@ -1,0 +1,221 @@
+//! One round: draft, choose lengths, verify, commit.
+
+use super::admit::Part;
+use super::commit::Committer;
+use super::request::{Delta, Finish, Request, RoundTrace};
+use super::{Engine, Segment};
+use crate::Result;
+use crate::backend::{Backend, Check, NO_TOKEN, Pick};
+use crate::draft::{Context, Extension};
+use crate::schedule::{Load, Mode, Round};
+
+/// A round's drafts on the host, [blocks, width], with the survival that the scheduler saw.
+#[derive(Default)]
+struct Proposal {
+    picks: Vec<Pick>,
+    survival: Vec<f32>,
+    /// The drafting pass and its time, if there was one.
+    timing: Option<(Load, f64)>,
+}
+
+impl<B: Backend> Engine<B> {
+    /// Runs one round, and returns what is new. If the target or the schedule fails, no request has moved.
+    pub fn step(&mut self) -> Result<Vec<Delta>> {
+        let mut parts = self.admit();
+        if parts.is_empty() {
+            return Ok(Vec::new());
+        }
+        let has_prefill = parts.iter().any(|part| part.known > 1 || !part.emits);
+        let start = (self.clock)();
+        let proposal = self.draft_and_schedule(&mut parts)?;
+        let planned = (self.clock)();
+        let load = self.load(&parts);
+        self.verify_and_commit(&parts, &proposal)?;
+        self.usage.draft_seconds += planned - start;
+        self.planner.observe((load, (self.clock)() - planned), proposal.timing, has_prefill);
+        Ok(self.retire())
+    }
+
+    fn load<'a>(&self, parts: impl IntoIterator<Item = &'a Part>) -> Load {
+        let mut load = Load::default();
+        parts
+            .into_iter()
+            .for_each(|part| load.add(part.known + part.length, self.running[part.index].cached));
+        load
+    }
+
+    /// Sets each part's block and length.
+    fn draft_and_schedule(&mut self, parts: &mut [Part]) -> Result<Proposal> {
+        let base = self.load(&*parts);
+        let emitting = parts.iter().filter(|part| part.emits).count();
+        let Some((_, info)) = &self.drafter else { return Ok(Proposal::default()) };
+        let (mut drafting, mut limits) = (Vec::new(), Vec::new());
+        for part in parts {
+            let request = &mut self.running[part.index];
+            let limit = info.num_drafts.min(request.max_len - request.tokens.len() - 1);
+            let fits = request.cached + info.block_size <= info.max_positions.min(self.max_context);
+            let cells = request.cached + info.block_size.max(1 + limit);
+            if request.is_decoding() && limit > 0 && fits && self.pool.reserve(&mut request.pages, cells) {
+                drafting.push(part);
+                limits.push(limit);
+            }
+        }
+        let drafted = self.load(drafting.iter().map(|part| &**part));
+        let mode = self.planner.mode(base, drafted);
+        let Some((drafter, _)) = self.drafter.as_mut().filter(|_| mode != Mode::Skip) else {
+            return Ok(Proposal::default());
+        };
+
+        let start = (self.clock)();
+        let contexts: Vec<_> = drafting.iter().map(|part| self.running[part.index].context()).collect();
+        drafter.propose(&contexts, &mut self.draft)?;
+        let picks = self.draft.picks(&self.backend)?;
+        let timing = Some((drafted, (self.clock)() - start));
+
+        let round = Round {
+            picks: &picks,
+            rules: &contexts.iter().map(|context| context.sampling.rule()).collect::<Vec<_>>(),
+            limits: &limits,
+            contexts: &contexts.iter().map(|context| context.cells).collect::<Vec<_>>(),
+            others: emitting - drafting.len(),
+            base,
+            drafted,
+        };
+        let (lengths, survival) = self.planner.plan(mode, &round)?;
+        for (block, (part, length)) in drafting.into_iter().zip(lengths).enumerate() {
+            (part.block, part.length) = (Some(block), length);
+        }
+        Ok(Proposal { picks, survival, timing })
+    }
+
+    fn verify_and_commit(&mut self, parts: &[Part], proposal: &Proposal) -> Result<()> {
+        let width = self.draft.width;
+        let slots = |part: &Part| part.block.map_or(0..0, |block| block * width..(block + 1) * width);
+        let start = (self.clock)();
+        let segments: Vec<_> = parts
+            .iter()
+            .map(|part| self.running[part.index].segment(part, &proposal.picks[slots(part)]))
+            .collect();
+        let output = self.target.forward(&segments, &self.layer_ids)?;
+        let ran = (self.clock)();
+
+        // For each part that emits: its check, and its place among those that are judged together.
+        let (mut checks, mut together, mut row) = (Vec::new(), Vec::new(), 0);
+        for part in parts {
+            let request = &self.running[part.index];
+            let check = Check::new(request.sampling(), part.block.unwrap_or(0), part.length, row);
+            let joins = part.emits && !request.is_steered();
+            checks.push((check, joins.then_some(together.len())));
+            together.extend(joins.then_some(check));
+            row += if part.emits { 1 + part.length } else { 0 };
+        }
+        let verdict = self.verifier.verify(&self.draft, &together, output.logits)?;
+
+        let mut committer = Committer {
+            backend: &self.backend,
+            pieces: &self.pieces,
+            draft: &self.draft,
+            logits: output.logits,
+            verifier: &mut self.verifier,
+            steered_row: &mut self.steered_row,
+        };
+        let (mut kept, mut row) = (Vec::new(), 0);
+        for (part, (check, place)) in parts.iter().zip(checks) {
+            let request = &mut self.running[part.index];
+            let (is_round, before) = (request.is_decoding(), request.tokens.len());
+            let mut accepted = 0;
+            if part.emits {
+                match committer.commit(request, check, place.map(|place| verdict.outcome(place))) {
+                    Ok(count) => accepted = count,
+                    Err(error) => request.finish = Some(Finish::Error(error.to_string())),
+                }
+            }
+            let (picks, emitted) = (&proposal.picks[slots(part)], request.tokens.len() - before);
+            if is_round {
+                self.planner.learn(check.sampling.rule(), &picks[..part.length.min(emitted)], accepted);
+                request.count_round(picks, &proposal.survival[slots(part)], [part.length, accepted, emitted]);
+            }
+            // A draft that ended the request is its last token, which is never cached.
+            kept.push(row..row + (part.known + accepted).min(request.uncached() - usize::from(part.emits)));
+            row += part.known + part.length;
+        }
+
+        let extended = self.drafter.as_mut().map_or(Ok(()), |(drafter, info)| {
+            let extensions = parts.iter().zip(&kept).map(|(part, rows)| {
+                let Request { pages, cached, .. } = &self.running[part.index];
+                let room = info.max_positions.saturating_sub(*cached);
+                Extension {
+                    pages,
+                    rows: rows.start..rows.start + rows.len().min(room),
+                    cell: *cached,
+                    position: *cached,
+                }
+            });
+            drafter.extend(output.features, &extensions.collect::<Vec<_>>())
+        });
+        for (part, rows) in parts.iter().zip(kept) {
+            let request = &mut self.running[part.index];
+            if let Err(error) = &extended {
+                request.finish = Some(Finish::Error(error.to_string()));
+                continue;
+            }
+            if request.options.keep_features && request.cached + rows.len() > request.features_kept {
+                let fresh = rows.start + request.features_kept - request.cached..rows.end;
+                request.features_kept += fresh.len();
+                request.pending.features.extend(self.backend.read(output.features.slice(fresh))?);
+            }
+            request.cached += rows.len();
+            debug_assert!(request.cached < request.tokens.len());
+            self.pool.publish(&request.pages, &request.tokens[..request.cached]);
+        }
+        self.usage.target_seconds += ran - start;
+        self.usage.commit_seconds += (self.clock)() - ran;
+        Ok(())
+    }
+
+    /// Collects the deltas, and lets finished requests go.
+    fn retire(&mut self) -> Vec<Delta> {
+        let deltas = self.running.iter_mut().filter_map(Request::take_delta).collect();
+        let finished: Vec<_> = self.running.extract_if(.., |request| request.finish.is_some()).collect();
+        finished.into_iter().for_each(|mut request| self.evict(&mut request));
+        deltas
+    }
+}
+
+impl Request {
+    fn context(&self) -> Context<'_> {
+        Context {
+            pages: &self.pages,
+            cells: self.cached,
+            positions: None,
+            text: Some(&self.tokens[..self.cached]),
+            anchor: self.tokens[self.cached],
+            sampling: self.sampling(),
+        }
+    }
+
+    fn segment(&self, part: &Part, picks: &[Pick]) -> Segment<'_> {
+        let known = self.tokens[self.cached..][..part.known].iter().copied();
+        Segment {
+            request: self.id,
+            pages: &self.pages,
+            start: self.cached,
+            tokens: known.chain(picks[..part.length].iter().map(|pick| pick.token)).collect(),
+            logits: if part.emits { 1 + part.length } else { 0 },
+        }
+    }
+
+    fn count_round(&mut self, picks: &[Pick], survival: &[f32], [verified, accepted, emitted]: [usize; 3]) {
+        let drafts = || picks.iter().map(|pick| pick.token).take_while(|&token| token != NO_TOKEN);
+        self.stats.rounds += 1;
+        self.stats.drafted += drafts().count();
+        self.stats.verified += verified;
+        self.stats.accepted += accepted;
+        self.stats.emitted += emitted;
+        if self.options.trace && !picks.is_empty() {
+            let confidence = picks.iter().map(|pick| pick.confidence).collect();
+            let (drafts, survival) = (drafts().collect(), survival.to_vec());
+            self.pending.trace.push(RoundTrace { drafts, confidence, survival, verified, accepted, emitted });
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! Options that change a row of logits according to the tokens before it.
+
+use super::request::Request;
+use crate::Result;
+
+impl Request {
+    pub(super) fn is_penalized(&self) -> bool {
+        let options = &self.options;
+        options.repetition_penalty != 1.0
+            || options.presence_penalty != 0.0
+            || options.frequency_penalty != 0.0
+    }
+
+    /// Whether the next rows must be judged one at a time, each after the token before it is committed.
+    pub(super) fn is_steered(&self) -> bool {
+        let options = &self.options;
+        self.is_penalized()
+            || self.generated() < options.min_tokens
+            || !options.logit_bias.is_empty()
+            || !options.processors.is_empty()
+    }
+
+    /// Applies `logit_bias`, `min_tokens`, the penalties and then the processors to the next token's logits.
+    pub(super) fn steer(&mut self, logits: &mut [f32]) -> Result<()> {
+        let (too_early, options) = (self.generated() < self.options.min_tokens, &mut self.options);
+        for &(token, bias) in &options.logit_bias {
+            logits[token as usize] += bias;
+        }
+        for &token in options.stop_tokens.iter().filter(|_| too_early) {
+            if let Some(logit) = logits.get_mut(token as usize) {
+                *logit = f32::NEG_INFINITY;
+            }
+        }
+        for (&token, &count) in &self.counts {
+            let logit = &mut logits[token as usize];
+            *logit = if *logit > 0.0 {
+                *logit / options.repetition_penalty
+            } else {
+                *logit * options.repetition_penalty
+            };
+            *logit -=
+                options.frequency_penalty * count as f32 + options.presence_penalty * f32::from(count > 0);
+        }
+        options.processors.iter_mut().try_for_each(|process| process(&self.tokens, logits))
+    }
+}

@@ -1,0 +1,70 @@
+//! What one pass over packed rows works with besides the weights.
+
+use std::ops::Range;
+
+use super::Shape;
+use crate::Result;
+use crate::backend::{Backend, Dtype, Layout, PAGE, Place, Tensor};
+
+/// The places of a pass's rows, built on the host.
+#[derive(Default)]
+pub struct Placement {
+    places: Vec<Place>,
+    pages: Vec<u32>,
+    table: u32,
+}
+
+impl Placement {
+    /// Starts the rows of a sequence that will then fill `cells` of its `pages`.
+    pub fn sequence(&mut self, pages: &[u32], cells: usize) {
+        self.table = self.pages.len() as u32;
+        self.pages.extend(&pages[..cells.div_ceil(PAGE)]);
+    }
+
+    /// Adds a row, with the cells that it sees in full and in sliding layers.
+    pub fn row(&mut self, position: usize, cell: usize, sees: [Range<usize>; 2]) {
+        let sees = sees.map(|cells| [cells.start as u32, cells.end as u32]);
+        self.places.push(Place { table: self.table, position: position as u32, cell: cell as u32, sees });
+    }
+}
+
+/// One model's KV store, and activations whose memory is kept from pass to pass.
+pub struct Pass<B: Backend> {
+    pub backend: B,
+    /// The residual stream.
+    pub x: Tensor<B>,
+    pub normed: Tensor<B>,
+    pub(super) qkv: Tensor<B>,
+    pub(super) inner: Tensor<B>,
+    pub(super) layout: Layout<B>,
+    pub(super) rotary: Tensor<B>,
+    pub(super) store: B::KvStore,
+    frequencies: B::Buffer<f32>,
+    rope_scale: f32,
+}
+
+impl<B: Backend> Pass<B> {
+    pub fn new(backend: &B, shape: &Shape, kv_dtype: Dtype) -> Result<Self> {
+        Ok(Self {
+            backend: backend.clone(),
+            x: Tensor::default(),
+            normed: Tensor::default(),
+            qkv: Tensor::default(),
+            inner: Tensor::default(),
+            layout: Layout::default(),
+            rotary: Tensor::default(),
+            store: backend.kv_store(shape.kv(kv_dtype)),
+            frequencies: backend.buffer(&shape.rope.frequencies)?,
+            rope_scale: shape.rope.scale,
+        })
+    }
+
+    /// Sends the rows' places to the device, and makes sure that their pages exist.
+    pub fn begin(&mut self, placement: &Placement) -> Result<()> {
+        let backend = &self.backend;
+        backend.grow(&mut self.store, placement.pages.iter().max().map_or(0, |&last| last as usize + 1))?;
+        backend.upload(&placement.places, &mut self.layout.places)?;
+        backend.upload(&placement.pages, &mut self.layout.pages)?;
+        backend.rotary(&self.layout, &self.frequencies, self.rope_scale, &mut self.rotary)
+    }
+}

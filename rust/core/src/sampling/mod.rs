@@ -1,0 +1,80 @@
+//! From logits to tokens: the one routine for temperature and filters that makes both `p` and `q`, and
+//! counter-based noise.
+
+mod distribution;
+mod filter;
+mod noise;
+
+use bytemuck::{Pod, Zeroable};
+
+pub use distribution::{Distribution, argmax, log_total};
+pub use filter::top;
+pub use noise::{Gumbel, Purpose, mix};
+
+use crate::{Result, ensure};
+
+/// Below this temperature a request is greedy.
+const GREEDY_BELOW: f32 = 1e-5;
+
+/// How drafts are judged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rule {
+    /// A draft is accepted if it is the target's likeliest token.
+    Greedy,
+    /// Drafter and target draw with the same noise, and a draft is accepted if they agree.
+    Coupled,
+    /// A draft is accepted with probability `min(1, p/q)`.
+    Rejection,
+}
+
+/// One request's sampling options and noise counters in one round.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+pub struct Sampling {
+    /// The request's stream of noise: its seed, or a random number.
+    pub key: u64,
+    /// Never the same in two rounds of a request. Only the rejection rule reads it.
+    pub round: u64,
+    /// Where the first draft would stand. Only the coupled rule reads it.
+    pub position: u32,
+    /// Nonzero for the coupled rule.
+    pub coupled: u32,
+    pub temperature: f32,
+    /// 0 keeps every token.
+    pub top_k: u32,
+    pub top_p: f32,
+    pub min_p: f32,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self { temperature: 1.0, top_p: 1.0, ..Self::zeroed() }
+    }
+}
+
+impl Sampling {
+    pub fn validate(&self) -> Result<()> {
+        let Self { temperature, top_p, min_p, .. } = *self;
+        ensure!(
+            temperature >= 0.0 && temperature.is_finite(),
+            Invalid,
+            "temperature must be 0 or more, got {temperature}"
+        );
+        ensure!(top_p > 0.0 && top_p <= 1.0, Invalid, "top_p must be above 0 and at most 1, got {top_p}");
+        ensure!((0.0..=1.0).contains(&min_p), Invalid, "min_p must be from 0 to 1, got {min_p}");
+        Ok(())
+    }
+
+    pub fn rule(&self) -> Rule {
+        match self.coupled {
+            _ if self.temperature < GREEDY_BELOW => Rule::Greedy,
+            0 => Rule::Rejection,
+            _ => Rule::Coupled,
+        }
+    }
+
+    /// The inverse temperature.
+    pub fn scale(&self) -> f32 {
+        self.temperature.recip()
+    }
+}

@@ -1,0 +1,216 @@
+//! What a round costs.
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use crate::checkpoint::{Json, check_version, write_json};
+use crate::{Error, Result, ensure};
+
+const FORMAT_VERSION: u32 = 1;
+
+/// The work in one pass.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Load {
+    pub requests: usize,
+    pub rows: usize,
+    /// Cached tokens, summed over requests: what attention must read.
+    pub context: usize,
+    /// Cached tokens, summed over rows: what attention must compute.
+    pub row_context: usize,
+}
+
+impl Load {
+    /// Adds a request with `rows` new tokens after `context` cached ones.
+    pub fn add(&mut self, rows: usize, context: usize) {
+        self.requests += 1;
+        self.rows += rows;
+        self.context += context;
+        self.row_context += rows * context + rows * rows.saturating_sub(1) / 2;
+    }
+}
+
+/// Seconds on top of the time that the row count alone gives.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Terms {
+    pub per_request: f64,
+    pub per_context_token: f64,
+    pub per_row_and_context_token: f64,
+    pub draft: f64,
+    pub draft_per_request: f64,
+    pub draft_per_context_token: f64,
+}
+
+impl Terms {
+    pub(super) fn to_array(self) -> [f64; 6] {
+        [
+            self.per_request,
+            self.per_context_token,
+            self.per_row_and_context_token,
+            self.draft,
+            self.draft_per_request,
+            self.draft_per_context_token,
+        ]
+    }
+
+    pub(super) fn from_array(
+        [
+            per_request,
+            per_context_token,
+            per_row_and_context_token,
+            draft,
+            draft_per_request,
+            draft_per_context_token,
+        ]: [f64; 6],
+    ) -> Self {
+        Self {
+            per_request,
+            per_context_token,
+            per_row_and_context_token,
+            draft,
+            draft_per_request,
+            draft_per_context_token,
+        }
+    }
+}
+
+/// Step time at some row counts, interpolated between them, flat before the first, and continued at the
+/// last slope after the last.
+#[derive(Clone, Debug, PartialEq)]
+pub struct CostTable {
+    pub(super) rows: Vec<usize>,
+    pub(super) seconds: Vec<f64>,
+    pub terms: Terms,
+}
+
+impl CostTable {
+    pub fn new(rows: Vec<usize>, steps_per_second: &[f64], terms: Terms) -> Result<Self> {
+        ensure!(
+            rows.first().is_some_and(|&first| first > 0) && rows.is_sorted_by(|a, b| a < b),
+            Invalid,
+            "tokens must be increasing row counts from 1 up, got {rows:?}"
+        );
+        ensure!(
+            steps_per_second.len() == rows.len()
+                && steps_per_second.iter().all(|&rate| rate > 0.0 && rate.is_normal()),
+            Invalid,
+            "steps_per_second must hold {} positive numbers, one for each of tokens; got {steps_per_second:?}",
+            rows.len()
+        );
+        ensure!(
+            terms.to_array().iter().all(|&x| x >= 0.0 && x.is_finite()),
+            Invalid,
+            "seconds cannot be negative, got {terms:?}"
+        );
+        Ok(Self { rows, seconds: steps_per_second.iter().map(|rate| rate.recip()).collect(), terms })
+    }
+
+    pub fn rows(&self) -> &[usize] {
+        &self.rows
+    }
+
+    pub fn steps_per_second(&self) -> Vec<f64> {
+        self.seconds.iter().map(|seconds| seconds.recip()).collect()
+    }
+
+    /// The time for `rows`, without the terms.
+    pub fn row_seconds(&self, rows: usize) -> f64 {
+        self.curve(rows).next().unwrap_or_default()
+    }
+
+    /// The time for `first` rows, for one more, and so on.
+    pub(super) fn curve(&self, first: usize) -> impl Iterator<Item = f64> {
+        let (mut next, mut base, mut from, mut slope) = (0, self.seconds[0], 0, 0.0);
+        (first..).map(move |rows| {
+            while next < self.rows.len() && rows >= self.rows[next] {
+                (base, from) = (self.seconds[next], self.rows[next]);
+                next += 1;
+                slope = match self.rows.get(next) {
+                    Some(&to) => (self.seconds[next] - base) / (to - from) as f64,
+                    None => f64::max(slope, 0.0),
+                };
+            }
+            base + slope * (rows - from) as f64
+        })
+    }
+
+    pub fn step_seconds(&self, load: Load) -> f64 {
+        let Terms { per_request, per_context_token, per_row_and_context_token, .. } = self.terms;
+        self.row_seconds(load.rows)
+            + per_request * load.requests as f64
+            + per_context_token * load.context as f64
+            + per_row_and_context_token * load.row_context as f64
+    }
+
+    pub fn draft_seconds(&self, load: Load) -> f64 {
+        let Terms { draft, draft_per_request, draft_per_context_token, .. } = self.terms;
+        draft + draft_per_request * load.requests as f64 + draft_per_context_token * load.context as f64
+    }
+
+    pub fn load(path: &Path) -> Result<Self> {
+        let json = Json::read(path)?;
+        check_version(&json, FORMAT_VERSION)?;
+        let rates: Vec<f64> = json.required("steps_per_second")?;
+        Self::new(json.required("tokens")?, &rates, json.or("seconds", Terms::default())?)
+            .map_err(|e| Error::Checkpoint(format!("{}: {e}", json.place)))
+    }
+
+    pub fn save(&self, path: &Path) -> Result<()> {
+        let json = serde_json::json!({
+            "format_version": FORMAT_VERSION,
+            "tokens": self.rows,
+            "steps_per_second": self.steps_per_second(),
+            "seconds": self.terms,
+        });
+        write_json(path, &json)
+    }
+}
+
+/// The time of one round, as drafts are added to it.
+pub struct RoundCost<'a> {
+    pub table: &'a CostTable,
+    /// The pass with no drafts in it.
+    pub base: Load,
+    /// Time already spent, on drafting.
+    pub spent: f64,
+    /// Each request's context length; empty if unknown.
+    pub contexts: &'a [usize],
+}
+
+impl RoundCost<'_> {
+    /// The time that does not depend on the drafts.
+    pub(super) fn fixed(&self) -> f64 {
+        self.spent + (self.table.step_seconds(self.base) - self.table.row_seconds(self.base.rows))
+    }
+
+    /// What one of this request's rows adds for attention.
+    pub(super) fn attention(&self, request: usize) -> f64 {
+        self.contexts
+            .get(request)
+            .map_or(0.0, |&context| context as f64 * self.table.terms.per_row_and_context_token)
+    }
+
+    pub fn seconds(&self, lengths: &[usize]) -> f64 {
+        let attention: f64 = lengths
+            .iter()
+            .enumerate()
+            .map(|(request, &length)| length as f64 * self.attention(request))
+            .sum();
+        self.fixed() + self.table.row_seconds(self.base.rows + lengths.iter().sum::<usize>()) + attention
+    }
+
+    /// The whole round's time by the rows of `requests` and up to `drafts` more, with everything else folded
+    /// in at the mean context length.
+    pub(super) fn folded(&self, requests: usize, drafts: usize) -> CostTable {
+        let attention = (0..requests).map(|request| self.attention(request)).sum::<f64>() / requests as f64;
+        let curve = self.table.curve(self.base.rows).take(drafts + 1).enumerate();
+        CostTable {
+            rows: (requests..=requests + drafts).collect(),
+            seconds: curve
+                .map(|(added, seconds)| self.fixed() + seconds + added as f64 * attention)
+                .collect(),
+            terms: Terms::default(),
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! The schedules, by name.
+
+use std::str::FromStr;
+
+use super::CostTable;
+use crate::{Error, Result};
+
+/// `fn(survival, width, cost) -> lengths`, where `cost` gives the whole round's time by its rows.
+pub type UserSchedule = Box<dyn FnMut(&[f32], usize, CostTable) -> Result<Vec<usize>> + Send + Sync>;
+
+pub enum Policy {
+    /// A full search where that is safe; otherwise early stopping that looks past steps in the cost.
+    Auto,
+    /// The paper's Algorithm 1.
+    EarlyStop,
+    /// The best number of drafts for the survival of two rounds ago, given to the best current candidates.
+    Lagged,
+    Fixed(usize),
+    /// Stop at the first confidence below this.
+    Threshold(f32),
+    /// It sees every confidence, so it is safe only for greedy and coupled requests.
+    User(UserSchedule),
+}
+
+impl Policy {
+    pub fn uses_cost(&self) -> bool {
+        !matches!(self, Self::Fixed(_) | Self::Threshold(_))
+    }
+}
+
+impl FromStr for Policy {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let policy = match (name, name.split_once(':')) {
+            ("auto", _) => Some(Self::Auto),
+            ("early-stop", _) => Some(Self::EarlyStop),
+            ("lagged", _) => Some(Self::Lagged),
+            (_, Some(("fixed", count))) => count.parse().ok().map(Self::Fixed),
+            (_, Some(("threshold", least))) => {
+                least.parse().ok().filter(|x| (0.0..=1.0).contains(x)).map(Self::Threshold)
+            }
+            _ => None,
+        };
+        policy.ok_or_else(|| {
+            Error::Invalid(format!(
+                "unknown schedule {name:?}; use auto, early-stop, lagged, fixed:N (N drafts) or threshold:X (X from 0 to 1)"
+            ))
+        })
+    }
+}

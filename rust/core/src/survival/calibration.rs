@@ -1,0 +1,125 @@
+//! Sequential temperature scaling (STS): one temperature for each slot's confidence.
+
+use std::path::Path;
+
+use super::{logit, sigmoid};
+use crate::checkpoint::{Json, check_version, write_json};
+use crate::{Result, ensure};
+
+const FORMAT_VERSION: u32 = 1;
+const BINS: usize = 15;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Calibration {
+    temperatures: Vec<f64>,
+}
+
+/// The expected calibration error of (prediction, outcome) pairs, over 15 equal bins.
+pub fn calibration_error(pairs: impl Iterator<Item = (f32, bool)>) -> f64 {
+    let (mut gaps, mut count) = ([0.0; BINS], 0);
+    for (predicted, happened) in pairs {
+        gaps[((predicted * BINS as f32) as usize).min(BINS - 1)] +=
+            f64::from(predicted) - f64::from(happened);
+        count += 1;
+    }
+    gaps.iter().map(|gap| gap.abs()).sum::<f64>() / f64::from(count.max(1))
+}
+
+fn temper(confidence: f32, temperature: f64) -> f32 {
+    if temperature == 1.0 { confidence } else { sigmoid(logit(confidence) / temperature as f32) }
+}
+
+impl Calibration {
+    pub fn new(temperatures: Vec<f64>) -> Result<Self> {
+        ensure!(
+            !temperatures.is_empty() && temperatures.iter().all(|t| (1e-6..=1e6).contains(t)),
+            Invalid,
+            "temperatures must be positive numbers (1e-6 to 1e6), one for each draft; got {temperatures:?}"
+        );
+        Ok(Self { temperatures })
+    }
+
+    pub fn identity(width: usize) -> Self {
+        Self { temperatures: vec![1.0; width] }
+    }
+
+    pub fn temperatures(&self) -> &[f64] {
+        &self.temperatures
+    }
+
+    /// One slot's calibrated confidence.
+    pub fn apply(&self, slot: usize, confidence: f32) -> f32 {
+        temper(confidence, self.temperatures[slot])
+    }
+
+    /// The running product of calibrated confidences, for rows of one confidence a slot.
+    pub fn survival(&self, confidence: &[f32]) -> Result<Vec<f32>> {
+        check_confidence(confidence)?;
+        let mut survival = confidence.to_vec();
+        for row in survival.chunks_exact_mut(self.temperatures.len()) {
+            let mut product = 1.0;
+            for (slot, value) in row.iter_mut().enumerate() {
+                product *= self.apply(slot, *value);
+                *value = product;
+            }
+        }
+        Ok(survival)
+    }
+
+    /// Fits one slot after another, to rounds that were verified at full length: `confidence` is
+    /// [rounds, width], and `accepted` says how many drafts each round accepted.
+    pub fn fit(confidence: &[f32], width: usize, accepted: &[usize]) -> Result<Self> {
+        ensure!(width > 0 && !accepted.is_empty(), Invalid, "fitting needs at least one round and one draft");
+        assert_eq!(confidence.len(), accepted.len() * width);
+        check_confidence(confidence)?;
+        ensure!(
+            accepted.iter().all(|&count| count <= width),
+            Invalid,
+            "accepted counts drafts only, so it must be at most {width}"
+        );
+        let (mut temperatures, mut before) = (Vec::new(), vec![1.0; accepted.len()]);
+        for slot in 0..width {
+            let column = || confidence[slot..].iter().step_by(width);
+            let error = |temperature: f64| {
+                let survival = column().zip(&before).map(|(&c, before)| before * temper(c, temperature));
+                calibration_error(survival.zip(accepted.iter().map(|&count| count > slot)))
+            };
+            // From 1/8 to 8, nearest to 1 first, so that a tie changes the least.
+            let grid = (0..=72).flat_map(|step| [step, -step]).map(|step| (f64::from(step) / 24.0).exp2());
+            let best = grid.map(|t| (error(t), t)).min_by(|a, b| a.0.total_cmp(&b.0)).map_or(1.0, |(_, t)| t);
+            before.iter_mut().zip(column()).for_each(|(before, &c)| *before *= temper(c, best));
+            temperatures.push(best);
+        }
+        Ok(Self { temperatures })
+    }
+
+    /// Reads our file, SGLang's or TensorRT-LLM's.
+    pub fn load(path: &Path) -> Result<Self> {
+        let json = Json::read(path)?;
+        check_version(&json, FORMAT_VERSION)?;
+        let key = if json.has("sts_temperatures") && !json.has("temperatures") {
+            "sts_temperatures"
+        } else {
+            "temperatures"
+        };
+        Self::new(json.required(key)?).map_err(|e| crate::Error::Checkpoint(format!("{}: {e}", json.place)))
+    }
+
+    pub fn save(&self, path: &Path) -> Result<()> {
+        write_json(
+            path,
+            &serde_json::json!({"format_version": FORMAT_VERSION, "temperatures": self.temperatures}),
+        )
+    }
+}
+
+fn check_confidence(confidence: &[f32]) -> Result<()> {
+    let bad = confidence.iter().find(|c| !(0.0..=1.0).contains(*c));
+    ensure!(
+        bad.is_none(),
+        Invalid,
+        "confidence must hold probabilities from 0 to 1, got {}; apply a sigmoid to logits",
+        bad.unwrap_or(&0.0)
+    );
+    Ok(())
+}

@@ -1,0 +1,15 @@
+//! Stage 2: turn confidences into the chance that each prefix of a block survives verification.
+
+mod calibration;
+mod online;
+
+pub use calibration::{Calibration, calibration_error};
+pub use online::Estimator;
+
+pub fn sigmoid(x: f32) -> f32 {
+    (1.0 + (-x).exp()).recip()
+}
+
+fn logit(p: f32) -> f32 {
+    (p / (1.0 - p)).ln()
+}

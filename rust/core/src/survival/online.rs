@@ -1,0 +1,99 @@
+//! Confidence as the engine uses it: calibrated, and corrected by what verification has shown so far.
+
+use super::{Calibration, logit, sigmoid};
+use crate::backend::{NO_TOKEN, Pick};
+use crate::sampling::Rule;
+
+/// The bias stays within reach of zero, so that it can come back when a drafter recovers.
+const MAX_BIAS: f32 = 6.0;
+
+/// A logit bias, fitted by Newton steps on the log loss with fading memory.
+#[derive(Clone, Copy, Default)]
+struct Bias {
+    value: f32,
+    /// The summed variance of the outcomes remembered.
+    information: f32,
+    /// A running mean of standardised errors. Far from zero, it says that the traffic has changed.
+    drift: f32,
+}
+
+impl Bias {
+    fn learn(&mut self, predicted: f32, accepted: bool) {
+        let (error, variance) = (f32::from(accepted) - predicted, (predicted * (1.0 - predicted)).max(0.02));
+        self.drift += 0.05 * (error / variance.sqrt() - self.drift);
+        let memory = if self.drift.abs() > 0.5 { 0.8 } else { 0.998 };
+        self.information = memory * self.information + variance;
+        self.value = (self.value + error / (self.information + 2.0)).clamp(-MAX_BIAS, MAX_BIAS);
+    }
+}
+
+/// Acceptances and trials, with fading memory.
+#[derive(Clone, Copy, Default)]
+struct Rate {
+    accepted: f32,
+    tried: f32,
+}
+
+/// Learns apart for each rule, since greedy, coupled and rejected drafts are accepted at different rates.
+pub struct Estimator {
+    calibration: Calibration,
+    biases: [Bias; 3],
+    /// For drafters without a confidence head: by copy-match length if there is a match, else by slot.
+    rates: [Vec<Rate>; 3],
+}
+
+impl Estimator {
+    pub fn new(calibration: Calibration) -> Self {
+        let buckets = calibration.temperatures().len() + crate::backend::MAX_MATCH;
+        Self {
+            calibration,
+            biases: Default::default(),
+            rates: std::array::from_fn(|_| vec![Rate::default(); buckets]),
+        }
+    }
+
+    /// The chance that a draft is accepted if those before it were. It does not depend on the draft's token.
+    pub fn confidence(&self, rule: Rule, slot: usize, pick: &Pick) -> f32 {
+        if pick.token == NO_TOKEN {
+            0.0
+        } else if pick.confidence.is_nan() {
+            let Rate { accepted, tried } = self.rates[rule as usize][self.bucket(slot, pick)];
+            (accepted + 0.5) / (tried + 1.0)
+        } else {
+            let calibrated = self.calibration.apply(slot, pick.confidence).clamp(1e-6, 1.0 - 1e-6);
+            sigmoid(logit(calibrated) + self.biases[rule as usize].value)
+        }
+    }
+
+    /// Learns from the drafts that were judged: those verified, up to the first rejection.
+    pub fn learn(&mut self, rule: Rule, verified: &[Pick], accepted: usize) {
+        for (slot, pick) in verified.iter().enumerate().take(accepted + 1) {
+            if pick.confidence.is_nan() {
+                let bucket = self.bucket(slot, pick);
+                let rate = &mut self.rates[rule as usize][bucket];
+                *rate = Rate {
+                    accepted: 0.99 * rate.accepted + f32::from(slot < accepted),
+                    tried: 0.99 * rate.tried + 1.0,
+                };
+            } else {
+                let predicted = self.confidence(rule, slot, pick);
+                self.biases[rule as usize].learn(predicted, slot < accepted);
+            }
+        }
+    }
+
+    /// Lets what is known fade before a probe, since it dates from before drafting was paused.
+    pub fn doubt(&mut self) {
+        self.biases.iter_mut().for_each(|bias| bias.information *= 0.5);
+        for rate in self.rates.iter_mut().flatten() {
+            *rate = Rate { accepted: 0.75 * rate.accepted, tried: 0.75 * rate.tried };
+        }
+    }
+
+    fn bucket(&self, slot: usize, pick: &Pick) -> usize {
+        match pick.matched as usize {
+            0 => slot,
+            length => self.calibration.temperatures().len() + length - 1,
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! `dspark.Calibration`.
+
+use std::path::PathBuf;
+
+use dspark_core::ensure;
+use dspark_core::survival::{self, Calibration};
+use pyo3::prelude::*;
+
+use crate::dlpack::{Array, Library};
+use crate::errors::Result;
+
+/// Sequential temperature scaling: one temperature for each draft's confidence.
+#[pyclass(name = "Calibration", module = "dspark", frozen, eq)]
+#[derive(PartialEq)]
+pub struct PyCalibration(pub Calibration);
+
+#[pymethods]
+impl PyCalibration {
+    #[new]
+    fn new(temperatures: Vec<f64>) -> Result<Self> {
+        Ok(Self(Calibration::new(temperatures)?))
+    }
+
+    /// One for each draft. Above 1 pulls a confidence towards a half.
+    #[getter]
+    fn temperatures(&self) -> Vec<f64> {
+        self.0.temperatures().to_vec()
+    }
+
+    /// The chance that each prefix is accepted, [R, K], from the confidences [R, K].
+    fn survival<'py>(&self, py: Python<'py>, confidence: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>> {
+        ensure!(
+            !confidence.is_none(),
+            Invalid,
+            "confidence is None, since the drafter has no confidence head; pass running acceptance rates by position"
+        );
+        let array = Array::new("confidence", confidence, &["R", "K"])?;
+        let (found, width) = (array.shape[1], self.0.temperatures().len());
+        ensure!(
+            found == width,
+            Invalid,
+            "confidence must have {width} columns, one for each temperature; got {found}"
+        );
+        let survival = py.detach(|| Result::Ok(self.0.survival(&array.floats()?)?))?;
+        Ok(Library::of(confidence)?.export(py, survival, &array.shape)?)
+    }
+
+    /// Fits to N rounds that were verified at full length: confidences [N, K], and drafts accepted [N].
+    #[staticmethod]
+    fn fit(py: Python, confidence: &Bound<PyAny>, accepted: &Bound<PyAny>) -> Result<Self> {
+        let confidence = Array::new("confidence", confidence, &["N", "K"])?;
+        let accepted = Array::new("accepted", accepted, &["N"])?
+            .expect(&confidence.shape[..1], "one count for each round")?;
+        py.detach(|| {
+            Ok(Self(Calibration::fit(&confidence.floats()?, confidence.shape[1], &accepted.sizes()?)?))
+        })
+    }
+
+    /// Reads a JSON file from dspark, SGLang or TensorRT-LLM.
+    #[staticmethod]
+    fn load(path: PathBuf) -> Result<Self> {
+        Ok(Self(Calibration::load(&path)?))
+    }
+
+    /// Writes a JSON file. A failure leaves any old one whole.
+    fn save(&self, path: PathBuf) -> Result<()> {
+        Ok(self.0.save(&path)?)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("Calibration({:.3?})", self.0.temperatures())
+    }
+}
+
+/// The expected calibration error over 15 equal bins.
+#[pyfunction]
+pub fn calibration_error(predicted: Vec<f32>, happened: Vec<bool>) -> f64 {
+    survival::calibration_error(predicted.into_iter().zip(happened))
+}

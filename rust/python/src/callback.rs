@@ -1,0 +1,85 @@
+//! A target written in Python, as the torch runtime is.
+
+use dspark_core::Error;
+use dspark_core::backend::PAGE;
+use dspark_core::backend::cpu::Cpu;
+use dspark_core::engine::{Output, Segment, Target, TargetInfo};
+use pyo3::prelude::*;
+
+use crate::dlpack::Array;
+use crate::errors::{Result, call_back};
+
+pub struct CallbackTarget {
+    object: Py<PyAny>,
+    info: TargetInfo,
+    /// The last pass's logits and features, which the engine reads in place.
+    output: Option<[Array; 2]>,
+    /// Requests to release at the next call, if an exception got in the way at the last.
+    released: Vec<u64>,
+}
+
+impl CallbackTarget {
+    pub fn new(object: &Bound<PyAny>) -> Result<Self> {
+        Ok(Self {
+            object: object.clone().unbind(),
+            info: Self::describe(object)?,
+            output: None,
+            released: Vec::new(),
+        })
+    }
+
+    pub fn describe(object: &Bound<PyAny>) -> Result<TargetInfo> {
+        let size = |name: &str| object.getattr(name)?.extract::<usize>();
+        Ok(TargetInfo {
+            vocab: size("vocab_size")?,
+            hidden: size("hidden_size")?,
+            layers: size("num_layers")?,
+            max_positions: size("max_positions")?,
+            page_bytes: size("token_bytes")? * PAGE,
+            paged: false,
+        })
+    }
+}
+
+impl Target<Cpu> for CallbackTarget {
+    fn info(&self) -> TargetInfo {
+        self.info
+    }
+
+    fn forward(&mut self, segments: &[Segment], layer_ids: &[i32]) -> dspark_core::Result<Output<'_, Cpu>> {
+        self.output = None;
+        let total = |count: fn(&Segment) -> usize| segments.iter().map(count).sum();
+        let arrays = call_back(|py| {
+            let rows: Vec<_> = segments
+                .iter()
+                .map(|segment| (segment.request, segment.start, &segment.tokens, segment.logits))
+                .collect();
+            let (logits, features): (Bound<PyAny>, Bound<PyAny>) =
+                self.object.bind(py).call_method1("forward", (rows, layer_ids))?.extract()?;
+            let why = "the model does not match its config";
+            Ok([
+                Array::new("the model's logits", &logits, &["rows", "V"])?
+                    .expect(&[total(|segment| segment.logits), self.info.vocab], why)?,
+                Array::new("the model's hidden states", &features, &["rows", "m·d"])?.expect(
+                    &[total(|segment| segment.tokens.len()), layer_ids.len() * self.info.hidden],
+                    why,
+                )?,
+            ])
+        })?;
+        let [logits, features] = self
+            .output
+            .insert(arrays)
+            .each_ref()
+            .map(|array| array.rows().map_err(|e| Error::Callback(Box::new(PyErr::from(e)))));
+        Ok(Output { logits: logits?, features: features? })
+    }
+
+    fn release(&mut self, request: u64) {
+        self.released.push(request);
+        Python::attach(|py| match self.object.call_method1(py, "release", (&self.released,)) {
+            Ok(_) => self.released.clear(),
+            // Only an interrupt can land here. It is sent again, for the caller's code to receive.
+            Err(_) => drop(py.import("_thread").and_then(|thread| thread.call_method0("interrupt_main"))),
+        });
+    }
+}

@@ -1,0 +1,74 @@
+//! `dspark.CostTable`.
+
+use std::path::PathBuf;
+
+use dspark_core::schedule::{CostTable, Load, Terms};
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::dlpack::Array;
+use crate::errors::{Result, invalid};
+use crate::results::{from_python, to_python};
+
+/// How fast the engine steps at some numbers of rows. Step time is interpolated between them.
+///
+/// `seconds` adds the costs that do not depend on rows alone: any of `per_request`, `per_context_token`,
+/// `per_row_and_context_token`, `draft`, `draft_per_request` and `draft_per_context_token`.
+#[pyclass(name = "CostTable", module = "dspark", frozen)]
+pub struct PyCostTable(pub CostTable);
+
+#[pymethods]
+impl PyCostTable {
+    #[new]
+    #[pyo3(signature = (tokens, steps_per_second, *, seconds=None))]
+    fn new(
+        tokens: &Bound<PyAny>,
+        steps_per_second: Vec<f64>,
+        seconds: Option<&Bound<PyDict>>,
+    ) -> Result<Self> {
+        let terms = seconds
+            .map_or(Ok(Terms::default()), |seconds| from_python(seconds))
+            .map_err(|e| invalid(format!("seconds is wrong: {e}")))?;
+        Ok(Self(CostTable::new(Array::new("tokens", tokens, &["N"])?.sizes()?, &steps_per_second, terms)?))
+    }
+
+    /// The row counts that the table lists.
+    #[getter]
+    fn tokens(&self) -> Vec<usize> {
+        self.0.rows().to_vec()
+    }
+
+    /// The rate at each of them.
+    #[getter]
+    fn steps_per_second(&self) -> Vec<f64> {
+        self.0.steps_per_second()
+    }
+
+    /// The costs that do not depend on rows alone.
+    #[getter]
+    fn seconds<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        to_python(py, &self.0.terms)
+    }
+
+    /// The time of a step of `rows`, shared among `requests` that each have `context` cached tokens.
+    #[pyo3(signature = (rows, *, requests=1, context=0))]
+    fn step_seconds(&self, rows: u32, requests: u32, context: u32) -> f64 {
+        let [rows, requests, context] = [rows, requests, context].map(|value| value as usize);
+        self.0.step_seconds(Load { requests, rows, context: requests * context, row_context: rows * context })
+    }
+
+    /// Reads a JSON file that `save` or `dspark profile` wrote.
+    #[staticmethod]
+    fn load(path: PathBuf) -> Result<Self> {
+        Ok(Self(CostTable::load(&path)?))
+    }
+
+    /// Writes a JSON file. A failure leaves any old one whole.
+    fn save(&self, path: PathBuf) -> Result<()> {
+        Ok(self.0.save(&path)?)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("CostTable(tokens={:?}, steps_per_second={:.2?})", self.0.rows(), self.0.steps_per_second())
+    }
+}

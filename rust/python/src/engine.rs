@@ -1,0 +1,273 @@
+//! The engine, shared between threads.
+//!
+//! Whoever holds the lock runs the next round for everybody, and sorts its deltas into mailboxes. The lock is
+//! fair, so a newcomer joins the very next batch. No thread waits for it while holding the GIL.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use dspark_core::backend::cpu::Cpu;
+use dspark_core::draft::{CopyDrafter, Drafter, NetworkDrafter};
+use dspark_core::engine::{Config, Delta, Engine, Options, Pieces, check_fit};
+use dspark_core::ensure;
+use parking_lot::{FairMutex, Mutex};
+use pyo3::prelude::*;
+
+use crate::calibration::PyCalibration;
+use crate::cost::PyCostTable;
+use crate::dlpack::Array;
+use crate::errors::Result;
+use crate::models::{Device, PyNetwork, take_target};
+use crate::options::{Interrupt, Params, policy, random_key, request_options};
+use crate::results;
+
+/// The mailbox of requests added through the public `engine.add`.
+const PUBLIC: u64 = 0;
+
+struct Shared {
+    engine: Engine<Cpu>,
+    /// The mailbox of each unfinished request.
+    owners: BTreeMap<u64, u64>,
+    mail: BTreeMap<u64, Vec<Delta>>,
+}
+
+impl Shared {
+    fn post(&mut self, deltas: impl IntoIterator<Item = Delta>) {
+        for delta in deltas {
+            let owner = if delta.finish.is_some() {
+                self.owners.remove(&delta.request)
+            } else {
+                self.owners.get(&delta.request).copied()
+            };
+            self.mail.entry(owner.unwrap_or(PUBLIC)).or_default().push(delta);
+        }
+    }
+
+    fn close(&mut self, mailbox: u64) {
+        for (request, _) in self.owners.extract_if(.., |_, owner| *owner == mailbox) {
+            self.engine.abort(request);
+        }
+        self.mail.remove(&mailbox);
+    }
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Settings<'py> {
+    max_batch: usize,
+    max_context: Option<usize>,
+    kv_cache_bytes: usize,
+    prefix_cache: bool,
+    schedule: Bound<'py, PyAny>,
+    cost: Option<Bound<'py, PyCostTable>>,
+    calibration: Option<Bound<'py, PyCalibration>>,
+    layer_ids: Vec<i32>,
+    pieces: Vec<Vec<u8>>,
+    special_tokens: Vec<u32>,
+    end_tokens: Vec<u32>,
+}
+
+/// The decoding loop, for callers that drive it themselves. It is `LLM.engine`.
+#[pyclass(name = "Engine", module = "dspark._core", frozen)]
+pub struct PyEngine {
+    shared: FairMutex<Shared>,
+    /// The thread inside the lock, to turn a callback's attempt to re-enter into an error.
+    holder: Mutex<Option<std::thread::ThreadId>>,
+    /// Mailboxes to close as soon as the lock is held. A finaliser may ask for that at any moment.
+    closing: Mutex<Vec<u64>>,
+    interrupt: Interrupt,
+}
+
+impl PyEngine {
+    fn is_reentering(&self) -> bool {
+        *self.holder.lock() == Some(std::thread::current().id())
+    }
+
+    fn with<T: Send>(&self, py: Python, work: impl FnOnce(&mut Shared) -> Result<T> + Send) -> Result<T> {
+        ensure!(
+            !self.is_reentering(),
+            Invalid,
+            "a logits processor or a schedule cannot call the engine that is running it; use another LLM"
+        );
+        py.detach(|| {
+            let mut shared = self.shared.lock();
+            *self.holder.lock() = Some(std::thread::current().id());
+            let close = |shared: &mut Shared| {
+                let closing = std::mem::take(&mut *self.closing.lock());
+                closing.into_iter().for_each(|mailbox| shared.close(mailbox));
+            };
+            close(&mut shared);
+            let result = work(&mut shared);
+            close(&mut shared);
+            *self.holder.lock() = None;
+            result
+        })
+    }
+
+    fn collect<'py>(
+        &self,
+        py: Python<'py>,
+        mailbox: u64,
+        always_step: bool,
+    ) -> Result<Vec<Bound<'py, PyAny>>> {
+        let deltas = self.with(py, |shared| {
+            if always_step || !shared.mail.contains_key(&mailbox) {
+                let deltas = shared.engine.step()?;
+                shared.post(deltas);
+                self.interrupt.raise()?;
+            }
+            Ok(shared.mail.remove(&mailbox).unwrap_or_default())
+        })?;
+        Ok(deltas.into_iter().map(|delta| results::delta(py, delta)).collect::<PyResult<_>>()?)
+    }
+}
+
+#[pymethods]
+impl PyEngine {
+    /// `drafter` is a `Network`, `"copy"` or `None`.
+    #[new]
+    fn new(
+        py: Python,
+        device: &Device,
+        target: &Bound<PyAny>,
+        drafter: Option<&Bound<PyAny>>,
+        settings: Settings,
+    ) -> Result<Self> {
+        let (backend, target) = (&device.backend, take_target(target)?);
+        let mut calibration = settings.calibration.map(|calibration| calibration.get().0.clone());
+        let drafter: Option<Box<dyn Drafter<Cpu>>> = match drafter.map(|drafter| drafter.cast::<PyNetwork>())
+        {
+            Some(Ok(network)) => {
+                let network = Arc::clone(&network.get().0);
+                check_fit(&network.config, target.info(), network.real_tokens)?;
+                calibration.get_or_insert_with(|| network.calibration.clone());
+                Some(Box::new(NetworkDrafter::new(backend, network, device.kv_dtype)?))
+            }
+            Some(Err(_)) => Some(Box::new(CopyDrafter::new(backend))),
+            None => None,
+        };
+        let config = Config {
+            max_batch: settings.max_batch,
+            max_context: settings.max_context,
+            kv_cache_bytes: settings.kv_cache_bytes,
+            prefix_cache: settings.prefix_cache,
+            policy: policy(&settings.schedule)?,
+            cost: settings.cost.map(|cost| cost.get().0.clone()),
+            calibration,
+            layer_ids: settings.layer_ids,
+            pieces: Pieces::new(settings.pieces, &settings.special_tokens),
+            end_tokens: settings.end_tokens,
+            ..Config::default()
+        };
+        let engine = py.detach(|| Engine::new(backend, target, drafter, config))?;
+        let shared = FairMutex::new(Shared { engine, owners: BTreeMap::new(), mail: BTreeMap::new() });
+        Ok(Self {
+            shared,
+            holder: Mutex::default(),
+            closing: Mutex::default(),
+            interrupt: Interrupt::default(),
+        })
+    }
+
+    /// Queues a request, and returns its id.
+    #[pyo3(signature = (token_ids, params=None))]
+    fn add(&self, py: Python, token_ids: Bound<PyAny>, params: Option<&Bound<PyAny>>) -> Result<u64> {
+        let params = py.import("dspark.params")?.call_method1("for_each", (params, 1))?.get_item(0)?;
+        Ok(self._add(py, PUBLIC, vec![(token_ids, params, None)], false, false)?[0])
+    }
+
+    /// Runs one round, and returns what is new for the requests that came through `add`.
+    fn step<'py>(&self, py: Python<'py>) -> Result<Vec<Bound<'py, PyAny>>> {
+        self.collect(py, PUBLIC, true)
+    }
+
+    /// Ends a request. Its last delta has the reason "abort". A request that is over is left as it is.
+    fn abort(&self, py: Python, request_id: u64) -> Result<()> {
+        self.with(py, |shared| {
+            let delta = shared.engine.abort(request_id);
+            shared.post(delta);
+            Ok(())
+        })
+    }
+
+    /// Whether `step` has more to give.
+    fn has_unfinished(&self, py: Python) -> Result<bool> {
+        self.with(py, |shared| {
+            Ok(shared.mail.contains_key(&PUBLIC) || shared.owners.values().any(|&owner| owner == PUBLIC))
+        })
+    }
+
+    /// The requests and pages held now, and totals of time and reuse.
+    fn usage<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyAny>> {
+        Ok(results::to_python(py, &self.with(py, |shared| Ok(shared.engine.usage()))?)?)
+    }
+
+    /// The cost table as it stands, or None if the schedule has not needed one.
+    #[getter]
+    fn cost(&self, py: Python) -> Result<Option<PyCostTable>> {
+        self.with(py, |shared| Ok(shared.engine.cost().cloned().map(PyCostTable)))
+    }
+
+    /// The most tokens that a request can reach, its prompt included.
+    #[getter]
+    fn max_context(&self, py: Python) -> Result<usize> {
+        self.with(py, |shared| Ok(shared.engine.max_context()))
+    }
+
+    /// Queues all of (token_ids, params, stop_when) for a mailbox. After an error the caller closes it.
+    #[allow(clippy::type_complexity)]
+    fn _add(
+        &self,
+        py: Python,
+        mailbox: u64,
+        requests: Vec<(Bound<PyAny>, Bound<PyAny>, Option<Py<PyAny>>)>,
+        trace: bool,
+        keep_features: bool,
+    ) -> Result<Vec<u64>> {
+        let requests = requests.into_iter().map(|(tokens, params, stop_when)| {
+            let options =
+                Options { trace, keep_features, ..request_options(&params, stop_when, &self.interrupt)? };
+            Ok((
+                Array::new("the prompt", &tokens, &["tokens"])?.indices()?,
+                options,
+                params.extract::<Params>()?,
+            ))
+        });
+        let requests = requests.collect::<Result<Vec<_>>>()?;
+        self.with(py, |shared| {
+            let count = requests.len();
+            let added = requests.into_iter().enumerate().map(|(index, (tokens, options, params))| {
+                let sampling = params.sampling(random_key()?, shared.engine.needs_coupling())?;
+                let id =
+                    shared.engine.add(tokens, Options { sampling, ..options }).map_err(
+                        |error| match count {
+                            1 => error,
+                            _ => dspark_core::Error::Invalid(format!(
+                                "prompt {} of {count}: {error}",
+                                index + 1
+                            )),
+                        },
+                    )?;
+                shared.owners.insert(id, mailbox);
+                Ok(id)
+            });
+            added.collect()
+        })
+    }
+
+    /// A mailbox's deltas. If it has none, a round is run first.
+    fn _receive<'py>(&self, py: Python<'py>, mailbox: u64) -> Result<Vec<Bound<'py, PyAny>>> {
+        self.collect(py, mailbox, false)
+    }
+
+    /// Aborts a mailbox's requests, and drops its deltas. Never waits: whoever holds the lock does it.
+    fn _close(&self, py: Python, mailbox: u64) -> Result<()> {
+        self.closing.lock().push(mailbox);
+        if self.shared.is_locked() { Ok(()) } else { self.with(py, |_| Ok(())) }
+    }
+
+    fn _set_schedule(&self, py: Python, schedule: &Bound<PyAny>) -> Result<()> {
+        let policy = policy(schedule)?;
+        self.with(py, |shared| Ok(shared.engine.set_policy(policy)?))
+    }
+}

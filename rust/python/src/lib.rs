@@ -1,0 +1,28 @@
+//! `dspark._core`: converts arguments, releases the GIL around work, and translates errors.
+
+mod calibration;
+mod callback;
+mod cost;
+#[allow(unsafe_code)]
+mod dlpack;
+mod engine;
+mod errors;
+mod models;
+mod options;
+mod results;
+
+#[pyo3::pymodule]
+mod _core {
+    #[pymodule_export]
+    use crate::calibration::{PyCalibration, calibration_error};
+    #[pymodule_export]
+    use crate::cost::PyCostTable;
+    #[pymodule_export]
+    use crate::engine::PyEngine;
+    #[pymodule_export]
+    use crate::models::{Device, NativeModel, PyNetwork, PyTables, copy_matches};
+
+    #[pymodule_export]
+    #[allow(non_upper_case_globals)]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
+}
