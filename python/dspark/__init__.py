@@ -1,3 +1,39 @@
+"""DSpark speculative decoding: faster generation, unchanged output."""
+
+from dspark._core import (
+    Calibration,
+    CostTable,
+    Draft,
+    Drafter,
+    Scheduler,
+    SequentialHead,
+    Verdict,
+    Verifier,
+    __version__,
+)
+from dspark._custom_generate import generate
+from dspark._llm import LLM
+from dspark._params import SamplingParams
+from dspark._results import Completion, Delta, Stats
+from dspark._train import train
 from dspark.errors import Error
-from dspark.llm import LLM
-from dspark.params import SamplingParams
+
+__all__ = [
+    "LLM",
+    "Calibration",
+    "Completion",
+    "CostTable",
+    "Delta",
+    "Draft",
+    "Drafter",
+    "Error",
+    "SamplingParams",
+    "Scheduler",
+    "SequentialHead",
+    "Stats",
+    "Verdict",
+    "Verifier",
+    "__version__",
+    "generate",
+    "train",
+]

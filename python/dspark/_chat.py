@@ -39,7 +39,9 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], tools: Any, options: Mapping[str, Any]) -> str:
         if any(map(callable, tools or ())):
-            raise InvalidArgument("tools must be JSON schemas; transformers.utils.get_json_schema makes one of a function")
+            raise InvalidArgument(
+                "tools must be JSON schemas; transformers.utils.get_json_schema makes one of a function"
+            )
         name = "tool_use" if tools and "tool_use" in self._sources else "default"
         variables = {"add_generation_prompt": True, "documents": None, **self._special_tokens, **options}
         try:

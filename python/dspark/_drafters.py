@@ -33,7 +33,9 @@ def choose(drafter: Any, loaded: _targets.Loaded, device: _core.Device) -> tuple
     if isinstance(drafter, _core.Drafter):
         return drafter._network, repr(drafter)
     if not isinstance(drafter, str | os.PathLike):
-        raise InvalidArgument(f"drafter must be 'auto', 'copy', None, a folder, a hub id or a Drafter; got {drafter!r:.100}")
+        raise InvalidArgument(
+            f"drafter must be 'auto', 'copy', None, a folder, a hub id or a Drafter; got {drafter!r:.100}"
+        )
     folder = _find(drafter)
     try:
         _core.Network.check(folder, loaded.target, real_tokens)
@@ -42,7 +44,10 @@ def choose(drafter: Any, loaded: _targets.Loaded, device: _core.Device) -> tuple
             raise
         published = _PUBLISHED.get(Path(loaded.name).name.lower())
         advice = f"pass drafter={published!r}, or make one with" if published else "for more speed, make one with"
-        warnings.warn(f"no bundled drafter fits {loaded.name}, so drafts are only copied; {advice} `dspark train`", stacklevel=3)
+        warnings.warn(
+            f"no bundled drafter fits {loaded.name}, so drafts are only copied; {advice} `dspark train`",
+            stacklevel=3,
+        )
         return "copy", "copy"
     tables = loaded.target.tables(device) if _core.Network.borrows(folder) else None
     network = _core.Network(device, folder, tables, real_tokens)

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from dspark import _core
-from dspark.params import SamplingParams
-from dspark.results import Delta
+from dspark._params import SamplingParams
+from dspark._results import Delta
 
 _mailboxes = itertools.count(1)
 

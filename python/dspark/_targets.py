@@ -73,7 +73,9 @@ def load(model: Any, tokenizer: Any, core: _core.Device, *, runtime: str, device
                 raise
             reason = str(error)
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
-        raise Unsupported(f"{reason}; the torch runtime needs the torch extra: pip install '.[torch]' in dspark's folder")
+        raise Unsupported(
+            f"{reason}; the torch runtime needs the torch extra: pip install '.[torch]' in dspark's folder"
+        )
     from dspark._torch import load_pretrained
 
     loaded = load_pretrained(folder, text, device=device, dtype=dtype)

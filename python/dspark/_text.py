@@ -53,7 +53,11 @@ class Tokenizer:
         inner = getattr(tokenizer, "backend_tokenizer", tokenizer)
         if not isinstance(inner, tokenizers.Tokenizer):
             raise InvalidArgument("tokenizer must be a folder, a hub id, or a fast tokenizer from AutoTokenizer")
-        return cls(inner.to_str(), getattr(tokenizer, "chat_template", None), getattr(tokenizer, "special_tokens_map", {}))
+        return cls(
+            inner.to_str(),
+            getattr(tokenizer, "chat_template", None),
+            getattr(tokenizer, "special_tokens_map", {}),
+        )
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -62,9 +66,11 @@ class Tokenizer:
             raise InvalidArgument(f"the prompt is not valid Unicode at character {error.start}; use UTF-8") from None
         return list(self._inner.encode(text, add_special_tokens=add_special_tokens).ids)
 
-    def encode_chat(self, conversation: Conversation, tools: Any = None, options: Mapping[str, Any] | None = None) -> list[int]:
+    def encode_chat(
+        self, conversation: Conversation, tools: Any = None, options: Mapping[str, Any] | None = None
+    ) -> list[int]:
         if self.template is None:
-            raise InvalidArgument("this model has no chat template; use generate(), or --raw on the command line")
+            raise InvalidArgument("this model has no chat template; give it plain text, through generate()")
         text = self.template.render(as_messages(conversation), tools, options or {})
         return self.encode(text, add_special_tokens=False)
 

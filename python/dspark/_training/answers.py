@@ -10,18 +10,19 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from dspark import _core
 from dspark._files import replacing
+from dspark._params import SamplingParams
 from dspark._requests import Mailbox, Request
+from dspark._results import Delta, join
 from dspark.errors import Error
-from dspark.llm import LLM
-from dspark.params import SamplingParams
-from dspark.results import Delta, join
 
 TOP = 24
 """How many of the target's likeliest tokens are kept for each position."""
 
 _TEMPERATURES = (1.0, 0.5, 0.0, 0.7, 1.0, 0.3)
 _SHARD_ANSWERS = 64
+_BATCH = 32
 
 
 @dataclass
@@ -59,7 +60,7 @@ class Store:
 
     def write(
         self,
-        llm: LLM,
+        engine: _core.Engine,
         prompts: Sequence[list[int]],
         *,
         max_tokens: int,
@@ -76,11 +77,13 @@ class Store:
                 if is_enough(time.monotonic() - started):
                     return
                 temperature = _TEMPERATURES[index % len(_TEMPERATURES)]
-                params = SamplingParams(max_tokens=max_tokens, temperature=temperature, seed=seed << 32 | index, logprobs=TOP)
+                params = SamplingParams(
+                    max_tokens=max_tokens, temperature=temperature, seed=seed << 32 | index, logprobs=TOP
+                )
                 yield Request(prompts[index], params)
 
         pending: dict[str, torch.Tensor] = {}
-        for count, (place, deltas) in enumerate(Mailbox(llm.engine, keep_features=True).run(requests(), llm.max_batch), 1):
+        for count, (place, deltas) in enumerate(Mailbox(engine, keep_features=True).run(requests(), _BATCH), 1):
             index = todo[place]
             pending |= {f"{index}.{name}": tensor for name, tensor in _tensors(prompts[index], deltas).items()}
             if count % _SHARD_ANSWERS == 0:
@@ -98,7 +101,9 @@ class Store:
     def _read(self, shard: Path) -> None:
         with safe_open(shard, "pt") as file:
             for index in sorted({int(name.split(".")[0]) for name in file.keys()}):  # noqa: SIM118
-                tokens, ids, probs = (file.get_tensor(f"{index}.{name}").clone() for name in ("tokens", "top_ids", "top_probs"))
+                tokens, ids, probs = (
+                    file.get_tensor(f"{index}.{name}").clone() for name in ("tokens", "top_ids", "top_probs")
+                )
                 self.answers.append(Answer(tokens, ids, probs, shard, index))
             self.seconds = float(file.metadata()["seconds"])
         self.bytes += shard.stat().st_size

@@ -28,7 +28,13 @@ impl PyCalibration {
     }
 
     /// The chance that each prefix is accepted, [R, K], from the confidences [R, K].
-    fn survival<'py>(&self, py: Python<'py>, confidence: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>> {
+    #[pyo3(signature = (confidence, *, out=None))]
+    fn survival<'py>(
+        &self,
+        py: Python<'py>,
+        confidence: &Bound<'py, PyAny>,
+        out: Option<&Bound<'py, PyAny>>,
+    ) -> Result<Bound<'py, PyAny>> {
         ensure!(
             !confidence.is_none(),
             Invalid,
@@ -36,24 +42,18 @@ impl PyCalibration {
         );
         let array = Array::new("confidence", confidence, &["R", "K"])?;
         let (found, width) = (array.shape[1], self.0.temperatures().len());
-        ensure!(
-            found == width,
-            Invalid,
-            "confidence must have {width} columns, one for each temperature; got {found}"
-        );
+        ensure!(found == width, Invalid, "confidence must have {width} columns, one for each temperature; got {found}");
         let survival = py.detach(|| Result::Ok(self.0.survival(&array.floats()?)?))?;
-        Ok(Library::of(confidence)?.export(py, survival, &array.shape)?)
+        Library::of(confidence)?.export_into(py, survival, &array.shape, out)
     }
 
     /// Fits to N rounds that were verified at full length: confidences [N, K], and drafts accepted [N].
     #[staticmethod]
     fn fit(py: Python, confidence: &Bound<PyAny>, accepted: &Bound<PyAny>) -> Result<Self> {
         let confidence = Array::new("confidence", confidence, &["N", "K"])?;
-        let accepted = Array::new("accepted", accepted, &["N"])?
-            .expect(&confidence.shape[..1], "one count for each round")?;
-        py.detach(|| {
-            Ok(Self(Calibration::fit(&confidence.floats()?, confidence.shape[1], &accepted.sizes()?)?))
-        })
+        let accepted =
+            Array::new("accepted", accepted, &["N"])?.expect(&confidence.shape[..1], "one count for each round")?;
+        py.detach(|| Ok(Self(Calibration::fit(&confidence.floats()?, confidence.shape[1], &accepted.sizes()?)?)))
     }
 
     /// Reads a JSON file from dspark, SGLang or TensorRT-LLM.

@@ -20,12 +20,7 @@ pub struct CallbackTarget {
 
 impl CallbackTarget {
     pub fn new(object: &Bound<PyAny>) -> Result<Self> {
-        Ok(Self {
-            object: object.clone().unbind(),
-            info: Self::describe(object)?,
-            output: None,
-            released: Vec::new(),
-        })
+        Ok(Self { object: object.clone().unbind(), info: Self::describe(object)?, output: None, released: Vec::new() })
     }
 
     pub fn describe(object: &Bound<PyAny>) -> Result<TargetInfo> {
@@ -60,10 +55,8 @@ impl Target<Cpu> for CallbackTarget {
             Ok([
                 Array::new("the model's logits", &logits, &["rows", "V"])?
                     .expect(&[total(|segment| segment.logits), self.info.vocab], why)?,
-                Array::new("the model's hidden states", &features, &["rows", "m·d"])?.expect(
-                    &[total(|segment| segment.tokens.len()), layer_ids.len() * self.info.hidden],
-                    why,
-                )?,
+                Array::new("the model's hidden states", &features, &["rows", "m·d"])?
+                    .expect(&[total(|segment| segment.tokens.len()), layer_ids.len() * self.info.hidden], why)?,
             ])
         })?;
         let [logits, features] = self

@@ -21,11 +21,7 @@ pub struct PyCostTable(pub CostTable);
 impl PyCostTable {
     #[new]
     #[pyo3(signature = (tokens, steps_per_second, *, seconds=None))]
-    fn new(
-        tokens: &Bound<PyAny>,
-        steps_per_second: Vec<f64>,
-        seconds: Option<&Bound<PyDict>>,
-    ) -> Result<Self> {
+    fn new(tokens: &Bound<PyAny>, steps_per_second: Vec<f64>, seconds: Option<&Bound<PyDict>>) -> Result<Self> {
         let terms = seconds
             .map_or(Ok(Terms::default()), |seconds| from_python(seconds))
             .map_err(|e| invalid(format!("seconds is wrong: {e}")))?;

@@ -45,6 +45,10 @@ impl Array {
                 "{name} cannot be read as a tensor ({cause}); pass a torch tensor, a NumPy array or a list of numbers"
             ))
         };
+        // torch exports a lazily negated view as its plain memory, without the sign.
+        let is_negated =
+            Library::of(object)? == Library::Torch && object.call_method0(pyo3::intern!(py, "is_neg"))?.is_truthy()?;
+        ensure!(!is_negated, Invalid, "{name} is a lazily negated view; pass {name}.resolve_neg()");
         let import = || {
             let object = match object.hasattr(pyo3::intern!(py, "__dlpack__"))? {
                 true => object.clone(),
@@ -55,9 +59,7 @@ impl Array {
             on_host.then(|| request.import(None, None)).transpose()
         };
         let elsewhere = || {
-            invalid(format!(
-                "{name} is not in host memory, and this build has only the CPU backend; pass {name}.cpu()"
-            ))
+            invalid(format!("{name} is not in host memory, and this build has only the CPU backend; pass {name}.cpu()"))
         };
         let owner = import().map_err(|e| unreadable(&e))?.ok_or_else(elsewhere)?;
         let tensor = owner.validate().map_err(|e| unreadable(&e))?;
@@ -65,12 +67,7 @@ impl Array {
             return Err(elsewhere());
         }
         let shape: Vec<usize> = tensor.shape().iter().map(|&size| size as usize).collect();
-        ensure!(
-            shape.len() == axes.len(),
-            Invalid,
-            "{name} must have shape [{}], got {shape:?}",
-            axes.join(", ")
-        );
+        ensure!(shape.len() == axes.len(), Invalid, "{name} must have shape [{}], got {shape:?}", axes.join(", "));
         let dtype = tensor.dtype();
         let kind = match (dtype.code, dtype.bits, dtype.lanes) {
             (DLDataTypeCode::FLOAT, 32, 1) => Kind::Float(Dtype::F32),
@@ -91,12 +88,8 @@ impl Array {
             Invalid,
             "{name} has no data; pass a tensor that holds values"
         );
-        let strides = tensor
-            .strides_or_compact()
-            .map_err(|e| unreadable(&e))?
-            .iter()
-            .map(|&stride| stride as isize)
-            .collect();
+        let strides =
+            tensor.strides_or_compact().map_err(|e| unreadable(&e))?.iter().map(|&stride| stride as isize).collect();
         let start = tensor.data_ptr().cast::<u8>().wrapping_add(tensor.byte_offset() as usize);
         Ok(Self { name, shape, strides, start, kind, _owner: owner })
     }
@@ -104,11 +97,7 @@ impl Array {
     /// Fails unless the leading axes have these sizes.
     pub fn expect(self, sizes: &[usize], why: &str) -> Result<Self> {
         let Self { name, shape, .. } = &self;
-        ensure!(
-            shape.starts_with(sizes),
-            Invalid,
-            "{name} has shape {shape:?}, but must begin with {sizes:?}: {why}"
-        );
+        ensure!(shape.starts_with(sizes), Invalid, "{name} has shape {shape:?}, but must begin with {sizes:?}: {why}");
         Ok(self)
     }
 
@@ -128,8 +117,7 @@ impl Array {
         }
         let axes: Vec<_> = leading.iter().zip(&self.strides).filter(|&(&size, _)| size > 1).collect();
         let stride = axes.last().map_or(0, |&(_, &stride)| stride);
-        let regular =
-            axes.windows(2).all(|pair| Some(*pair[0].1) == pair[1].1.checked_mul(*pair[1].0 as isize));
+        let regular = axes.windows(2).all(|pair| Some(*pair[0].1) == pair[1].1.checked_mul(*pair[1].0 as isize));
         ensure!(
             regular
                 && stride >= 0
@@ -146,6 +134,9 @@ impl Array {
 
     /// A contiguous f32 copy of any numeric tensor.
     pub fn floats(&self) -> Result<Vec<f32>> {
+        if let Some(rows) = self.rows().ok().filter(|rows| rows.rows() * rows.cols() <= 1 << 24 && rows.cols() > 0) {
+            return Ok(rows.to_host().to_f32());
+        }
         self.collect(|bytes| {
             Ok(match self.kind {
                 Kind::Float(Dtype::F32) => f32::from_bits(bytes as u32),
@@ -183,9 +174,7 @@ impl Array {
 
     fn integer(&self, bits: u64) -> i128 {
         match self.kind {
-            Kind::Int { bytes, signed: true } => {
-                i128::from((bits as i64) << (64 - 8 * bytes) >> (64 - 8 * bytes))
-            }
+            Kind::Int { bytes, signed: true } => i128::from((bits as i64) << (64 - 8 * bytes) >> (64 - 8 * bytes)),
             _ => i128::from(bits),
         }
     }
@@ -199,11 +188,9 @@ impl Array {
         };
         let (count, mut values) = (self.shape.iter().product::<usize>(), Vec::new());
         if count > MAX_COPIED || values.try_reserve_exact(count).is_err() {
-            return Err(Error::Invalid(format!(
-                "{} has {count} elements, which is too many; pass fewer",
-                self.name
-            ))
-            .into());
+            return Err(
+                Error::Invalid(format!("{} has {count} elements, which is too many; pass fewer", self.name)).into()
+            );
         }
         let (mut index, mut offset) = (vec![0; self.shape.len()], 0);
         for _ in 0..count {
@@ -229,6 +216,11 @@ impl Array {
     }
 }
 
+/// One non-negative integer for each request.
+pub fn per_request(name: &'static str, values: &Bound<PyAny>, requests: usize) -> Result<Vec<usize>> {
+    Array::new(name, values, &["R"])?.expect(&[requests], "one for each request")?.sizes()
+}
+
 fn is_host(device: DLDeviceType) -> bool {
     device == DLDeviceType::CPU || device == DLDeviceType::CUDAHOST
 }
@@ -245,6 +237,23 @@ impl Library {
     pub fn of(object: &Bound<PyAny>) -> PyResult<Self> {
         let is_torch = object.hasattr(pyo3::intern!(object.py(), "__torch_function__"))?;
         Ok(if is_torch { Self::Torch } else { Self::NumPy })
+    }
+
+    /// As [`Library::export`], or written into `out`, an earlier result of the same shape.
+    pub fn export_into<'py, T: numpy::Element>(
+        self,
+        py: Python<'py>,
+        values: Vec<T>,
+        shape: &[usize],
+        out: Option<&Bound<'py, PyAny>>,
+    ) -> Result<Bound<'py, PyAny>> {
+        let Some(out) = out else { return Ok(self.export(py, values, shape)?) };
+        let result = Self::of(out)?.export(py, values, shape)?;
+        let same = |name| out.getattr(name).and_then(|own| own.eq(result.getattr(name)?)).unwrap_or(false);
+        ensure!(same("shape") && same("dtype"), Invalid, "out must be an earlier result of the same shape, {shape:?}");
+        out.set_item(py.Ellipsis(), result)
+            .map_err(|e| invalid(format!("out cannot be written ({e}); pass an earlier result")))?;
+        Ok(out.clone())
     }
 
     /// A tensor that owns `values`.

@@ -10,6 +10,7 @@ use dspark_core::backend::cpu::Cpu;
 use dspark_core::draft::{CopyDrafter, Drafter, NetworkDrafter};
 use dspark_core::engine::{Config, Delta, Engine, Options, Pieces, check_fit};
 use dspark_core::ensure;
+use dspark_core::schedule::Policy;
 use parking_lot::{FairMutex, Mutex};
 use pyo3::prelude::*;
 
@@ -17,7 +18,7 @@ use crate::calibration::PyCalibration;
 use crate::cost::PyCostTable;
 use crate::dlpack::Array;
 use crate::errors::Result;
-use crate::models::{Device, PyNetwork, take_target};
+use crate::models::{self, Device, PyNetwork};
 use crate::options::{Interrupt, Params, policy, random_key, request_options};
 use crate::results;
 
@@ -78,6 +79,13 @@ pub struct PyEngine {
     interrupt: Interrupt,
 }
 
+impl From<Engine<Cpu>> for PyEngine {
+    fn from(engine: Engine<Cpu>) -> Self {
+        let shared = FairMutex::new(Shared { engine, owners: BTreeMap::new(), mail: BTreeMap::new() });
+        Self { shared, holder: Mutex::default(), closing: Mutex::default(), interrupt: Interrupt::default() }
+    }
+}
+
 impl PyEngine {
     fn is_reentering(&self) -> bool {
         *self.holder.lock() == Some(std::thread::current().id())
@@ -104,12 +112,7 @@ impl PyEngine {
         })
     }
 
-    fn collect<'py>(
-        &self,
-        py: Python<'py>,
-        mailbox: u64,
-        always_step: bool,
-    ) -> Result<Vec<Bound<'py, PyAny>>> {
+    fn collect<'py>(&self, py: Python<'py>, mailbox: u64, always_step: bool) -> Result<Vec<Bound<'py, PyAny>>> {
         let deltas = self.with(py, |shared| {
             if always_step || !shared.mail.contains_key(&mailbox) {
                 let deltas = shared.engine.step()?;
@@ -133,10 +136,9 @@ impl PyEngine {
         drafter: Option<&Bound<PyAny>>,
         settings: Settings,
     ) -> Result<Self> {
-        let (backend, target) = (&device.backend, take_target(target)?);
+        let (backend, target) = (&device.backend, models::target(device, target)?);
         let mut calibration = settings.calibration.map(|calibration| calibration.get().0.clone());
-        let drafter: Option<Box<dyn Drafter<Cpu>>> = match drafter.map(|drafter| drafter.cast::<PyNetwork>())
-        {
+        let drafter: Option<Box<dyn Drafter<Cpu>>> = match drafter.map(|drafter| drafter.cast::<PyNetwork>()) {
             Some(Ok(network)) => {
                 let network = Arc::clone(&network.get().0);
                 check_fit(&network.config, target.info(), network.real_tokens)?;
@@ -159,20 +161,13 @@ impl PyEngine {
             end_tokens: settings.end_tokens,
             ..Config::default()
         };
-        let engine = py.detach(|| Engine::new(backend, target, drafter, config))?;
-        let shared = FairMutex::new(Shared { engine, owners: BTreeMap::new(), mail: BTreeMap::new() });
-        Ok(Self {
-            shared,
-            holder: Mutex::default(),
-            closing: Mutex::default(),
-            interrupt: Interrupt::default(),
-        })
+        Ok(py.detach(|| Engine::new(backend, target, drafter, config))?.into())
     }
 
     /// Queues a request, and returns its id.
     #[pyo3(signature = (token_ids, params=None))]
     fn add(&self, py: Python, token_ids: Bound<PyAny>, params: Option<&Bound<PyAny>>) -> Result<u64> {
-        let params = py.import("dspark.params")?.call_method1("for_each", (params, 1))?.get_item(0)?;
+        let params = py.import("dspark._params")?.call_method1("for_each", (params, 1))?.get_item(0)?;
         Ok(self._add(py, PUBLIC, vec![(token_ids, params, None)], false, false)?[0])
     }
 
@@ -225,29 +220,18 @@ impl PyEngine {
         keep_features: bool,
     ) -> Result<Vec<u64>> {
         let requests = requests.into_iter().map(|(tokens, params, stop_when)| {
-            let options =
-                Options { trace, keep_features, ..request_options(&params, stop_when, &self.interrupt)? };
-            Ok((
-                Array::new("the prompt", &tokens, &["tokens"])?.indices()?,
-                options,
-                params.extract::<Params>()?,
-            ))
+            let options = Options { trace, keep_features, ..request_options(&params, stop_when, &self.interrupt)? };
+            Ok((Array::new("the prompt", &tokens, &["tokens"])?.indices()?, options, params.extract::<Params>()?))
         });
         let requests = requests.collect::<Result<Vec<_>>>()?;
         self.with(py, |shared| {
             let count = requests.len();
             let added = requests.into_iter().enumerate().map(|(index, (tokens, options, params))| {
                 let sampling = params.sampling(random_key()?, shared.engine.needs_coupling())?;
-                let id =
-                    shared.engine.add(tokens, Options { sampling, ..options }).map_err(
-                        |error| match count {
-                            1 => error,
-                            _ => dspark_core::Error::Invalid(format!(
-                                "prompt {} of {count}: {error}",
-                                index + 1
-                            )),
-                        },
-                    )?;
+                let id = shared.engine.add(tokens, Options { sampling, ..options }).map_err(|error| match count {
+                    1 => error,
+                    _ => dspark_core::Error::Invalid(format!("prompt {} of {count}: {error}", index + 1)),
+                })?;
                 shared.owners.insert(id, mailbox);
                 Ok(id)
             });
@@ -266,8 +250,28 @@ impl PyEngine {
         if self.shared.is_locked() { Ok(()) } else { self.with(py, |_| Ok(())) }
     }
 
-    fn _set_schedule(&self, py: Python, schedule: &Bound<PyAny>) -> Result<()> {
-        let policy = policy(schedule)?;
-        self.with(py, |shared| Ok(shared.engine.set_policy(policy)?))
+    /// An engine that replays recorded drafts on a clock of its own. See `dspark._bench.simulation`.
+    #[staticmethod]
+    fn _simulated(
+        py: Python,
+        cost: &PyCostTable,
+        traces: &Bound<PyAny>,
+        calibration: Option<&PyCalibration>,
+        schedule: Option<&Bound<PyAny>>,
+        max_batch: usize,
+    ) -> Result<Self> {
+        let config = Config {
+            max_batch,
+            policy: schedule.map_or(Ok(Policy::Fixed(0)), policy)?,
+            calibration: calibration.filter(|_| schedule.is_some()).map(|calibration| calibration.0.clone()),
+            ..Config::default()
+        };
+        let (backend, traces, drafts) = (models::shared_backend()?, results::from_python(traces)?, schedule.is_some());
+        Ok(py.detach(|| Engine::simulated(&backend, cost.0.clone(), traces, drafts, config))?.into())
+    }
+
+    /// The engine's clock, in seconds.
+    fn _now(&self, py: Python) -> Result<f64> {
+        self.with(py, |shared| Ok(shared.engine.now()))
     }
 }

@@ -17,9 +17,7 @@ pub type Result<T> = std::result::Result<T, Failure>;
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         Self(match error {
-            Error::Invalid(message) | Error::Checkpoint(message) => {
-                classes::InvalidArgument::new_err(message)
-            }
+            Error::Invalid(message) | Error::Checkpoint(message) => classes::InvalidArgument::new_err(message),
             Error::Unsupported(message) => classes::Unsupported::new_err(message),
             Error::Device(message) => classes::Error::new_err(message),
             Error::Callback(cause) => {

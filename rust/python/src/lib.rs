@@ -5,11 +5,15 @@ mod callback;
 mod cost;
 #[allow(unsafe_code)]
 mod dlpack;
+mod draft;
+mod drafter;
 mod engine;
 mod errors;
 mod models;
 mod options;
 mod results;
+mod scheduler;
+mod verifier;
 
 #[pyo3::pymodule]
 mod _core {
@@ -18,9 +22,17 @@ mod _core {
     #[pymodule_export]
     use crate::cost::PyCostTable;
     #[pymodule_export]
+    use crate::draft::PyDraft;
+    #[pymodule_export]
+    use crate::drafter::{PyDrafter, PySequentialHead};
+    #[pymodule_export]
     use crate::engine::PyEngine;
     #[pymodule_export]
     use crate::models::{Device, NativeModel, PyNetwork, PyTables, copy_matches};
+    #[pymodule_export]
+    use crate::scheduler::PyScheduler;
+    #[pymodule_export]
+    use crate::verifier::{PyVerdict, PyVerifier};
 
     #[pymodule_export]
     #[allow(non_upper_case_globals)]

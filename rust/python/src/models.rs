@@ -8,7 +8,7 @@ use dspark_core::backend::cpu::{Cpu, find_match};
 use dspark_core::checkpoint::DrafterConfig;
 use dspark_core::draft::Network;
 use dspark_core::engine::{Target, TargetInfo, check_fit};
-use dspark_core::model::{NativeTarget, Tables};
+use dspark_core::model::{Model, NativeTarget, Tables};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
@@ -32,9 +32,7 @@ impl Device {
             "auto" | "float32" => Dtype::F32,
             "bfloat16" => Dtype::Bf16,
             _ => {
-                return Err(invalid(format!(
-                    "dtype must be \"auto\", \"float32\" or \"bfloat16\", got {dtype:?}"
-                )));
+                return Err(invalid(format!("dtype must be \"auto\", \"float32\" or \"bfloat16\", got {dtype:?}")));
             }
         };
         dspark_core::ensure!(
@@ -42,10 +40,7 @@ impl Device {
             Unsupported,
             "device {device:?} has no backend in this build; use device=\"cpu\""
         );
-        Ok(Self {
-            backend: threads.map_or_else(shared_backend, |threads| Ok(Cpu::new(Some(threads))?))?,
-            kv_dtype,
-        })
+        Ok(Self { backend: threads.map_or_else(shared_backend, |threads| Ok(Cpu::new(Some(threads))?))?, kv_dtype })
     }
 
     #[getter]
@@ -72,11 +67,10 @@ pub fn shared_backend() -> Result<Cpu> {
     Ok(shared.insert(backend).clone())
 }
 
-/// A native target, until an engine takes it.
+/// A native target's weights.
 #[pyclass(module = "dspark._core", frozen)]
 pub struct NativeModel {
-    target: Mutex<Option<NativeTarget<Cpu>>>,
-    tables: Tables<Cpu>,
+    model: Arc<Model<Cpu>>,
     info: TargetInfo,
 }
 
@@ -84,14 +78,8 @@ pub struct NativeModel {
 impl NativeModel {
     #[new]
     fn new(py: Python, device: &Device, folder: PathBuf) -> Result<Self> {
-        let target = py.detach(|| NativeTarget::load(&device.backend, &folder, device.kv_dtype))?;
-        Ok(Self { tables: target.tables().clone(), info: target.info(), target: Mutex::new(Some(target)) })
-    }
-
-    /// Fails if the native runtime cannot run the model whose `config.json` is in this folder.
-    #[staticmethod]
-    fn check(folder: PathBuf) -> Result<()> {
-        Ok(dspark_core::checkpoint::TargetConfig::read(&folder).map(drop)?)
+        let model = py.detach(|| Model::load(&device.backend, &folder))?;
+        Ok(Self { info: model.info(device.kv_dtype), model: Arc::new(model) })
     }
 
     #[getter]
@@ -119,24 +107,18 @@ impl NativeModel {
         self.info.page_bytes / dspark_core::backend::PAGE
     }
 
-    fn tables(&self, _device: &Device) -> PyTables {
-        PyTables(self.tables.clone())
+    #[allow(unused_variables)]
+    fn tables(&self, device: &Device) -> PyTables {
+        PyTables(self.model.tables.clone())
     }
 }
 
 /// The native model, or any object with the methods of `dspark._targets.Target`.
-pub fn take_target(object: &Bound<PyAny>) -> Result<Box<dyn Target<Cpu>>> {
-    match object.cast::<NativeModel>() {
-        Ok(model) => Ok(Box::new(
-            model
-                .get()
-                .target
-                .lock()
-                .take()
-                .ok_or_else(|| invalid("this model already has an engine".into()))?,
-        )),
-        Err(_) => Ok(Box::new(CallbackTarget::new(object)?)),
-    }
+pub fn target(device: &Device, object: &Bound<PyAny>) -> Result<Box<dyn Target<Cpu>>> {
+    Ok(match object.cast::<NativeModel>() {
+        Ok(native) => Box::new(NativeTarget::new(&device.backend, native.get().model.clone(), device.kv_dtype)?),
+        Err(_) => Box::new(CallbackTarget::new(object)?),
+    })
 }
 
 /// A target's embedding and head.
@@ -146,12 +128,7 @@ pub struct PyTables(Tables<Cpu>);
 #[pymethods]
 impl PyTables {
     #[new]
-    fn new(
-        py: Python,
-        device: &Device,
-        embedding: &Bound<PyAny>,
-        head: Option<&Bound<PyAny>>,
-    ) -> Result<Self> {
+    fn new(py: Python, device: &Device, embedding: &Bound<PyAny>, head: Option<&Bound<PyAny>>) -> Result<Self> {
         let embedding = Array::new("the target's embedding", embedding, &["V", "d"])?;
         let head = head.map(|head| Array::new("the target's head", head, &["V", "d"])).transpose()?;
         py.detach(|| {
@@ -173,8 +150,7 @@ impl PyTables {
     /// The embedding and the head, as f32 arrays.
     fn arrays<'py>(&self, py: Python<'py>, device: &Device) -> Result<Vec<Bound<'py, PyAny>>> {
         let shape = [self.0.vocab, self.0.hidden];
-        let export =
-            |matrix| Ok(Library::NumPy.export(py, self.0.read_matrix(&device.backend, matrix)?, &shape)?);
+        let export = |matrix| Ok(Library::NumPy.export(py, self.0.read_matrix(&device.backend, matrix)?, &shape)?);
         let embedding: Result<_> = export(&self.0.embedding);
         let embedding = embedding?;
         let tied = Arc::ptr_eq(&self.0.embedding, &self.0.head);
@@ -196,9 +172,8 @@ impl PyNetwork {
         target: Option<&PyTables>,
         real_tokens: Option<usize>,
     ) -> Result<Self> {
-        let network = py.detach(|| {
-            Network::load(&device.backend, &folder, target.map(|tables| &tables.0), real_tokens)
-        })?;
+        let network =
+            py.detach(|| Network::load(&device.backend, &folder, target.map(|tables| &tables.0), real_tokens))?;
         Ok(Self(Arc::new(network)))
     }
 
@@ -224,6 +199,11 @@ impl PyNetwork {
     #[getter]
     fn target_sample(&self) -> Option<Vec<f32>> {
         self.0.config.target_sample.clone()
+    }
+
+    #[getter]
+    fn has_confidence(&self) -> bool {
+        self.0.config.confidence.is_some()
     }
 
     #[getter]

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use dspark_core::engine::{Options, Processor};
-use dspark_core::sampling::Sampling;
+use dspark_core::sampling::{Sampling, mix};
 use dspark_core::schedule::Policy;
 use dspark_core::{Error, ensure};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 
 use crate::cost::PyCostTable;
 use crate::dlpack::{Array, Library};
@@ -22,15 +23,14 @@ pub struct Params {
     top_k: i64,
     top_p: f32,
     min_p: f32,
-    pub seed: Option<i128>,
+    seed: Option<i128>,
     rule: String,
 }
 
 impl Params {
     /// `random` is the noise key if there is no seed.
     pub fn sampling(&self, random: u64, needs_coupling: bool) -> Result<Sampling> {
-        let coupled =
-            self.rule == "coupled" || (self.rule == "auto" && (self.seed.is_some() || needs_coupling));
+        let coupled = self.rule == "coupled" || (self.rule == "auto" && (self.seed.is_some() || needs_coupling));
         let sampling = Sampling {
             key: self.seed.map_or(random, |seed| seed as u64),
             coupled: u32::from(coupled),
@@ -45,10 +45,20 @@ impl Params {
     }
 }
 
+/// The options of each of `count` requests in a call to a stage. Unseeded requests get fresh keys.
+pub fn stage_sampling(py: Python, params: Option<&Bound<PyAny>>, count: usize) -> Result<Vec<(Sampling, bool)>> {
+    static FOR_STAGES: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let each: Vec<Params> = FOR_STAGES.import(py, "dspark._params", "for_stages")?.call1((params, count))?.extract()?;
+    let key = random_key()?;
+    each.iter()
+        .zip(0..)
+        .map(|(params, index)| Ok((params.sampling(mix(key, index), false)?, params.seed.is_some())))
+        .collect()
+}
+
 /// From the operating system, so that forked processes do not share it.
 pub fn random_key() -> Result<u64> {
-    Ok(getrandom::u64()
-        .map_err(|e| Error::Device(format!("the system gives no random numbers ({e}); pass a seed")))?)
+    Ok(getrandom::u64().map_err(|e| Error::Device(format!("the system gives no random numbers ({e}); pass a seed")))?)
 }
 
 #[derive(FromPyObject)]
@@ -90,17 +100,12 @@ impl Interrupt {
 }
 
 /// Everything but `sampling`.
-pub fn request_options(
-    params: &Bound<PyAny>,
-    stop_when: Option<Py<PyAny>>,
-    interrupt: &Interrupt,
-) -> Result<Options> {
+pub fn request_options(params: &Bound<PyAny>, stop_when: Option<Py<PyAny>>, interrupt: &Interrupt) -> Result<Options> {
     let fields: Fields = params.extract()?;
     let stop_when = stop_when.map(|function| {
         let interrupt = interrupt.clone();
-        Box::new(move |tokens: &[u32]| {
-            call_back(|py| Ok(interrupt.call(function.bind(py), (tokens,))?.is_truthy()?))
-        }) as _
+        Box::new(move |tokens: &[u32]| call_back(|py| Ok(interrupt.call(function.bind(py), (tokens,))?.is_truthy()?)))
+            as _
     });
     Ok(Options {
         max_tokens: fields.max_tokens,
@@ -127,15 +132,11 @@ pub fn request_options(
 fn processor(function: Py<PyAny>, interrupt: Interrupt) -> Processor {
     Box::new(move |tokens, logits| {
         call_back(|py| {
-            let result =
-                interrupt.call(function.bind(py), (tokens, numpy::PyArray1::from_slice(py, logits)))?;
+            let result = interrupt.call(function.bind(py), (tokens, numpy::PyArray1::from_slice(py, logits)))?;
             ensure!(!result.is_none(), Invalid, "a logits processor returned None; return the logits");
             let array = Array::new("a logits processor's result", &result, &["V"])?
                 .expect(&[logits.len()], "one logit for each token")?;
-            match array.rows() {
-                Ok(rows) => logits.copy_from_slice(rows.row(0, &mut Vec::new())),
-                Err(_) => logits.copy_from_slice(&array.floats()?),
-            }
+            logits.copy_from_slice(&array.floats()?);
             Ok(())
         })
     })
@@ -153,12 +154,8 @@ pub fn policy(schedule: &Bound<PyAny>) -> Result<Policy> {
     Ok(Policy::User(Box::new(move |survival, width, cost| {
         call_back(|py| {
             let survival = Library::NumPy.export(py, survival.to_vec(), &[survival.len() / width, width])?;
-            Array::new(
-                "the schedule's result",
-                &function.bind(py).call1((survival, PyCostTable(cost)))?,
-                &["R"],
-            )?
-            .sizes()
+            Array::new("the schedule's result", &function.bind(py).call1((survival, PyCostTable(cost)))?, &["R"])?
+                .sizes()
         })
     })))
 }

@@ -1,4 +1,4 @@
-//! The engine's output, as the plain Python records of `dspark.results`.
+//! The engine's output, as the plain Python records of `dspark._results`.
 
 use dspark_core::engine::{Delta, Finish, RoundTrace, Stats};
 use pyo3::prelude::*;
@@ -16,7 +16,7 @@ pub fn from_python<T: serde::de::DeserializeOwned>(object: &Bound<PyAny>) -> PyR
 macro_rules! record {
     ($py:expr, $class:literal, $fields:expr) => {{
         static CLASS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
-        CLASS.import($py, "dspark.results", $class)?.call1($fields)
+        CLASS.import($py, "dspark._results", $class)?.call1($fields)
     }};
 }
 
@@ -30,18 +30,13 @@ pub fn delta(py: Python, delta: Delta) -> PyResult<Bound<PyAny>> {
     };
     let Stats { rounds, drafted, verified, accepted, emitted } = delta.stats;
     let stats = record!(py, "Stats", (rounds, drafted, verified, accepted, emitted))?;
-    let logprobs =
-        delta.logprobs.into_iter().map(|entry| entry.into_py_dict(py)).collect::<PyResult<Vec<_>>>()?;
+    let logprobs = delta.logprobs.into_iter().map(|entry| entry.into_py_dict(py)).collect::<PyResult<Vec<_>>>()?;
     let trace = delta.trace.into_iter().map(
-        |RoundTrace { drafts, confidence, survival, verified, accepted, emitted }| {
-            record!(py, "Round", (drafts, confidence, survival, verified, accepted, emitted))
+        |RoundTrace { drafts, confidence, matched, survival, verified, accepted, emitted }| {
+            record!(py, "Round", (drafts, confidence, matched, survival, verified, accepted, emitted))
         },
     );
     let trace = trace.collect::<PyResult<Vec<_>>>()?;
     let features = (!delta.features.is_empty()).then(|| numpy::PyArray1::from_vec(py, delta.features));
-    record!(
-        py,
-        "Delta",
-        (delta.request, delta.text, delta.tokens, reason, error, logprobs, stats, trace, features)
-    )
+    record!(py, "Delta", (delta.request, delta.text, delta.tokens, reason, error, logprobs, stats, trace, features))
 }

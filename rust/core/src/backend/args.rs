@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Backend, Dtype, PAGE, Tensor};
+use super::{Backend, Dtype, PAGE, Rows, Tensor};
 use crate::sampling::Sampling;
 
 /// What a linear layer does to its sums.
@@ -175,6 +175,9 @@ pub struct Drafts<'a, B: Backend> {
     /// For each slot, [R, columns + 1]. Not read where a pick is certain.
     pub logits: &'a [Tensor<B>],
     pub vocabulary: &'a Vocabulary<B>,
+    /// For drafts sampled elsewhere, in place of all that: `q` by token id, [R · width, V], not necessarily
+    /// normalised. A draft whose row is no distribution is dropped.
+    pub probabilities: Option<Rows<'a, B>>,
 }
 
 /// One request's part in a verification.

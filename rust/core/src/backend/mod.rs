@@ -43,13 +43,7 @@ pub trait Backend: Clone + Send + Sync + 'static {
     /// A matrix of the given rows of a plain one, without its bias.
     fn select(&self, matrix: &Self::Matrix, rows: &[u32], finish: Finish) -> Result<Self::Matrix>;
     /// `out[i] = scale · matrix[ids[i]]`: an embedding lookup.
-    fn lookup(
-        &self,
-        matrix: &Self::Matrix,
-        ids: &Self::Buffer<u32>,
-        scale: f32,
-        out: &mut Tensor<Self>,
-    ) -> Result<()>;
+    fn lookup(&self, matrix: &Self::Matrix, ids: &Self::Buffer<u32>, scale: f32, out: &mut Tensor<Self>) -> Result<()>;
     /// `out = finish(x · matrixᵀ + bias)`, for `x` in f32.
     fn linear(&self, x: Rows<Self>, matrix: &Self::Matrix, out: &mut Tensor<Self>) -> Result<()>;
     /// As [`Backend::linear`], added to the leading columns of `out`, which keeps its shape.
@@ -64,13 +58,7 @@ pub trait Backend: Clone + Send + Sync + 'static {
         column: usize,
     ) -> Result<()>;
     /// RMS normalisation of each row.
-    fn norm(
-        &self,
-        x: &Tensor<Self>,
-        weight: &Self::Buffer<f32>,
-        eps: f32,
-        out: &mut Tensor<Self>,
-    ) -> Result<()>;
+    fn norm(&self, x: &Tensor<Self>, weight: &Self::Buffer<f32>, eps: f32, out: &mut Tensor<Self>) -> Result<()>;
     /// `x = scale · (x + y)`.
     fn add_scaled(&self, x: &mut Tensor<Self>, y: &Tensor<Self>, scale: f32) -> Result<()>;
 
@@ -87,12 +75,7 @@ pub trait Backend: Clone + Send + Sync + 'static {
         out: &mut Tensor<Self>,
     ) -> Result<()>;
     /// Normalises and rotates rows of `[queries; keys; values]` in place, and stores the keys and values.
-    fn store_kv(
-        &self,
-        qkv: &mut Tensor<Self>,
-        args: &AttentionArgs<Self>,
-        store: &mut Self::KvStore,
-    ) -> Result<()>;
+    fn store_kv(&self, qkv: &mut Tensor<Self>, args: &AttentionArgs<Self>, store: &mut Self::KvStore) -> Result<()>;
     /// Attention of the queries at the start of each row over the cells that the row sees.
     fn attend(
         &self,

@@ -59,8 +59,7 @@ enum Format {
 
 impl Format {
     fn detect(config: &Json) -> Result<Self> {
-        let class =
-            config.or::<Vec<String>>("architectures", Vec::new())?.into_iter().next().unwrap_or_default();
+        let class = config.or::<Vec<String>>("architectures", Vec::new())?.into_iter().next().unwrap_or_default();
         let algorithm = config.optional::<String>("speculators_model_type")?;
         let what = match (algorithm.as_deref(), class.as_str()) {
             (Some("dspark"), _) => return Ok(Self::Speculators),
@@ -100,19 +99,13 @@ impl DrafterConfig {
                 _ => block.required("target_layer_ids")?,
             },
             target_layers: config.optional("num_target_layers")?,
-            block_size: if config.has("block_size") {
-                config.size("block_size")?
-            } else {
-                block.size("block_size")?
-            },
+            block_size: if config.has("block_size") { config.size("block_size")? } else { block.size("block_size")? },
             first_slot: usize::from(format == Format::ZLab || !config.or("sample_from_anchor", true)?),
             mask_token: block.required("mask_token_id")?,
             draft_vocab: config.size_or("draft_vocab_size", shape.vocab)?,
             markov: read_markov(&config)?,
             confidence: match config.or("enable_confidence_head", false)? {
-                true => {
-                    Some(config.or("confidence_head_with_markov", true)? && config.or("markov_rank", 0)? > 0)
-                }
+                true => Some(config.or("confidence_head_with_markov", true)? && config.or("markov_rank", 0)? > 0),
                 false => None,
             },
             softcap: config.optional("final_logit_softcapping")?,
@@ -127,10 +120,8 @@ impl DrafterConfig {
         };
         if let Some(ours) = ours {
             drafter.compact_markov = ours.or("compact_markov", false)?;
-            drafter.copy_head =
-                ours.has("copy_head_size").then(|| ours.size("copy_head_size")).transpose()?;
-            (drafter.target_name, drafter.target_sample) =
-                (ours.optional("target")?, ours.optional("target_sample")?);
+            drafter.copy_head = ours.has("copy_head_size").then(|| ours.size("copy_head_size")).transpose()?;
+            (drafter.target_name, drafter.target_sample) = (ours.optional("target")?, ours.optional("target_sample")?);
         }
         drafter.validate(&config.place)?;
         Ok(drafter)
@@ -179,17 +170,9 @@ impl DrafterConfig {
 }
 
 fn read_layers(config: &Json, format: Format) -> Result<Shape> {
-    let layers = if format == Format::Speculators {
-        config.child("transformer_layer_config")?
-    } else {
-        config.clone()
-    };
+    let layers = if format == Format::Speculators { config.child("transformer_layer_config")? } else { config.clone() };
     let place = &layers.place;
-    ensure!(
-        !layers.or("enable_moe_block", false)?,
-        Unsupported,
-        "{place}: enable_moe_block is not supported"
-    );
+    ensure!(!layers.or("enable_moe_block", false)?, Unsupported, "{place}: enable_moe_block is not supported");
     let family = match format {
         Format::Gemma4 => Family::Gemma { keys_are_values: layers.or("attention_k_eq_v", false)? },
         _ => Family::Llama,

@@ -25,15 +25,10 @@ impl Json {
         let place = path.display().to_string();
         let unreadable = |e| Error::Checkpoint(format!("cannot read {place}: {e}"));
         let size = path.metadata().map_err(unreadable)?.len();
-        ensure!(
-            size <= MAX_FILE_BYTES,
-            Checkpoint,
-            "{place} has {size} bytes; a JSON file may have {MAX_FILE_BYTES}"
-        );
+        ensure!(size <= MAX_FILE_BYTES, Checkpoint, "{place} has {size} bytes; a JSON file may have {MAX_FILE_BYTES}");
         let bytes = std::fs::read(path).map_err(unreadable)?;
-        let fields = serde_json::from_str(&decode(&bytes)).map_err(|e| {
-            Error::Checkpoint(format!("{place} is not a JSON object ({e}); restore the file"))
-        })?;
+        let fields = serde_json::from_str(&decode(&bytes))
+            .map_err(|e| Error::Checkpoint(format!("{place} is not a JSON object ({e}); restore the file")))?;
         Ok(Self { fields, place })
     }
 

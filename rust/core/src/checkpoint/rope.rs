@@ -39,8 +39,7 @@ impl Rope {
         let frequencies: Vec<f64> = match kind.as_str() {
             "default" => pairs.map(plain).collect(),
             "linear" | "proportional" => {
-                let (factor, turning) =
-                    (settings.or("factor", 1.0)?, (partial * head_dim as f64 / 2.0) as usize);
+                let (factor, turning) = (settings.or("factor", 1.0)?, (partial * head_dim as f64 / 2.0) as usize);
                 pairs.map(|pair| if pair < turning { plain(pair) / factor } else { 0.0 }).collect()
             }
             "llama3" => {
@@ -75,8 +74,7 @@ impl Rope {
 
 /// The pairs between which YaRN moves from the plain frequency to the slowed one.
 fn yarn_ramp(config: &Json, settings: &Json, theta: f64, head_dim: usize) -> Result<[f64; 2]> {
-    let original =
-        settings.size_or("original_max_position_embeddings", config.size("max_position_embeddings")?)?;
+    let original = settings.size_or("original_max_position_embeddings", config.size("max_position_embeddings")?)?;
     let pair = |turns: f64| head_dim as f64 * (original as f64 / (TAU * turns)).ln() / (2.0 * theta.ln());
     let (mut low, mut high) = (pair(settings.or("beta_fast", 32.0)?), pair(settings.or("beta_slow", 1.0)?));
     if settings.or("truncate", true)? {
@@ -89,6 +87,5 @@ fn yarn_ramp(config: &Json, settings: &Json, theta: f64, head_dim: usize) -> Res
 fn yarn_scale(settings: &Json, factor: f64) -> Result<f64> {
     let scale = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
     let (own, all) = (settings.or("mscale", 0.0)?, settings.or("mscale_all_dim", 0.0)?);
-    settings
-        .or("attention_factor", if own != 0.0 && all != 0.0 { scale(own) / scale(all) } else { scale(1.0) })
+    settings.or("attention_factor", if own != 0.0 && all != 0.0 { scale(own) / scale(all) } else { scale(1.0) })
 }

@@ -56,11 +56,7 @@ pub(super) fn read_shape(config: &Json, family: Family) -> Result<Shape> {
     let place = &config.place;
     let (hidden, heads) = (config.size("hidden_size")?, config.size("num_attention_heads")?);
     let layers = config.size("num_hidden_layers")?;
-    ensure!(
-        layers <= MAX_LAYERS,
-        Checkpoint,
-        "{place}: num_hidden_layers is {layers}; the limit is {MAX_LAYERS}"
-    );
+    ensure!(layers <= MAX_LAYERS, Checkpoint, "{place}: num_hidden_layers is {layers}; the limit is {MAX_LAYERS}");
     let (dim_key, activation_key, expected) = match family {
         Family::Llama => ("head_dim", "hidden_act", "silu"),
         Family::Gemma { .. } => ("global_head_dim", "hidden_activation", "gelu_pytorch_tanh"),
@@ -88,12 +84,7 @@ pub(super) fn read_shape(config: &Json, family: Family) -> Result<Shape> {
     );
 
     let types: Vec<String> = config.or("layer_types", vec!["full_attention".into(); layers])?;
-    ensure!(
-        types.len() == layers,
-        Checkpoint,
-        "{place}: layer_types has {} entries for {layers} layers",
-        types.len()
-    );
+    ensure!(types.len() == layers, Checkpoint, "{place}: layer_types has {} entries for {layers} layers", types.len());
     for kind in &types {
         ensure!(
             ["full_attention", "sliding_attention"].contains(&kind.as_str()),

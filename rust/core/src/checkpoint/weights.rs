@@ -166,9 +166,7 @@ fn read_header(path: &Path) -> std::io::Result<(u64, Metadata)> {
     let header: Metadata = serde_json::from_slice(&header)?;
     let expected = (8 + length).saturating_add(header.data_len() as u64);
     if size != expected {
-        return Err(std::io::Error::other(format!(
-            "it has {size} bytes where its header promises {expected}"
-        )));
+        return Err(std::io::Error::other(format!("it has {size} bytes where its header promises {expected}")));
     }
     Ok((8 + length, header))
 }

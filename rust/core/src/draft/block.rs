@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::backend::{Backend, Drafts, NO_TOKEN, Pick, Tensor, Vocabulary};
-use crate::{Result, ensure};
+use crate::Result;
+use crate::backend::{Backend, Drafts, Pick, Tensor, Vocabulary};
 
 /// A block of `width` drafts for each of `requests`. Proposing into it again reuses its memory.
 pub struct Draft<B: Backend> {
@@ -33,44 +33,10 @@ impl<B: Backend> Default for Draft<B> {
 }
 
 impl<B: Backend> Draft<B> {
-    /// Wraps drafts made elsewhere. `tokens` is [requests, width]. `probs`, if they were sampled, is
-    /// [requests, width, vocabulary] and need not be normalised. A draft whose row is no distribution is dropped.
-    pub fn wrap(
-        backend: &B,
-        tokens: &[u32],
-        [requests, width]: [usize; 2],
-        probs: Option<&[f32]>,
-    ) -> Result<Self> {
-        assert_eq!(tokens.len(), requests * width);
-        let mut draft = Self { requests, width, ..Self::default() };
-        let mut picks: Vec<Pick> = tokens.iter().copied().map(Pick::certain).collect();
-        if let Some(probs) = probs.filter(|_| !tokens.is_empty()) {
-            let columns = probs.len() / tokens.len();
-            draft.vocabulary = Arc::new(Vocabulary { columns, tokens: None, live: columns });
-            draft.logits.resize_with(width, Tensor::default);
-            for (slot, tensor) in draft.logits.iter_mut().enumerate() {
-                let mut logits = Vec::with_capacity(requests * (columns + 1));
-                for index in (slot..picks.len()).step_by(width) {
-                    let (row, pick) = (&probs[index * columns..][..columns], &mut picks[index]);
-                    let total = row.iter().copied().map(f64::from).sum::<f64>() as f32;
-                    if total.is_normal() && row.iter().all(|&q| q >= 0.0) {
-                        let token = pick.token;
-                        ensure!(
-                            row.get(token as usize).is_some_and(|&q| q > 0.0),
-                            Invalid,
-                            "probs gives draft token {token} no probability; pass the distribution that it was drawn from"
-                        );
-                        (pick.peak, pick.scale, pick.total) = (total.ln(), 1.0, 1.0);
-                    } else {
-                        pick.token = NO_TOKEN;
-                    }
-                    logits.extend(row.iter().map(|q| q.ln()).chain([f32::NEG_INFINITY]));
-                }
-                tensor.upload(backend, &logits, columns + 1)?;
-            }
-        }
-        draft.picks = backend.buffer(&picks)?;
-        Ok(draft)
+    /// Drafts that come with no distribution, [requests, width].
+    pub fn from_picks(backend: &B, picks: &[Pick], [requests, width]: [usize; 2]) -> Result<Self> {
+        assert_eq!(picks.len(), requests * width);
+        Ok(Self { requests, width, picks: backend.buffer(picks)?, ..Self::default() })
     }
 
     pub(super) fn prepare(
@@ -93,7 +59,13 @@ impl<B: Backend> Draft<B> {
     }
 
     pub fn view(&self) -> Drafts<'_, B> {
-        Drafts { width: self.width, picks: &self.picks, logits: &self.logits, vocabulary: &self.vocabulary }
+        Drafts {
+            width: self.width,
+            picks: &self.picks,
+            logits: &self.logits,
+            vocabulary: &self.vocabulary,
+            probabilities: None,
+        }
     }
 
     /// The logits of `q` by token id, [requests, width, vocab], on the host.

@@ -52,10 +52,7 @@ impl<B: Backend> Drafter<B> for CopyDrafter<B> {
         out.prepare(backend, [contexts.len(), NUM_DRAFTS], &self.vocabulary)?;
         out.has_confidence = false;
         upload_texts(backend, contexts, &mut self.texts)?;
-        backend.upload(
-            &contexts.iter().map(|context| context.sampling).collect::<Vec<_>>(),
-            &mut self.sampling,
-        )?;
+        backend.upload(&contexts.iter().map(|context| context.sampling).collect::<Vec<_>>(), &mut self.sampling)?;
         for (index, logits) in out.logits.iter_mut().enumerate() {
             let slot = Slot { index, width: NUM_DRAFTS };
             backend.find_copies(&self.texts, &out.picks, slot, &mut self.copies)?;

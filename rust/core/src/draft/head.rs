@@ -83,12 +83,7 @@ impl<B: Backend> SequentialHead<B> {
         if let Some((kind, rank)) = config.markov {
             let w1 = match config.compact_markov {
                 true => expand_w1(loader, config, rank, embedding, tokens)?,
-                false => loader.linear(
-                    "markov_head.markov_w1",
-                    [config.shape.vocab, rank],
-                    false,
-                    Finish::Plain,
-                )?,
+                false => loader.linear("markov_head.markov_w1", [config.shape.vocab, rank], false, Finish::Plain)?,
             };
             let mut linear =
                 |name, shape, bias| loader.linear(&format!("markov_head.{name}"), shape, bias, Finish::Plain);
@@ -164,16 +159,14 @@ impl<B: Backend> SequentialHead<B> {
 
             let HeadScratch { sampling, previous, texts, copies, tensors: t } = scratch;
             if let Some((projection, with_markov)) = &self.confidence {
-                backend
-                    .concat(&[hidden, t.embedded.view()][..1 + usize::from(*with_markov)], &mut t.joined)?;
+                backend.concat(&[hidden, t.embedded.view()][..1 + usize::from(*with_markov)], &mut t.joined)?;
                 backend.linear(t.joined.view(), projection, &mut t.confidence)?;
             }
             if let (Some([input, middle, output]), Some(markov)) = (&self.copy, &self.markov) {
                 backend.find_copies(texts, &out.picks, slot, copies)?;
                 backend.lookup(&markov.w1, &copies.tokens, 1.0, &mut t.z)?;
                 backend.describe_copies(logits, &self.vocabulary, slot, copies, &mut t.projected)?;
-                backend
-                    .concat(&[hidden, t.embedded.view(), t.z.view(), t.projected.view()], &mut t.joined)?;
+                backend.concat(&[hidden, t.embedded.view(), t.z.view(), t.projected.view()], &mut t.joined)?;
                 backend.linear(t.joined.view(), input, &mut t.projected)?;
                 backend.linear(t.projected.view(), middle, &mut t.joined)?;
                 backend.linear(t.joined.view(), output, &mut t.gate)?;
@@ -197,10 +190,7 @@ impl<B: Backend> SequentialHead<B> {
             false => context.sampling,
         });
         backend.upload(&sampling.collect::<Vec<_>>(), &mut scratch.sampling)?;
-        backend.upload(
-            &contexts.iter().map(|context| context.anchor).collect::<Vec<_>>(),
-            &mut scratch.previous,
-        )?;
+        backend.upload(&contexts.iter().map(|context| context.anchor).collect::<Vec<_>>(), &mut scratch.previous)?;
         if self.copy.is_some() {
             upload_texts(backend, contexts, &mut scratch.texts)?;
         }
@@ -210,12 +200,7 @@ impl<B: Backend> SequentialHead<B> {
 
 impl<B: Backend> Markov<B> {
     /// Embeds the previous token, and returns what `w2` turns into the bias.
-    fn step<'a>(
-        &self,
-        backend: &B,
-        hidden: Rows<B>,
-        scratch: &'a mut HeadScratch<B>,
-    ) -> Result<&'a Tensor<B>> {
+    fn step<'a>(&self, backend: &B, hidden: Rows<B>, scratch: &'a mut HeadScratch<B>) -> Result<&'a Tensor<B>> {
         let t = &mut scratch.tensors;
         backend.lookup(&self.w1, &scratch.previous, 1.0, &mut t.embedded)?;
         match &self.mixer {
@@ -245,8 +230,7 @@ fn expand_w1<B: Backend>(
     tokens: &[u32],
 ) -> Result<B::Matrix> {
     let backend = loader.backend;
-    let projection =
-        loader.linear("markov_head.embed_proj", [rank, config.shape.hidden], true, Finish::Plain)?;
+    let projection = loader.linear("markov_head.embed_proj", [rank, config.shape.hidden], true, Finish::Plain)?;
     let own = loader.weights.matrix("markov_head.draft_w1.weight", tokens.len(), rank)?.to_f32();
     let (mut table, mut embedded, mut projected) = (Vec::new(), Tensor::default(), Tensor::default());
     for ids in (0..config.shape.vocab as u32).collect::<Vec<_>>().chunks(512) {

@@ -32,21 +32,15 @@ impl<B: Backend> Network<B> {
         Ok(!weights.has("embed_tokens.weight") || !weights.has("lm_head.weight"))
     }
 
-    pub fn load(
-        backend: &B,
-        folder: &Path,
-        target: Option<&Tables<B>>,
-        real_tokens: Option<usize>,
-    ) -> Result<Self> {
+    pub fn load(backend: &B, folder: &Path, target: Option<&Tables<B>>, real_tokens: Option<usize>) -> Result<Self> {
         let config = DrafterConfig::read(folder)?;
         let shape = &config.shape;
         let mut loader = Loader { backend, weights: Weights::open(folder)? };
         let tokens = read_vocabulary(&mut loader.weights, &config, folder)?;
         let lender = |name: &str| {
             let folder = folder.display();
-            let tables = target.ok_or_else(|| {
-                Error::Invalid(format!("{folder} borrows {name} from its target; pass target="))
-            })?;
+            let tables = target
+                .ok_or_else(|| Error::Invalid(format!("{folder} borrows {name} from its target; pass target=")))?;
             let (own, lent) = ([shape.vocab, shape.hidden], [tables.vocab, tables.hidden]);
             ensure!(
                 own == lent,
@@ -56,9 +50,7 @@ impl<B: Backend> Network<B> {
             Ok::<_, Error>(tables)
         };
         let embedding = match loader.weights.has("embed_tokens.weight") {
-            true => {
-                Arc::new(loader.linear("embed_tokens", [shape.vocab, shape.hidden], false, Finish::Plain)?)
-            }
+            true => Arc::new(loader.linear("embed_tokens", [shape.vocab, shape.hidden], false, Finish::Plain)?),
             false => lender("embed_tokens")?.embedding.clone(),
         };
         let fc = loader.linear("fc", [shape.hidden, config.feature_width()], false, Finish::Plain)?;
@@ -74,16 +66,12 @@ impl<B: Backend> Network<B> {
         };
         let real_tokens = real_tokens.unwrap_or(usize::MAX).min(shape.vocab);
         let head = SequentialHead::load(&mut loader, &config, &embedding, &tokens, real_tokens)?;
-        let (hidden_norm, norm) =
-            (loader.norm("hidden_norm", shape.hidden)?, loader.norm("norm", shape.hidden)?);
+        let (hidden_norm, norm) = (loader.norm("hidden_norm", shape.hidden)?, loader.norm("norm", shape.hidden)?);
         loader.weights.finish()?;
 
         let stored = folder.join("calibration.json");
-        let calibration = if stored.exists() {
-            Calibration::load(&stored)?
-        } else {
-            Calibration::identity(config.num_drafts())
-        };
+        let calibration =
+            if stored.exists() { Calibration::load(&stored)? } else { Calibration::identity(config.num_drafts()) };
         let (found, drafts) = (calibration.temperatures().len(), config.num_drafts());
         ensure!(
             found == drafts,
@@ -102,12 +90,9 @@ fn read_vocabulary(weights: &mut Weights, config: &DrafterConfig, folder: &Path)
         return Ok((0..config.draft_vocab as u32).collect());
     }
     let offsets = weights.integers("d2t", config.draft_vocab)?;
-    let tokens: Vec<i64> =
-        offsets.iter().zip(0..).map(|(offset, index)| offset.saturating_add(index)).collect();
+    let tokens: Vec<i64> = offsets.iter().zip(0..).map(|(offset, index)| offset.saturating_add(index)).collect();
     ensure!(
-        tokens.is_sorted_by(|a, b| a < b)
-            && tokens[0] >= 0
-            && tokens[tokens.len() - 1] < config.shape.vocab as i64,
+        tokens.is_sorted_by(|a, b| a < b) && tokens[0] >= 0 && tokens[tokens.len() - 1] < config.shape.vocab as i64,
         Checkpoint,
         "tensor d2t in {} must hold offsets that give increasing token ids below vocab_size",
         folder.display()
@@ -157,9 +142,7 @@ impl<B: Backend> NetworkDrafter<B> {
         for (position, cell) in (anchor_position..).zip(start..end) {
             let sliding = match (config.window_moves, config.sees_later_slots) {
                 (true, _) => cell_of((position + 1).saturating_sub(window))..end.min(cell + window),
-                (false, later) => {
-                    cell_of(anchor_position.saturating_sub(window))..if later { end } else { cell + 1 }
-                }
+                (false, later) => cell_of(anchor_position.saturating_sub(window))..if later { end } else { cell + 1 },
             };
             placement.row(position, cell, [0..end, sliding]);
         }

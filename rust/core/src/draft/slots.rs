@@ -47,11 +47,7 @@ impl<B: Backend> SlotDrafter<B> {
         slots: usize,
         kv_bytes: Option<usize>,
     ) -> Result<Self> {
-        ensure!(
-            (1..=MAX_SLOTS).contains(&slots),
-            Invalid,
-            "max_requests must be from 1 to {MAX_SLOTS}, got {slots}"
-        );
+        ensure!((1..=MAX_SLOTS).contains(&slots), Invalid, "max_requests must be from 1 to {MAX_SLOTS}, got {slots}");
         let drafter = NetworkDrafter::new(backend, network, kv_dtype)?;
         let pool = PagePool::new(kv_bytes.unwrap_or(usize::MAX) / drafter.info().page_bytes, 0);
         Ok(Self { drafter, pool, sequences: vec![Sequence::default(); slots], rounds: 0 })
@@ -129,11 +125,7 @@ impl<B: Backend> SlotDrafter<B> {
         self.check_slots(slots.iter().copied())?;
         self.check_tokens("anchors", anchors)?;
         for &slot in slots {
-            ensure!(
-                !self.sequences[slot].pages.is_empty(),
-                Invalid,
-                "slot {slot} has no context; call extend first"
-            );
+            ensure!(!self.sequences[slot].pages.is_empty(), Invalid, "slot {slot} has no context; call extend first");
         }
         self.rounds += 1;
         let mut contexts = Vec::new();

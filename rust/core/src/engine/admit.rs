@@ -52,8 +52,7 @@ impl<B: Backend> Engine<B> {
     fn start_next(&mut self) -> bool {
         let Some(request) = self.waiting.front_mut() else { return false };
         // The last token is always run, for its logits; so is any whose features are wanted.
-        let reusable =
-            if request.options.keep_features { request.features_kept } else { request.tokens.len() - 1 };
+        let reusable = if request.options.keep_features { request.features_kept } else { request.tokens.len() - 1 };
         request.pages = self.pool.adopt(&request.tokens[..reusable]);
         let reused = request.pages.len() * PAGE;
         let missing = request.tokens.len().div_ceil(PAGE) - request.pages.len();

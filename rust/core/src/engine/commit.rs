@@ -29,16 +29,15 @@ impl<B: Backend> Committer<'_, B> {
             let read = || self.backend.read(self.logits.slice(row..row + 1));
             let raw = request.options.logprobs.map(|_| read()).transpose()?;
             let (token, was_drafted) = match &outcome {
-                Some(outcome) => (
-                    outcome.tokens.get(accepted).copied(),
-                    outcome.accepted.is_none_or(|count| accepted < count),
-                ),
+                Some(outcome) => {
+                    (outcome.tokens.get(accepted).copied(), outcome.accepted.is_none_or(|count| accepted < count))
+                }
                 None => {
                     let mut logits = read()?;
                     request.steer(&mut logits)?;
                     self.steered_row.upload(self.backend, &logits, logits.len())?;
                     let verdict =
-                        self.verifier.verify(self.draft, &[check.only(accepted)], self.steered_row.view())?;
+                        self.verifier.verify(&self.draft.view(), &[check.only(accepted)], self.steered_row.view())?;
                     let outcome = verdict.outcome(0);
                     (outcome.tokens.first().copied(), outcome.accepted == Some(1))
                 }
@@ -91,9 +90,8 @@ impl Request {
 fn logprobs(logits: &[f32], token: u32, count: usize) -> Logprobs {
     let level = Level::available()[0];
     let log_total = sampling::log_total(level, logits, vector::peak(level, logits));
-    let likeliest = sampling::top(level, logits, count.min(logits.len()))
-        .into_iter()
-        .filter(|&(_, other)| other != token);
+    let likeliest =
+        sampling::top(level, logits, count.min(logits.len())).into_iter().filter(|&(_, other)| other != token);
     [(logits[token as usize], token)]
         .into_iter()
         .chain(likeliest)

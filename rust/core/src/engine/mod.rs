@@ -6,6 +6,7 @@ mod pages;
 mod probe;
 mod request;
 mod round;
+mod simulate;
 mod steer;
 mod target;
 #[cfg(test)]
@@ -13,9 +14,11 @@ mod tests;
 mod text;
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use pages::PagePool;
 pub use request::{Delta, Finish, Logprobs, Options, Processor, RoundTrace, Stats};
+pub use simulate::Recorded;
 pub use target::{Output, Segment, Target, TargetInfo, check_fit, check_tokens};
 pub use text::Pieces;
 
@@ -106,7 +109,6 @@ pub struct Engine<B: Backend> {
     max_context: usize,
     prefill_rows: usize,
     has_cost: bool,
-    next_id: u64,
     usage: Usage,
 }
 
@@ -138,11 +140,8 @@ impl<B: Backend> Engine<B> {
             "kv_cache_bytes must be at least {page_bytes}, one page of {PAGE} tokens; got {}",
             config.kv_cache_bytes
         );
-        let kept = if config.prefix_cache && info.paged {
-            (PREFIX_CACHE_BYTES / page_bytes).clamp(1, 1 << 14)
-        } else {
-            0
-        };
+        let kept =
+            if config.prefix_cache && info.paged { (PREFIX_CACHE_BYTES / page_bytes).clamp(1, 1 << 14) } else { 0 };
 
         let width = drafter_info.map_or(1, |info| info.num_drafts);
         let calibration = config.calibration.unwrap_or_else(|| Calibration::identity(width));
@@ -157,7 +156,7 @@ impl<B: Backend> Engine<B> {
             target,
             drafter,
             has_cost: config.cost.is_some(),
-            planner: Planner::new(Policy::Fixed(0), calibration, config.cost),
+            planner: Planner::new(config.policy, calibration, config.cost),
             verifier: Verifier::new(backend),
             pool: PagePool::new(pages, kept),
             waiting: VecDeque::new(),
@@ -171,27 +170,18 @@ impl<B: Backend> Engine<B> {
             max_batch: config.max_batch,
             max_context: max_context.min(pages.saturating_mul(PAGE)),
             prefill_rows: config.prefill_rows,
-            next_id: 0,
             usage: Usage::default(),
         };
-        engine.set_policy(config.policy)?;
+        if engine.planner.policy().uses_cost() && !engine.has_cost && engine.drafter.is_some() {
+            let learner = engine.probe()?;
+            engine.planner.learn_cost(learner);
+            engine.has_cost = true;
+        }
         Ok(engine)
     }
 
-    /// Changes the schedule, between batches. What has been learned is kept.
-    pub fn set_policy(&mut self, policy: Policy) -> Result<()> {
-        ensure!(
-            self.is_idle(),
-            Invalid,
-            "the schedule cannot change while requests are running; finish or abort them first"
-        );
-        if policy.uses_cost() && !self.has_cost && self.drafter.is_some() {
-            let learner = self.probe()?;
-            self.planner.learn_cost(learner);
-            self.has_cost = true;
-        }
-        self.planner.set_policy(policy);
-        Ok(())
+    pub fn now(&self) -> f64 {
+        (self.clock)()
     }
 
     /// Whether the schedule is safe only for greedy and coupled requests.
@@ -250,15 +240,11 @@ impl<B: Backend> Engine<B> {
             Invalid,
             "stop strings need a tokenizer; pass one, or use stop_token_ids"
         );
-        self.next_id += 1;
-        self.waiting.push_back(Request::new(
-            self.next_id,
-            prompt,
-            options,
-            &self.end_tokens,
-            self.max_context,
-        ));
-        Ok(self.next_id)
+        // Unique across engines, since they may share a target that keeps its cache by request.
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        self.waiting.push_back(Request::new(id, prompt, options, &self.end_tokens, self.max_context));
+        Ok(id)
     }
 
     /// Ends a request, frees its pages, and returns its last delta; `None` if it is not in the engine.

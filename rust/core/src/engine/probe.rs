@@ -28,8 +28,7 @@ impl<B: Backend> Engine<B> {
         let mut steps: Vec<(usize, f64)> = Vec::new();
         // The most telling row counts come first. A repeat keeps the faster time, which discards warm-up.
         for rows in [1, 8, 1, 4, 8, 16, 2, 4, 6, 32].map(|rows: usize| rows.min(room)) {
-            let expected =
-                steps.iter().map(|&(known, seconds)| seconds * (rows as f64 / known as f64).max(1.0).sqrt());
+            let expected = steps.iter().map(|&(known, seconds)| seconds * (rows as f64 / known as f64).max(1.0).sqrt());
             if steps.len() >= 2 && clock() + expected.fold(f64::INFINITY, f64::min) > deadline {
                 break;
             }

@@ -62,17 +62,9 @@ impl Options {
     pub(super) fn validate(&self, vocab: usize) -> Result<()> {
         self.sampling.validate()?;
         ensure!(self.max_tokens > 0, Invalid, "max_tokens must be at least 1");
-        ensure!(
-            self.stop.iter().all(|stop| !stop.is_empty()),
-            Invalid,
-            "stop holds an empty string; remove it"
-        );
+        ensure!(self.stop.iter().all(|stop| !stop.is_empty()), Invalid, "stop holds an empty string; remove it");
         check_tokens("stop_token_ids", &self.stop_tokens, vocab)?;
-        check_tokens(
-            "logit_bias",
-            &self.logit_bias.iter().map(|&(token, _)| token).collect::<Vec<_>>(),
-            vocab,
-        )
+        check_tokens("logit_bias", &self.logit_bias.iter().map(|&(token, _)| token).collect::<Vec<_>>(), vocab)
     }
 }
 
@@ -104,6 +96,8 @@ pub struct RoundTrace {
     pub drafts: Vec<u32>,
     /// The head's own output; NaN without one.
     pub confidence: Vec<f32>,
+    /// The length of each slot's copy match.
+    pub matched: Vec<u32>,
     /// What the scheduler saw.
     pub survival: Vec<f32>,
     pub verified: usize,
@@ -148,13 +142,7 @@ pub(super) struct Request {
 }
 
 impl Request {
-    pub fn new(
-        id: u64,
-        prompt: Vec<u32>,
-        mut options: Options,
-        end_tokens: &[u32],
-        max_context: usize,
-    ) -> Self {
+    pub fn new(id: u64, prompt: Vec<u32>, mut options: Options, end_tokens: &[u32], max_context: usize) -> Self {
         if !options.ignore_eos {
             options.stop_tokens.extend(end_tokens);
         }
@@ -162,11 +150,7 @@ impl Request {
             id,
             prompt_len: prompt.len(),
             max_len: prompt.len().saturating_add(options.max_tokens).min(max_context),
-            counts: prompt
-                .iter()
-                .filter(|_| options.repetition_penalty != 1.0)
-                .map(|&token| (token, 0))
-                .collect(),
+            counts: prompt.iter().filter(|_| options.repetition_penalty != 1.0).map(|&token| (token, 0)).collect(),
             tokens: prompt,
             options,
             cached: 0,
@@ -193,11 +177,7 @@ impl Request {
 
     /// Every round emits a token, so the length so far also serves as a counter that no two rounds share.
     pub fn sampling(&self) -> Sampling {
-        Sampling {
-            position: self.tokens.len() as u32,
-            round: self.tokens.len() as u64,
-            ..self.options.sampling
-        }
+        Sampling { position: self.tokens.len() as u32, round: self.tokens.len() as u64, ..self.options.sampling }
     }
 
     /// `None` if there is nothing new.

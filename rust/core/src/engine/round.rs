@@ -38,9 +38,7 @@ impl<B: Backend> Engine<B> {
 
     fn load<'a>(&self, parts: impl IntoIterator<Item = &'a Part>) -> Load {
         let mut load = Load::default();
-        parts
-            .into_iter()
-            .for_each(|part| load.add(part.known + part.length, self.running[part.index].cached));
+        parts.into_iter().for_each(|part| load.add(part.known + part.length, self.running[part.index].cached));
         load
     }
 
@@ -92,10 +90,8 @@ impl<B: Backend> Engine<B> {
         let width = self.draft.width;
         let slots = |part: &Part| part.block.map_or(0..0, |block| block * width..(block + 1) * width);
         let start = (self.clock)();
-        let segments: Vec<_> = parts
-            .iter()
-            .map(|part| self.running[part.index].segment(part, &proposal.picks[slots(part)]))
-            .collect();
+        let segments: Vec<_> =
+            parts.iter().map(|part| self.running[part.index].segment(part, &proposal.picks[slots(part)])).collect();
         let output = self.target.forward(&segments, &self.layer_ids)?;
         let ran = (self.clock)();
 
@@ -109,7 +105,7 @@ impl<B: Backend> Engine<B> {
             together.extend(joins.then_some(check));
             row += if part.emits { 1 + part.length } else { 0 };
         }
-        let verdict = self.verifier.verify(&self.draft, &together, output.logits)?;
+        let verdict = self.verifier.verify(&self.draft.view(), &together, output.logits)?;
 
         let mut committer = Committer {
             backend: &self.backend,
@@ -214,8 +210,9 @@ impl Request {
         self.stats.emitted += emitted;
         if self.options.trace && !picks.is_empty() {
             let confidence = picks.iter().map(|pick| pick.confidence).collect();
+            let matched = picks.iter().map(|pick| pick.matched).collect();
             let (drafts, survival) = (drafts().collect(), survival.to_vec());
-            self.pending.trace.push(RoundTrace { drafts, confidence, survival, verified, accepted, emitted });
+            self.pending.trace.push(RoundTrace { drafts, confidence, matched, survival, verified, accepted, emitted });
         }
     }
 }

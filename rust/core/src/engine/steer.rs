@@ -6,9 +6,7 @@ use crate::Result;
 impl Request {
     pub(super) fn is_penalized(&self) -> bool {
         let options = &self.options;
-        options.repetition_penalty != 1.0
-            || options.presence_penalty != 0.0
-            || options.frequency_penalty != 0.0
+        options.repetition_penalty != 1.0 || options.presence_penalty != 0.0 || options.frequency_penalty != 0.0
     }
 
     /// Whether the next rows must be judged one at a time, each after the token before it is committed.
@@ -33,13 +31,9 @@ impl Request {
         }
         for (&token, &count) in &self.counts {
             let logit = &mut logits[token as usize];
-            *logit = if *logit > 0.0 {
-                *logit / options.repetition_penalty
-            } else {
-                *logit * options.repetition_penalty
-            };
-            *logit -=
-                options.frequency_penalty * count as f32 + options.presence_penalty * f32::from(count > 0);
+            *logit =
+                if *logit > 0.0 { *logit / options.repetition_penalty } else { *logit * options.repetition_penalty };
+            *logit -= options.frequency_penalty * count as f32 + options.presence_penalty * f32::from(count > 0);
         }
         options.processors.iter_mut().try_for_each(|process| process(&self.tokens, logits))
     }

@@ -54,8 +54,7 @@ pub fn check_tokens(name: &str, tokens: &[u32], vocab: usize) -> Result<()> {
 
 pub(super) fn check_layers(layer_ids: &[i32], layers: usize) -> Result<()> {
     ensure!(
-        layer_ids.iter().all(|&id| (-1..layers as i32 - 1).contains(&id))
-            && layer_ids.is_sorted_by(|a, b| a < b),
+        layer_ids.iter().all(|&id| (-1..layers as i32 - 1).contains(&id)) && layer_ids.is_sorted_by(|a, b| a < b),
         Invalid,
         "the drafter reads layers {layer_ids:?}, but a model of {layers} layers offers -1 to {}, in increasing order; use a drafter trained for this model",
         layers as i64 - 2

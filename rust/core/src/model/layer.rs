@@ -82,10 +82,8 @@ impl<B: Backend> Layer<B> {
         let mut norms = |parts: [&str; 2], len| -> Result<_> {
             Ok([loader.norm(&name(parts[0]), len)?, loader.norm(&name(parts[1]), len)?])
         };
-        let head_norms = shape
-            .head_norms
-            .then(|| norms(["self_attn.q_norm", "self_attn.k_norm"], head_dim))
-            .transpose()?;
+        let head_norms =
+            shape.head_norms.then(|| norms(["self_attn.q_norm", "self_attn.k_norm"], head_dim)).transpose()?;
         let before_mlp = if gemma { "pre_feedforward_layernorm" } else { "post_attention_layernorm" };
         let [attention_norm, mlp_norm] = norms(["input_layernorm", before_mlp], hidden)?;
         let sandwich = match gemma {
@@ -98,19 +96,9 @@ impl<B: Backend> Layer<B> {
         // Matrices are packed in the order that a pass reads them, so prefetching runs on into the next.
         Ok(Self {
             qkv: loader.fuse(&[&q, &k, v], Finish::Plain)?,
-            out: loader.linear(
-                &name("self_attn.o_proj"),
-                [hidden, query_width],
-                shape.out_bias,
-                Finish::Plain,
-            )?,
+            out: loader.linear(&name("self_attn.o_proj"), [hidden, query_width], shape.out_bias, Finish::Plain)?,
             gate_up: loader.fuse(&[&gate, &up], if gemma { Finish::GatedGelu } else { Finish::GatedSilu })?,
-            down: loader.linear(
-                &name("mlp.down_proj"),
-                [hidden, intermediate],
-                shape.mlp_bias,
-                Finish::Plain,
-            )?,
+            down: loader.linear(&name("mlp.down_proj"), [hidden, intermediate], shape.mlp_bias, Finish::Plain)?,
             kv: reads_context.then(|| loader.fuse(&[&k, v], Finish::Plain)).transpose()?,
             index,
             attention_norm,
@@ -139,11 +127,7 @@ impl<B: Backend> Layer<B> {
     pub fn store_context(&self, shape: &Shape, pass: &mut Pass<B>) -> Result<()> {
         let kv = self.kv.as_ref().expect("a layer loaded to read context");
         pass.backend.linear(pass.normed.view(), kv, &mut pass.qkv)?;
-        pass.backend.store_kv(
-            &mut pass.qkv,
-            &self.attention(shape, &pass.layout, &pass.rotary, 0),
-            &mut pass.store,
-        )
+        pass.backend.store_kv(&mut pass.qkv, &self.attention(shape, &pass.layout, &pass.rotary, 0), &mut pass.store)
     }
 
     fn attention<'a>(

@@ -6,7 +6,7 @@ mod pass;
 mod tables;
 
 pub use layer::{Layer, Loader};
-pub use native::NativeTarget;
+pub use native::{Model, NativeTarget};
 pub use pass::{Pass, Placement};
 pub use tables::Tables;
 

@@ -1,6 +1,7 @@
 //! The native target: Llama, Qwen2 and Qwen3 on our own layers.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use super::{Layer, Loader, Pass, Placement, Shape, Tables};
 use crate::Result;
@@ -8,22 +9,16 @@ use crate::backend::{Backend, Dtype, Tensor};
 use crate::checkpoint::{TargetConfig, Weights};
 use crate::engine::{Output, Segment, Target, TargetInfo};
 
-pub struct NativeTarget<B: Backend> {
+/// A target's weights. Any number of [`NativeTarget`]s can share them.
+pub struct Model<B: Backend> {
+    pub tables: Tables<B>,
     shape: Shape,
-    info: TargetInfo,
-    tables: Tables<B>,
     layers: Vec<Layer<B>>,
     norm: B::Buffer<f32>,
-    pass: Pass<B>,
-    tokens: B::Buffer<u32>,
-    wanted: B::Buffer<u32>,
-    last: Tensor<B>,
-    features: Tensor<B>,
-    logits: Tensor<B>,
 }
 
-impl<B: Backend> NativeTarget<B> {
-    pub fn load(backend: &B, folder: &Path, kv_dtype: Dtype) -> Result<Self> {
+impl<B: Backend> Model<B> {
+    pub fn load(backend: &B, folder: &Path) -> Result<Self> {
         let TargetConfig { shape, tied } = TargetConfig::read(folder)?;
         let mut loader = Loader { backend, weights: Weights::open(folder)? };
         // The largest tensors come first, while there is room for their copies on the host.
@@ -34,26 +29,45 @@ impl<B: Backend> NativeTarget<B> {
             let head = has_head.then(|| table("lm_head.weight")).transpose()?;
             Tables::new(backend, &embedding, head.as_ref())?
         };
-        let layers =
-            (0..shape.layers()).map(|index| Layer::load(&mut loader, "model.", index, &shape, false));
+        let layers = (0..shape.layers()).map(|index| Layer::load(&mut loader, "model.", index, &shape, false));
         let layers = layers.collect::<Result<_>>()?;
         let norm = loader.norm("model.norm", shape.hidden)?;
         loader.weights.ignore("rotary_emb.inv_freq");
         loader.weights.finish()?;
+        Ok(Self { tables, shape, layers, norm })
+    }
+
+    pub fn info(&self, kv_dtype: Dtype) -> TargetInfo {
+        let shape = &self.shape;
+        TargetInfo {
+            vocab: shape.vocab,
+            hidden: shape.hidden,
+            layers: shape.layers(),
+            max_positions: shape.max_positions,
+            page_bytes: shape.kv(kv_dtype).page_bytes(),
+            paged: true,
+        }
+    }
+}
+
+/// A model with a KV store of its own.
+pub struct NativeTarget<B: Backend> {
+    model: Arc<Model<B>>,
+    info: TargetInfo,
+    pass: Pass<B>,
+    tokens: B::Buffer<u32>,
+    wanted: B::Buffer<u32>,
+    last: Tensor<B>,
+    features: Tensor<B>,
+    logits: Tensor<B>,
+}
+
+impl<B: Backend> NativeTarget<B> {
+    pub fn new(backend: &B, model: Arc<Model<B>>, kv_dtype: Dtype) -> Result<Self> {
         Ok(Self {
-            info: TargetInfo {
-                vocab: shape.vocab,
-                hidden: shape.hidden,
-                layers: shape.layers(),
-                max_positions: shape.max_positions,
-                page_bytes: shape.kv(kv_dtype).page_bytes(),
-                paged: true,
-            },
-            pass: Pass::new(backend, &shape, kv_dtype)?,
-            shape,
-            tables,
-            layers,
-            norm,
+            info: model.info(kv_dtype),
+            pass: Pass::new(backend, &model.shape, kv_dtype)?,
+            model,
             tokens: Default::default(),
             wanted: Default::default(),
             last: Tensor::default(),
@@ -62,13 +76,9 @@ impl<B: Backend> NativeTarget<B> {
         })
     }
 
-    pub fn tables(&self) -> &Tables<B> {
-        &self.tables
-    }
-
     fn place(&mut self, segments: &[Segment]) -> Result<()> {
         let (mut placement, mut tokens, mut wanted) = (Placement::default(), Vec::new(), Vec::new());
-        let window = self.shape.window.unwrap_or(usize::MAX);
+        let window = self.model.shape.window.unwrap_or(usize::MAX);
         for segment in segments {
             let end = segment.start + segment.tokens.len();
             placement.sequence(segment.pages, end);
@@ -81,7 +91,7 @@ impl<B: Backend> NativeTarget<B> {
         let backend = &self.pass.backend;
         backend.upload(&tokens, &mut self.tokens)?;
         backend.upload(&wanted, &mut self.wanted)?;
-        self.last.reshape(backend, wanted.len(), self.shape.hidden)?;
+        self.last.reshape(backend, wanted.len(), self.info.hidden)?;
         self.pass.begin(&placement)
     }
 }
@@ -93,19 +103,20 @@ impl<B: Backend> Target<B> for NativeTarget<B> {
 
     fn forward(&mut self, segments: &[Segment], layer_ids: &[i32]) -> Result<Output<'_, B>> {
         self.place(segments)?;
-        let Self { shape, pass, features, .. } = self;
+        let Self { model, pass, features, .. } = self;
+        let shape = &model.shape;
         let backend = pass.backend.clone();
-        backend.lookup(&self.tables.embedding, &self.tokens, 1.0, &mut pass.x)?;
+        backend.lookup(&model.tables.embedding, &self.tokens, 1.0, &mut pass.x)?;
         features.reshape(&backend, pass.x.rows(), layer_ids.len() * shape.hidden)?;
-        for (index, layer) in self.layers.iter().enumerate() {
+        for (index, layer) in model.layers.iter().enumerate() {
             if let Some(tap) = layer_ids.iter().position(|&id| id + 1 == index as i32) {
                 backend.gather(pass.x.view(), None, features, tap * shape.hidden)?;
             }
             layer.forward(shape, pass)?;
         }
         backend.gather(pass.x.view(), Some(&self.wanted), &mut self.last, 0)?;
-        backend.norm(&self.last, &self.norm, shape.eps, &mut pass.normed)?;
-        backend.linear(pass.normed.view(), &self.tables.head, &mut self.logits)?;
+        backend.norm(&self.last, &model.norm, shape.eps, &mut pass.normed)?;
+        backend.linear(pass.normed.view(), &model.tables.head, &mut self.logits)?;
         Ok(Output { logits: self.logits.view(), features: self.features.view() })
     }
 }

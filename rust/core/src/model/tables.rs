@@ -47,8 +47,7 @@ impl<B: Backend> Tables<B> {
             )));
         };
         let embedding = weights.matrix(&name, vocab, hidden)?;
-        let head =
-            weights.find("lm_head.weight").map(|name| weights.matrix(&name, vocab, hidden)).transpose()?;
+        let head = weights.find("lm_head.weight").map(|name| weights.matrix(&name, vocab, hidden)).transpose()?;
         Self::new(backend, &embedding, head.as_ref())
     }
 

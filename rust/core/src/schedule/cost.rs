@@ -92,8 +92,7 @@ impl CostTable {
             "tokens must be increasing row counts from 1 up, got {rows:?}"
         );
         ensure!(
-            steps_per_second.len() == rows.len()
-                && steps_per_second.iter().all(|&rate| rate > 0.0 && rate.is_normal()),
+            steps_per_second.len() == rows.len() && steps_per_second.iter().all(|&rate| rate > 0.0 && rate.is_normal()),
             Invalid,
             "steps_per_second must hold {} positive numbers, one for each of tokens; got {steps_per_second:?}",
             rows.len()
@@ -186,17 +185,12 @@ impl RoundCost<'_> {
 
     /// What one of this request's rows adds for attention.
     pub(super) fn attention(&self, request: usize) -> f64 {
-        self.contexts
-            .get(request)
-            .map_or(0.0, |&context| context as f64 * self.table.terms.per_row_and_context_token)
+        self.contexts.get(request).map_or(0.0, |&context| context as f64 * self.table.terms.per_row_and_context_token)
     }
 
     pub fn seconds(&self, lengths: &[usize]) -> f64 {
-        let attention: f64 = lengths
-            .iter()
-            .enumerate()
-            .map(|(request, &length)| length as f64 * self.attention(request))
-            .sum();
+        let attention: f64 =
+            lengths.iter().enumerate().map(|(request, &length)| length as f64 * self.attention(request)).sum();
         self.fixed() + self.table.row_seconds(self.base.rows + lengths.iter().sum::<usize>()) + attention
     }
 
@@ -207,9 +201,7 @@ impl RoundCost<'_> {
         let curve = self.table.curve(self.base.rows).take(drafts + 1).enumerate();
         CostTable {
             rows: (requests..=requests + drafts).collect(),
-            seconds: curve
-                .map(|(added, seconds)| self.fixed() + seconds + added as f64 * attention)
-                .collect(),
+            seconds: curve.map(|(added, seconds)| self.fixed() + seconds + added as f64 * attention).collect(),
             terms: Terms::default(),
         }
     }

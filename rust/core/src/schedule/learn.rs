@@ -6,8 +6,7 @@
 
 use super::{CostTable, Load, Terms};
 
-const KNOTS: [usize; 22] =
-    [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 2048];
+const KNOTS: [usize; 22] = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 2048];
 const TERMS: usize = KNOTS.len();
 const SIZE: usize = TERMS + 6;
 
@@ -31,18 +30,15 @@ pub struct CostLearner {
 impl CostLearner {
     /// Starts from a probe: (rows, seconds) of one request's steps from 1 row up, and the time of its draft.
     pub fn new(steps: &[(usize, f64)], draft: f64) -> Self {
-        let (rows, seconds): (Vec<_>, Vec<_>) =
-            steps.iter().map(|&(rows, seconds)| (rows, seconds.max(1e-9))).unzip();
+        let (rows, seconds): (Vec<_>, Vec<_>) = steps.iter().map(|&(rows, seconds)| (rows, seconds.max(1e-9))).unzip();
         let (first, last) = (seconds[0], rows.len() - 1);
         let per_row = seconds[last] / rows[last].max(8) as f64;
         let probed = CostTable { rows, seconds, terms: Terms::default() };
         let draft = draft.max(1e-3 * first);
         // Attention is taken to cost as much as the weights at some thousands of tokens, until steps show better.
-        let terms =
-            [per_row / 50.0, first / 8000.0, per_row / 6000.0, 0.4 * draft, 0.6 * draft, draft / 4000.0];
-        let mean: [f64; SIZE] = std::array::from_fn(|i| {
-            KNOTS.get(i).map_or_else(|| terms[i - TERMS], |&rows| probed.row_seconds(rows))
-        });
+        let terms = [per_row / 50.0, first / 8000.0, per_row / 6000.0, 0.4 * draft, 0.6 * draft, draft / 4000.0];
+        let mean: [f64; SIZE] =
+            std::array::from_fn(|i| KNOTS.get(i).map_or_else(|| terms[i - TERMS], |&rows| probed.row_seconds(rows)));
         let relative = |i: usize, j: usize| {
             let same = f64::from(i == j);
             if i.max(j) >= TERMS {
@@ -52,8 +48,7 @@ impl CostLearner {
             let unprobed = f64::from(KNOTS[i].min(KNOTS[j]) > probed.rows[last]);
             0.04 + (0.02 + 0.1 * unprobed) * (-octaves / 2.0).exp() + 0.001 * same
         };
-        let covariance =
-            Box::new(std::array::from_fn(|i| std::array::from_fn(|j| mean[i] * mean[j] * relative(i, j))));
+        let covariance = Box::new(std::array::from_fn(|i| std::array::from_fn(|j| mean[i] * mean[j] * relative(i, j))));
         let table = CostTable { rows: KNOTS.to_vec(), seconds: vec![0.0; TERMS], terms: Terms::default() };
         let mut learner = Self { mean, covariance, scale: mean, table };
         learner.publish();
@@ -75,8 +70,7 @@ impl CostLearner {
         let upper = KNOTS.partition_point(|&knot| knot < load.rows).clamp(1, TERMS - 1);
         let share = (load.rows - KNOTS[upper - 1]) as f64 / (KNOTS[upper] - KNOTS[upper - 1]) as f64;
         (weights[upper - 1], weights[upper]) = (1.0 - share, share);
-        weights[TERMS..TERMS + 3]
-            .copy_from_slice(&[load.requests, load.context, load.row_context].map(|x| x as f64));
+        weights[TERMS..TERMS + 3].copy_from_slice(&[load.requests, load.context, load.row_context].map(|x| x as f64));
         self.observe(&weights, seconds, if has_prefill { PREFILL_NOISE } else { NOISE });
     }
 

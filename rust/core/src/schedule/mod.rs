@@ -5,7 +5,6 @@ mod learn;
 mod planner;
 mod policy;
 mod scheduler;
-pub mod simulate;
 #[cfg(test)]
 mod tests;
 

@@ -78,10 +78,6 @@ impl Planner {
         &self.scheduler.policy
     }
 
-    pub fn set_policy(&mut self, policy: Policy) {
-        self.scheduler = Scheduler::new(policy);
-    }
-
     pub fn cost(&self) -> &CostTable {
         match &self.cost {
             Cost::Fixed(table) => table,
@@ -99,9 +95,8 @@ impl Planner {
         }
         let table = self.cost();
         let plain = table.step_seconds(base);
-        let probe = table.draft_seconds(drafted)
-            + table.step_seconds(Load { rows: base.rows + self.width, ..base })
-            - plain;
+        let probe =
+            table.draft_seconds(drafted) + table.step_seconds(Load { rows: base.rows + self.width, ..base }) - plain;
         self.credit += PROBE_SHARE * plain;
         // A lighter load may have made drafting worthwhile, so do not wait for the credit.
         if self.credit < probe && 3 * drafted.requests > 2 * self.gain_requests {
@@ -127,20 +122,11 @@ impl Planner {
             Cost::Fixed(table) => table,
             Cost::Learned(learner) => learner.table(),
         };
-        let cost = RoundCost {
-            table,
-            base: round.base,
-            spent: table.draft_seconds(round.drafted),
-            contexts: round.contexts,
-        };
+        let cost =
+            RoundCost { table, base: round.base, spent: table.draft_seconds(round.drafted), contexts: round.contexts };
         let may_search = !round.rules.contains(&Rule::Rejection);
-        let candidates = Candidates {
-            survival: &survival,
-            width: self.width,
-            limits: &limits,
-            others: round.others,
-            may_search,
-        };
+        let candidates =
+            Candidates { survival: &survival, width: self.width, limits: &limits, others: round.others, may_search };
         let mut lengths = self.scheduler.plan(candidates, &cost)?;
 
         // Rounds that also read a prompt are not typical of those to come.
@@ -148,8 +134,7 @@ impl Planner {
             let emitting = (limits.len() + round.others) as f64;
             let accepted: f32 =
                 survival.chunks(self.width).zip(&lengths).flat_map(|(row, &length)| &row[..length]).sum();
-            let gain = (1.0 + f64::from(accepted) / emitting) * table.step_seconds(round.base)
-                / cost.seconds(&lengths);
+            let gain = (1.0 + f64::from(accepted) / emitting) * table.step_seconds(round.base) / cost.seconds(&lengths);
             let rate = if mode == Mode::Probe { 0.5 } else { (GAIN_RATE * limits.len() as f64).min(0.25) };
             self.gain += rate * (gain.min(2.0) - self.gain);
         }

@@ -23,6 +23,18 @@ pub struct Candidates<'a> {
     pub may_search: bool,
 }
 
+impl Candidates<'_> {
+    /// The most that the bits of a `Ranked` can number.
+    pub fn check_size(requests: usize, width: usize) -> Result<()> {
+        ensure!(
+            width < 1 << 10 && requests < 1 << 22,
+            Invalid,
+            "cannot plan {requests} requests of {width} drafts; the limits are 4194303 and 1023"
+        );
+        Ok(())
+    }
+}
+
 /// A candidate, as an integer that sorts by falling survival, then by slot, then by request.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Ranked(u64);
@@ -61,24 +73,16 @@ impl Scheduler {
     pub fn plan(&mut self, candidates: Candidates, cost: &RoundCost) -> Result<Vec<usize>> {
         let Candidates { survival, width, limits, .. } = candidates;
         let requests = limits.len();
-        ensure!(
-            width < 1 << 10 && requests < 1 << 22,
-            Invalid,
-            "cannot plan {requests} requests of {width} drafts; the limits are 4194303 and 1023"
-        );
+        Candidates::check_size(requests, width)?;
         if requests == 0 || width == 0 {
             return Ok(vec![0; requests]);
         }
         let lengths = match &mut self.policy {
             Policy::Fixed(count) => vec![*count; requests],
             Policy::Threshold(least) => {
-                let confident = |row: &[f32], slot: usize| {
-                    row[slot] >= *least * if slot == 0 { 1.0 } else { row[slot - 1] }
-                };
-                survival
-                    .chunks(width)
-                    .map(|row| (0..width).take_while(|&slot| confident(row, slot)).count())
-                    .collect()
+                let confident =
+                    |row: &[f32], slot: usize| row[slot] >= *least * if slot == 0 { 1.0 } else { row[slot - 1] };
+                survival.chunks(width).map(|row| (0..width).take_while(|&slot| confident(row, slot)).count()).collect()
             }
             Policy::User(schedule) => {
                 let lengths = schedule(survival, width, cost.folded(requests, survival.len()))?;
@@ -114,11 +118,9 @@ impl Scheduler {
         // The round before this one is two rounds before the next. If the load has changed since, its
         // candidates say little, and the next plan stops early instead.
         let (older, then) = &self.history[0];
-        let usable = matches!(self.policy, Policy::Lagged)
-            && self.history.len() == 2
-            && then.abs_diff(requests) <= requests / 4;
-        self.budget =
-            usable.then(|| Walk::new(cost, requests + candidates.others, older.len()).search(older));
+        let usable =
+            matches!(self.policy, Policy::Lagged) && self.history.len() == 2 && then.abs_diff(requests) <= requests / 4;
+        self.budget = usable.then(|| Walk::new(cost, requests + candidates.others, older.len()).search(older));
         lengths
     }
 }

@@ -18,8 +18,7 @@ pub struct Calibration {
 pub fn calibration_error(pairs: impl Iterator<Item = (f32, bool)>) -> f64 {
     let (mut gaps, mut count) = ([0.0; BINS], 0);
     for (predicted, happened) in pairs {
-        gaps[((predicted * BINS as f32) as usize).min(BINS - 1)] +=
-            f64::from(predicted) - f64::from(happened);
+        gaps[((predicted * BINS as f32) as usize).min(BINS - 1)] += f64::from(predicted) - f64::from(happened);
         count += 1;
     }
     gaps.iter().map(|gap| gap.abs()).sum::<f64>() / f64::from(count.max(1))
@@ -97,19 +96,13 @@ impl Calibration {
     pub fn load(path: &Path) -> Result<Self> {
         let json = Json::read(path)?;
         check_version(&json, FORMAT_VERSION)?;
-        let key = if json.has("sts_temperatures") && !json.has("temperatures") {
-            "sts_temperatures"
-        } else {
-            "temperatures"
-        };
+        let key =
+            if json.has("sts_temperatures") && !json.has("temperatures") { "sts_temperatures" } else { "temperatures" };
         Self::new(json.required(key)?).map_err(|e| crate::Error::Checkpoint(format!("{}: {e}", json.place)))
     }
 
     pub fn save(&self, path: &Path) -> Result<()> {
-        write_json(
-            path,
-            &serde_json::json!({"format_version": FORMAT_VERSION, "temperatures": self.temperatures}),
-        )
+        write_json(path, &serde_json::json!({"format_version": FORMAT_VERSION, "temperatures": self.temperatures}))
     }
 }
 

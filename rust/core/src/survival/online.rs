@@ -45,11 +45,7 @@ pub struct Estimator {
 impl Estimator {
     pub fn new(calibration: Calibration) -> Self {
         let buckets = calibration.temperatures().len() + crate::backend::MAX_MATCH;
-        Self {
-            calibration,
-            biases: Default::default(),
-            rates: std::array::from_fn(|_| vec![Rate::default(); buckets]),
-        }
+        Self { calibration, biases: Default::default(), rates: std::array::from_fn(|_| vec![Rate::default(); buckets]) }
     }
 
     /// The chance that a draft is accepted if those before it were. It does not depend on the draft's token.

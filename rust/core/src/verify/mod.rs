@@ -1,7 +1,6 @@
 //! Stage 4: judge the drafts against the target's logits, so that the output follows the target exactly.
 
-use crate::backend::{Backend, Check, Rows};
-use crate::draft::Draft;
+use crate::backend::{Backend, Check, Drafts, Rows};
 use crate::sampling::Sampling;
 use crate::{Result, ensure};
 
@@ -31,13 +30,7 @@ impl Verdict {
 impl Check {
     /// Judges the first `length` drafts of a block, whose `length + 1` rows of logits start at `row`.
     pub fn new(sampling: Sampling, block: usize, length: usize, row: usize) -> Self {
-        Self {
-            sampling,
-            block: block as u32,
-            length: length as u32,
-            slots: [0, length as u32 + 1],
-            row: row as u64,
-        }
+        Self { sampling, block: block as u32, length: length as u32, slots: [0, length as u32 + 1], row: row as u64 }
     }
 
     /// Judges one slot only, against the first row of logits.
@@ -57,14 +50,10 @@ impl<B: Backend> Verifier<B> {
         Self { backend: backend.clone(), checks: Default::default(), results: Default::default() }
     }
 
-    pub fn verify(&mut self, draft: &Draft<B>, checks: &[Check], logits: Rows<B>) -> Result<Verdict> {
+    pub fn verify(&mut self, drafts: &Drafts<B>, checks: &[Check], logits: Rows<B>) -> Result<Verdict> {
         for check in checks {
-            let (length, width) = (check.length as usize, draft.width);
-            ensure!(
-                length <= width,
-                Invalid,
-                "lengths must be at most the {width} drafts in a block, got {length}"
-            );
+            let (length, width) = (check.length as usize, drafts.width);
+            ensure!(length <= width, Invalid, "lengths must be at most the {width} drafts in a block, got {length}");
         }
         let needed = checks
             .iter()
@@ -72,13 +61,9 @@ impl<B: Backend> Verifier<B> {
             .max()
             .unwrap_or(0);
         let rows = logits.rows();
-        ensure!(
-            rows >= needed,
-            Invalid,
-            "target_logits needs {needed} rows, 1 + length for each request; got {rows}"
-        );
+        ensure!(rows >= needed, Invalid, "target_logits needs {needed} rows, 1 + length for each request; got {rows}");
         self.backend.upload(checks, &mut self.checks)?;
-        self.backend.verify(&draft.view(), &self.checks, logits, &mut self.results)?;
-        Ok(Verdict { values: self.backend.download(&self.results)?, stride: draft.width + 2 })
+        self.backend.verify(drafts, &self.checks, logits, &mut self.results)?;
+        Ok(Verdict { values: self.backend.download(&self.results)?, stride: drafts.width + 2 })
     }
 }

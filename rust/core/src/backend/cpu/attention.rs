@@ -43,13 +43,7 @@ impl KvStore {
         self.keys_at(layer, head) + PAGE * self.shape.head_dim
     }
 
-    fn write<E: Element>(
-        &mut self,
-        (page, token): (usize, usize),
-        layer: usize,
-        keys: &[f32],
-        values: &[f32],
-    ) {
+    fn write<E: Element>(&mut self, (page, token): (usize, usize), layer: usize, keys: &[f32], values: &[f32]) {
         let (dim, lanes, line) = (self.shape.head_dim, self.lanes, 2 * self.lanes);
         for (head, (key, value)) in keys.chunks_exact(dim).zip(values.chunks_exact(dim)).enumerate() {
             let (keys_at, values_at) = (self.keys_at(layer, head), self.values_at(layer, head));
@@ -82,12 +76,7 @@ pub(super) fn store_kv(cpu: &Cpu, qkv: &mut Tensor<Cpu>, args: &AttentionArgs<Cp
                 continue;
             }
             if let Some(norms) = args.norms {
-                vector::normalize(
-                    cpu.level,
-                    x,
-                    Some(&norms[usize::from(head >= args.query_heads)]),
-                    args.eps,
-                );
+                vector::normalize(cpu.level, x, Some(&norms[usize::from(head >= args.query_heads)]), args.eps);
             }
             let (low, high) = x.split_at_mut(dim / 2);
             for ((a, b), (cos, sin)) in low.iter_mut().zip(high).zip(cos.iter().zip(sin)) {
@@ -122,13 +111,7 @@ struct Attention<'a> {
 
 thread_local!(static SCRATCH: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) });
 
-pub(super) fn attend(
-    cpu: &Cpu,
-    qkv: &Tensor<Cpu>,
-    args: &AttentionArgs<Cpu>,
-    store: &KvStore,
-    out: &mut [f32],
-) {
+pub(super) fn attend(cpu: &Cpu, qkv: &Tensor<Cpu>, args: &AttentionArgs<Cpu>, store: &KvStore, out: &mut [f32]) {
     let (lanes, tile_rows) = cpu.level.shape();
     assert_eq!(lanes, store.lanes);
     let group = args.query_heads / store.shape.heads;
@@ -169,8 +152,7 @@ impl Attention<'_> {
     fn tile<S: Isa, E: Element, const ROWS: usize>(&self, s: S, task: Task, scratch: &mut Vec<f32>) {
         let Self { args, store, .. } = *self;
         let (dim, line) = (store.shape.head_dim, 2 * S::F32_LANES);
-        let places: [&Place; ROWS] =
-            std::array::from_fn(|query| &args.layout.places[self.locate(task, query).0]);
+        let places: [&Place; ROWS] = std::array::from_fn(|query| &args.layout.places[self.locate(task, query).0]);
         let sees = places.map(|place| place.sees[usize::from(args.sliding)].map(|cell| cell as usize));
         let first_page = sees.iter().fold(usize::MAX, |least, [from, _]| least.min(*from)) / PAGE;
         let base = first_page * PAGE;
@@ -191,20 +173,17 @@ impl Attention<'_> {
 
         let zeros = [[[s.splat_f32s(0.0); 2]; 1]; ROWS];
         let step = 2 * line * size_of::<E>();
-        let (keys_at, values_at) =
-            (store.keys_at(args.layer, task.head), store.values_at(args.layer, task.head));
+        let (keys_at, values_at) = (store.keys_at(args.layer, task.head), store.values_at(args.layer, task.head));
         let x = Inputs { start: queries.as_ptr(), stride: dim };
         for index in 0..pages.len() {
-            let next =
-                if index + 1 < pages.len() { &page(index + 1)[keys_at..] } else { &page(0)[values_at..] };
+            let next = if index + 1 < pages.len() { &page(index + 1)[keys_at..] } else { &page(0)[values_at..] };
             for token in (0..PAGE).step_by(line) {
                 let panel = &page(index)[keys_at + token * dim..][..dim * line];
                 let ahead = Ahead { start: next[token * dim..].as_ptr().cast(), step };
                 // SAFETY: `queries` has ROWS rows of `dim`, and the panel was just sliced to `dim` lines.
                 let sums = unsafe { accumulate::<S, E, ROWS, 1>(s, zeros, x, panel.as_ptr(), dim, ahead) };
                 for (query, [sums]) in sums.iter().enumerate() {
-                    scores[query * span + index * PAGE + token..][..line]
-                        .copy_from_slice(bytemuck::cast_slice(sums));
+                    scores[query * span + index * PAGE + token..][..line].copy_from_slice(bytemuck::cast_slice(sums));
                 }
             }
         }
@@ -230,22 +209,14 @@ impl Attention<'_> {
                 };
                 // SAFETY: each of the ROWS rows of scores covers this page, and the panel has `depth` lines.
                 sums = unsafe {
-                    accumulate::<S, E, ROWS, 1>(
-                        s,
-                        sums,
-                        x,
-                        panel.as_ptr(),
-                        depth,
-                        Ahead { start: next.cast(), step },
-                    )
+                    accumulate::<S, E, ROWS, 1>(s, sums, x, panel.as_ptr(), depth, Ahead { start: next.cast(), step })
                 };
             }
             for (query, [halves]) in sums.iter().enumerate() {
                 let (row, start) = self.locate(task, query);
                 // SAFETY: each query head of each row belongs to one task.
-                let out = unsafe {
-                    self.out.slice(row * args.query_heads * dim + start + column, line.min(dim - column))
-                };
+                let out =
+                    unsafe { self.out.slice(row * args.query_heads * dim + start + column, line.min(dim - column)) };
                 for (to, half) in out.chunks_mut(S::F32_LANES).zip(halves) {
                     let mean = s.div_f32s(*half, s.splat_f32s(totals[query]));
                     to.iter_mut().zip(lanes::<S>(&mean)).for_each(|(to, x)| *to = *x);

@@ -61,9 +61,7 @@ pub(super) fn find_copies(cpu: &Cpu, texts: &Texts<Cpu>, picks: &[Pick], slot: S
         let drafts = picks[request * slot.width..][..slot.index].iter().map(|pick| pick.token);
         let text: Vec<u32> = known.iter().copied().chain(drafts).collect();
         let usable = !known.is_empty() && text.last() != Some(&NO_TOKEN);
-        found[0] = Some(find_match(&text))
-            .filter(|found| usable && found.token != NO_TOKEN)
-            .unwrap_or(Match::zeroed());
+        found[0] = Some(find_match(&text)).filter(|found| usable && found.token != NO_TOKEN).unwrap_or(Match::zeroed());
     });
     out.tokens.clear();
     out.tokens.extend(out.matches.iter().map(|found| found.token));
@@ -155,8 +153,7 @@ fn draw_one(level: Level, args: &DrawArgs<Cpu>, request: usize, row: &mut [f32])
             q.fill(level, row, sampling)?;
             (pick.peak, pick.scale, pick.total) = (q.peak, sampling.scale(), q.total as f32);
             if q.floor > f32::NEG_INFINITY {
-                row.iter_mut()
-                    .for_each(|logit| *logit = if *logit < q.floor { f32::NEG_INFINITY } else { *logit });
+                row.iter_mut().for_each(|logit| *logit = if *logit < q.floor { f32::NEG_INFINITY } else { *logit });
             }
             Some(match rule {
                 Rule::Coupled => {

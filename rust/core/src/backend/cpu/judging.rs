@@ -6,44 +6,34 @@ use super::{Cpu, Level, vector};
 use crate::backend::{Check, Drafts, NO_TOKEN, Pick, Rows, Vocabulary};
 use crate::sampling::{self, Distribution, Purpose, Rule, Sampling};
 
-#[derive(Default)]
-struct Scratch {
-    widened: Vec<f32>,
-    q: Vec<f32>,
-    q_sums: Vec<f32>,
-}
+thread_local!(static SCRATCH: RefCell<[Vec<f32>; 4]> = RefCell::default());
 
-thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
-
-/// A draft with the distribution that it was drawn from.
-struct Proposal<'a> {
-    pick: Pick,
-    /// `None` if the pick was certain.
-    logits: Option<&'a [f32]>,
-    vocabulary: &'a Vocabulary<Cpu>,
+/// The distribution that a draft was drawn from.
+enum Q<'a> {
+    Certain,
+    Logits(&'a [f32], &'a Vocabulary<Cpu>),
+    /// Weights by token id, and their sum.
+    Weights(&'a [f32], f64),
 }
 
 pub(super) fn judge(level: Level, drafts: &Drafts<Cpu>, check: &Check, logits: Rows<Cpu>, out: &mut [i32]) {
     out.fill(-1);
     let (block, sampling) = (check.block as usize, &check.sampling);
     let mut accepted = 0;
-    SCRATCH.with_borrow_mut(|Scratch { widened, q, q_sums }| {
+    SCRATCH.with_borrow_mut(|[widened, widened_q, spare, sums]| {
         for (index, slot) in (check.slots[0] as usize..check.slots[1] as usize).enumerate() {
             let row = logits.row(check.row as usize + index, widened);
             let pick = (slot < check.length as usize).then(|| drafts.picks[block * drafts.width + slot]);
-            let proposal = pick.filter(|pick| pick.token != NO_TOKEN).map(|pick| {
-                let width = drafts.vocabulary.columns + 1;
-                let logits = (pick.total > 0.0).then(|| &drafts.logits[slot].data[block * width..][..width]);
-                Proposal { pick, logits, vocabulary: drafts.vocabulary }
-            });
+            let pick = pick.filter(|pick| pick.token != NO_TOKEN);
             let token = match sampling.rule() {
                 Rule::Greedy => sampling::argmax(level, row),
                 rule => Distribution::with(|p| {
                     p.fill(level, row, sampling)?;
-                    Some(match (rule, &proposal) {
+                    Some(match (rule, pick) {
                         (Rule::Coupled, _) => p.race(level, sampling.gumbel(slot), |column| column as u32),
-                        (_, Some(proposal)) => {
-                            proposal.accept_or_resample(level, p, (sampling, slot), q, q_sums)
+                        (_, Some(pick)) => {
+                            let q = Q::of(level, drafts, (block, slot), widened_q, sums);
+                            Trial { level, sampling, slot, pick, q }.run(p, spare, sums)
                         }
                         (_, None) => p.invert(sampling.uniform(slot, Purpose::Resample)),
                     })
@@ -54,7 +44,7 @@ pub(super) fn judge(level: Level, drafts: &Drafts<Cpu>, check: &Check, logits: R
                 return;
             };
             out[1 + index] = token as i32;
-            if proposal.is_none_or(|proposal| proposal.pick.token as usize != token) {
+            if pick.is_none_or(|pick| pick.token as usize != token) {
                 return;
             }
             accepted += 1;
@@ -63,47 +53,87 @@ pub(super) fn judge(level: Level, drafts: &Drafts<Cpu>, check: &Check, logits: R
     out[0] = accepted;
 }
 
-impl Proposal<'_> {
-    /// The rejection rule. A rejected draft has no mass left in the residual, so it is never drawn again.
-    fn accept_or_resample(
-        &self,
+impl<'a> Q<'a> {
+    /// A row that is no distribution gives `Certain`: the draft then counts only if a draw from `p` lands on it.
+    fn of(
         level: Level,
-        p: &mut Distribution,
-        (sampling, slot): (&Sampling, usize),
-        q: &mut Vec<f32>,
-        q_sums: &mut Vec<f32>,
-    ) -> usize {
-        let Self { pick, vocabulary, .. } = *self;
-        let draft = pick.token as usize;
-        let shape = [pick.peak, pick.scale, f32::NEG_INFINITY];
-        let q_draft = self.logits.map_or(1.0, |logits| {
-            let column = vocabulary.column(pick.token).unwrap_or(vocabulary.columns);
-            vector::weigh(level, &logits[column..=column], shape, q, q_sums);
-            f64::from(q[0]) / f64::from(pick.total)
-        });
-        if accepts(sampling.uniform(slot, Purpose::Accept), p.probability(draft), q_draft) {
+        drafts: &'a Drafts<Cpu>,
+        (block, slot): (usize, usize),
+        spare: &'a mut Vec<f32>,
+        sums: &mut Vec<f32>,
+    ) -> Self {
+        let (index, width) = (block * drafts.width + slot, drafts.vocabulary.columns + 1);
+        let pick = drafts.picks[index];
+        match drafts.probabilities {
+            Some(rows) => {
+                let row = rows.row(index, spare);
+                sums.resize(row.len().div_ceil(vector::BLOCK), 0.0);
+                vector::block_sums(level, row, sums);
+                let total: f64 = sums.iter().copied().map(f64::from).sum();
+                let negative = vector::vectorized(
+                    level,
+                    #[inline(always)]
+                    || row.iter().fold(false, |any, &q| any | (q < 0.0)),
+                );
+                let drawable = row.get(pick.token as usize).is_some_and(|&q| q > 0.0);
+                if total.is_finite() && drawable && !negative { Self::Weights(row, total) } else { Self::Certain }
+            }
+            None if pick.total > 0.0 => {
+                Self::Logits(&drafts.logits[slot].data[block * width..][..width], drafts.vocabulary)
+            }
+            None => Self::Certain,
+        }
+    }
+}
+
+/// One draft under the rejection rule.
+struct Trial<'a> {
+    level: Level,
+    sampling: &'a Sampling,
+    slot: usize,
+    pick: Pick,
+    q: Q<'a>,
+}
+
+impl Trial<'_> {
+    /// The token to emit. A rejected draft has no mass left in the residual, so it is never drawn again.
+    fn run(&self, p: &mut Distribution, weights: &mut Vec<f32>, sums: &mut Vec<f32>) -> usize {
+        let Self { level, sampling, slot, pick, .. } = *self;
+        let (draft, shape) = (pick.token as usize, [pick.peak, pick.scale, f32::NEG_INFINITY]);
+        let (own, total) = match self.q {
+            Q::Certain => (1.0, 1.0),
+            Q::Weights(row, total) => (row[draft], total),
+            Q::Logits(logits, vocabulary) => {
+                let column = vocabulary.column(pick.token).unwrap_or(vocabulary.columns);
+                vector::weigh(level, &logits[column..=column], shape, weights, sums);
+                (weights[0], f64::from(pick.total))
+            }
+        };
+        if accepts(sampling.uniform(slot, Purpose::Accept), p.probability(draft), f64::from(own) / total) {
             return draft;
         }
+
         let uniform = sampling.uniform(slot, Purpose::Resample);
         // Where rounding leaves no residual, p and q are equal, and p is the right law.
         let fallback = p.invert(uniform);
-        let ratio = (p.total / f64::from(pick.total)) as f32;
-        p.reweigh(level, |weights| {
-            if let Some(logits) = self.logits {
-                vector::weigh(level, logits, shape, q, q_sums);
-                let subtract = |p: &mut f32, q: f32| *p = (*p - ratio * q).max(0.0);
-                let mapped = match vocabulary.tokens {
-                    Some(_) => 0,
-                    None => vocabulary.columns,
-                };
-                weights.iter_mut().zip(&q[..mapped]).for_each(|(p, &q)| subtract(p, q));
-                for (column, &q) in q.iter().enumerate().skip(mapped) {
-                    if let Some(p) = weights.get_mut(vocabulary.token(column, pick.extra) as usize) {
-                        subtract(p, q);
+        let ratio = (p.total / total) as f32;
+        let subtract = |(p, q): (&mut f32, &f32)| *p = (*p - ratio * q).max(0.0);
+        p.reweigh(level, |residual| {
+            match self.q {
+                Q::Certain => {}
+                Q::Weights(row, _) => residual.iter_mut().zip(row).for_each(subtract),
+                Q::Logits(logits, vocabulary) => {
+                    vector::weigh(level, logits, shape, weights, sums);
+                    let aligned = if vocabulary.tokens.is_some() { 0 } else { vocabulary.columns };
+                    residual.iter_mut().zip(&weights[..aligned]).for_each(subtract);
+                    for (column, q) in weights.iter().enumerate().skip(aligned) {
+                        if let Some(p) = residual.get_mut(vocabulary.token(column, pick.extra) as usize) {
+                            subtract((p, q));
+                        }
                     }
                 }
             }
-            if let Some(weight) = weights.get_mut(draft) {
+            if let Some(weight) = residual.get_mut(draft) {
                 *weight = 0.0;
             }
         });

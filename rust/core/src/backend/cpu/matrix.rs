@@ -25,12 +25,7 @@ pub struct Matrix {
 }
 
 impl Matrix {
-    pub(super) fn pack(
-        cpu: &Cpu,
-        weights: &HostMatrix,
-        bias: Option<&[f32]>,
-        finish: Finish,
-    ) -> Result<Self> {
+    pub(super) fn pack(cpu: &Cpu, weights: &HostMatrix, bias: Option<&[f32]>, finish: Finish) -> Result<Self> {
         let (lanes, inputs) = (cpu.level.shape().0, weights.cols);
         let line = 2 * lanes;
         let outputs = if finish.is_gated() { weights.rows / 2 } else { weights.rows };
@@ -55,8 +50,7 @@ impl Matrix {
                 }
             });
         });
-        let bias =
-            bias.map(|bias| (0..columns).map(|column| source(column).map_or(0.0, |row| bias[row])).collect());
+        let bias = bias.map(|bias| (0..columns).map(|column| source(column).map_or(0.0, |row| bias[row])).collect());
         Ok(Self { panels, bias, dtype: weights.dtype, finish, lanes, inputs, outputs })
     }
 
@@ -81,9 +75,7 @@ impl Matrix {
     pub(super) fn select(&self, rows: &[u32]) -> HostMatrix {
         let mut chosen = HostMatrix::zeros(self.dtype, rows.len(), self.inputs);
         with_element!(self.dtype, |E| {
-            for (to, &row) in
-                bytemuck::cast_slice_mut::<_, E>(chosen.bytes_mut()).chunks_mut(self.inputs).zip(rows)
-            {
+            for (to, &row) in bytemuck::cast_slice_mut::<_, E>(chosen.bytes_mut()).chunks_mut(self.inputs).zip(rows) {
                 to.iter_mut().zip(self.row::<E>(row)).for_each(|(to, value)| *to = value);
             }
         });
@@ -166,9 +158,8 @@ impl Product<'_> {
         let x = Inputs { start: x.address(0).cast(), stride: x.stride() };
         let zeros = [[[s.splat_f32s(0.0); 2]; PANELS]; ROWS];
         // SAFETY: both operands were just sliced to the tile's extent.
-        let sums = unsafe {
-            accumulate::<S, E, ROWS, PANELS>(s, zeros, x, panels.as_ptr(), depth, Ahead { start, step })
-        };
+        let sums =
+            unsafe { accumulate::<S, E, ROWS, PANELS>(s, zeros, x, panels.as_ptr(), depth, Ahead { start, step }) };
         self.finish(s, sums.as_flattened(), row, panel, PANELS);
     }
 

@@ -47,9 +47,7 @@ impl Arena {
 impl Block {
     pub fn as_slice<T: Pod>(&self) -> &[T] {
         // SAFETY: the range lies in the live mapping, and the arena gave it to this block alone.
-        bytemuck::cast_slice(unsafe {
-            std::slice::from_raw_parts(self.region.as_ptr().add(self.offset), self.len)
-        })
+        bytemuck::cast_slice(unsafe { std::slice::from_raw_parts(self.region.as_ptr().add(self.offset), self.len) })
     }
 
     pub fn as_mut_slice<T: Pod>(&mut self) -> &mut [T] {

@@ -21,8 +21,8 @@ pub use drafting::find_match;
 pub use simd::Level;
 
 use super::{
-    AttentionArgs, Backend, Check, Copies, Drafts, DrawArgs, Dtype, Finish, HostMatrix, KvShape, Layout,
-    Pick, Rows, Slot, Tensor, Texts, Vocabulary,
+    AttentionArgs, Backend, Check, Copies, Drafts, DrawArgs, Dtype, Finish, HostMatrix, KvShape, Layout, Pick, Rows,
+    Slot, Tensor, Texts, Vocabulary,
 };
 use crate::survival::sigmoid;
 use crate::{Result, ensure};
@@ -105,12 +105,16 @@ impl<'a> Rows<'a, Cpu> {
         spare
     }
 
+    pub fn at(&self, row: usize, column: usize) -> f32 {
+        let (size, mut value) = (self.dtype().size(), [0.0]);
+        self.dtype().widen(&self.bytes(row)[column * size..][..size], &mut value);
+        value[0]
+    }
+
     /// An owned copy in the same dtype.
     pub fn to_host(&self) -> HostMatrix {
         let mut copy = HostMatrix::zeros(self.dtype(), self.rows(), self.cols());
-        for (row, to) in
-            copy.bytes_mut().chunks_exact_mut((self.cols() * self.dtype().size()).max(1)).enumerate()
-        {
+        for (row, to) in copy.bytes_mut().chunks_exact_mut((self.cols() * self.dtype().size()).max(1)).enumerate() {
             to.copy_from_slice(self.bytes(row));
         }
         copy
@@ -150,13 +154,7 @@ impl Backend for Cpu {
         self.pack(&matrix.select(rows), None, finish)
     }
 
-    fn lookup(
-        &self,
-        matrix: &Self::Matrix,
-        ids: &Vec<u32>,
-        scale: f32,
-        out: &mut Tensor<Self>,
-    ) -> Result<()> {
+    fn lookup(&self, matrix: &Self::Matrix, ids: &Vec<u32>, scale: f32, out: &mut Tensor<Self>) -> Result<()> {
         out.reshape(self, ids.len(), matrix.inputs())?;
         let work = 8 * out.data.len();
         self.pool.rows(&mut out.data, matrix.inputs(), work, |row, to| matrix.read_row(ids[row], scale, to));
@@ -175,13 +173,7 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn gather(
-        &self,
-        x: Rows<Self>,
-        ids: Option<&Vec<u32>>,
-        out: &mut Tensor<Self>,
-        column: usize,
-    ) -> Result<()> {
+    fn gather(&self, x: Rows<Self>, ids: Option<&Vec<u32>>, out: &mut Tensor<Self>, column: usize) -> Result<()> {
         assert_eq!(out.rows(), ids.map_or(x.rows(), Vec::len));
         let (width, work) = (out.cols(), out.rows() * x.cols() / 4);
         self.pool.rows(&mut out.data, width, work, |row, to| {
@@ -214,13 +206,7 @@ impl Backend for Cpu {
         store.grow(pages)
     }
 
-    fn rotary(
-        &self,
-        layout: &Layout<Self>,
-        frequencies: &Vec<f32>,
-        scale: f32,
-        out: &mut Tensor<Self>,
-    ) -> Result<()> {
+    fn rotary(&self, layout: &Layout<Self>, frequencies: &Vec<f32>, scale: f32, out: &mut Tensor<Self>) -> Result<()> {
         let places = &layout.places;
         out.reshape(self, places.len(), 2 * frequencies.len())?;
         let work = 16 * out.data.len();
@@ -233,12 +219,7 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn store_kv(
-        &self,
-        qkv: &mut Tensor<Self>,
-        args: &AttentionArgs<Self>,
-        store: &mut Self::KvStore,
-    ) -> Result<()> {
+    fn store_kv(&self, qkv: &mut Tensor<Self>, args: &AttentionArgs<Self>, store: &mut Self::KvStore) -> Result<()> {
         attention::store_kv(self, qkv, args, store);
         Ok(())
     }
@@ -274,13 +255,7 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn find_copies(
-        &self,
-        texts: &Texts<Self>,
-        picks: &Vec<Pick>,
-        slot: Slot,
-        out: &mut Copies<Self>,
-    ) -> Result<()> {
+    fn find_copies(&self, texts: &Texts<Self>, picks: &Vec<Pick>, slot: Slot, out: &mut Copies<Self>) -> Result<()> {
         drafting::find_copies(self, texts, picks, slot, out);
         Ok(())
     }
@@ -307,13 +282,7 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn verify(
-        &self,
-        drafts: &Drafts<Self>,
-        checks: &Vec<Check>,
-        logits: Rows<Self>,
-        out: &mut Vec<i32>,
-    ) -> Result<()> {
+    fn verify(&self, drafts: &Drafts<Self>, checks: &Vec<Check>, logits: Rows<Self>, out: &mut Vec<i32>) -> Result<()> {
         self.resize(out, checks.len() * (drafts.width + 2))?;
         self.pool.rows(out, drafts.width + 2, checks.len() * logits.cols(), |index, out| {
             judging::judge(self.level, drafts, &checks[index], logits, out);

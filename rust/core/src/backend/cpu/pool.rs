@@ -53,10 +53,9 @@ impl Pool {
         let mut pool = Self { state, workers: Vec::new(), busy: Mutex::new(()) };
         for index in 1..threads {
             let state = pool.state.clone();
+            let worker = thread::Builder::new().name(format!("dspark-{index}")).spawn(move || state.serve(index));
             let worker =
-                thread::Builder::new().name(format!("dspark-{index}")).spawn(move || state.serve(index));
-            let worker = worker
-                .map_err(|e| Error::Device(format!("cannot start {threads} threads ({e}); ask for fewer")))?;
+                worker.map_err(|e| Error::Device(format!("cannot start {threads} threads ({e}); ask for fewer")))?;
             pool.workers.push(worker.thread().clone());
         }
         Ok(pool)
@@ -88,13 +87,7 @@ impl Pool {
 
     /// Calls `job` with each row of `data` and its index; on several threads if `work`, in elements touched
     /// by the whole call, is worth waking them.
-    pub fn rows<T: Send>(
-        &self,
-        data: &mut [T],
-        width: usize,
-        work: usize,
-        job: impl Fn(usize, &mut [T]) + Sync,
-    ) {
+    pub fn rows<T: Send>(&self, data: &mut [T], width: usize, work: usize, job: impl Fn(usize, &mut [T]) + Sync) {
         let rows = data.len().checked_div(width).unwrap_or(0);
         let tasks = (work / 8192).clamp(1, 4 * self.threads()).min(rows);
         let data = Disjoint::new(data);

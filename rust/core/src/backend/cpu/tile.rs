@@ -134,8 +134,7 @@ pub(super) struct Ahead {
     pub step: usize,
 }
 
-pub(super) type Sums<S, const ROWS: usize, const PANELS: usize> =
-    [[[<S as pulp::Simd>::f32s; 2]; PANELS]; ROWS];
+pub(super) type Sums<S, const ROWS: usize, const PANELS: usize> = [[[<S as pulp::Simd>::f32s; 2]; PANELS]; ROWS];
 
 /// Adds `x · panels` to `sums`, for `PANELS` adjacent panels of `depth` lines each.
 ///

@@ -65,13 +65,7 @@ pub fn next_at_least(level: Level, x: &[f32], start: usize, floor: f32) -> Optio
 }
 
 /// Sets `weights` to `exp((x − peak) · scale)`, or 0 where `x < floor`, and `sums` to the sum of each block.
-pub fn weigh(
-    level: Level,
-    x: &[f32],
-    [peak, scale, floor]: [f32; 3],
-    weights: &mut Vec<f32>,
-    sums: &mut Vec<f32>,
-) {
+pub fn weigh(level: Level, x: &[f32], [peak, scale, floor]: [f32; 3], weights: &mut Vec<f32>, sums: &mut Vec<f32>) {
     #[inline(always)]
     fn one<S: Isa>(s: S, x: S::f32s, [peak, scale, floor]: [f32; 3]) -> S::f32s {
         let weight = s.exp(s.mul_f32s(s.sub_f32s(x, s.splat_f32s(peak)), s.splat_f32s(scale)));

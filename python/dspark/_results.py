@@ -36,6 +36,7 @@ class Round:
 
     drafts: list[int]
     confidence: list[float]
+    matched: list[int]
     survival: list[float]
     verified: int
     accepted: int

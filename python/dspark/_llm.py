@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dspark import _core, _drafters, _targets
+from dspark import _core, _drafters, _machine, _targets
 from dspark._chat import Conversation
 from dspark._checks import choice, integer, optional_integer
 from dspark._files import StrPath
+from dspark._params import SamplingParams, for_each
 from dspark._requests import Mailbox, Request
+from dspark._results import Completion, Delta, join
 from dspark._text import Tokenizer
 from dspark.errors import InvalidArgument
-from dspark.params import SamplingParams, for_each
-from dspark.results import Completion, Delta, join
 
 Prompt = str | Sequence[int]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -61,43 +61,40 @@ class LLM:
         cost: _core.CostTable | StrPath | None = None,
         calibration: _core.Calibration | StrPath | None = None,
         prefix_cache: bool = True,
-        _layer_ids: Callable[[int], Sequence[int]] = lambda layers: (),
     ) -> None:
+        if schedule is None:
+            raise InvalidArgument("schedule cannot be None; pass drafter=None for plain decoding")
         choice("runtime", runtime, "auto", "native", "torch")
         choice("dtype", dtype, "auto", "float32", "bfloat16")
         self.max_batch = integer("max_batch", max_batch, 1)
         settings = {
             "max_batch": self.max_batch,
             "max_context": optional_integer("max_context", max_context, 2),
-            "kv_cache_bytes": optional_integer("kv_cache_bytes", kv_cache_bytes, 1, 2**63) or _memory() // 4,
+            "kv_cache_bytes": optional_integer("kv_cache_bytes", kv_cache_bytes, 1, 2**63)
+            or _machine.memory_bytes() // 4,
             "prefix_cache": bool(prefix_cache),
-            "schedule": schedule,
             "cost": _stored("cost", cost, _core.CostTable),
             "calibration": _stored("calibration", calibration, _core.Calibration),
         }
         self._device = _core.Device("cpu", dtype, optional_integer("threads", threads, 1, 1024))
         loaded = _targets.load(model, tokenizer, self._device, runtime=runtime, device=str(device), dtype=dtype)
         chosen, self.drafter = _drafters.choose(drafter, loaded, self._device)
-        self.model, self.runtime, self.device, self.dtype = loaded.name, loaded.runtime, loaded.device, loaded.dtype
-        self._target, self._tokenizer, self._schedule = loaded.target, loaded.tokenizer, schedule
+        self.model, self.runtime, self.device, self.dtype = (
+            loaded.name,
+            loaded.runtime,
+            loaded.device,
+            loaded.dtype,
+        )
+        self.schedule = schedule
+        self._target, self._tokenizer, self._drafter = loaded.target, loaded.tokenizer, chosen
         self._calibration = settings["calibration"] or getattr(chosen, "calibration", None)
-        settings |= {
-            "layer_ids": _layer_ids(loaded.target.num_layers),
+        self._settings = settings | {
+            "layer_ids": [],
             "pieces": self._tokenizer.pieces if self._tokenizer else [],
             "special_tokens": self._tokenizer.special_tokens if self._tokenizer else [],
             "end_tokens": loaded.end_tokens,
         }
-        self.engine = _core.Engine(self._device, loaded.target, chosen, settings)
-
-    @property
-    def schedule(self) -> Schedule:
-        """The schedule. It can be changed while no request is running."""
-        return self._schedule
-
-    @schedule.setter
-    def schedule(self, schedule: Schedule) -> None:
-        self.engine._set_schedule(schedule)
-        self._schedule = schedule
+        self.engine = self._new_engine(schedule)
 
     def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
         """Continues raw strings or lists of token ids. The completions are in the prompts' order."""
@@ -148,6 +145,13 @@ class LLM:
         shown = ("drafter", "schedule", "runtime", "device", "dtype")
         return f"LLM({self.model!r}, {', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
+    def _new_engine(self, schedule: Schedule | None, **changes: Any) -> _core.Engine:
+        """Another engine on the same weights. With no schedule it decodes plainly."""
+        settings = self._settings | {"schedule": schedule} | changes
+        if schedule is None:
+            return _core.Engine(self._device, self._target, None, settings | {"schedule": "auto", "calibration": None})
+        return _core.Engine(self._device, self._target, self._drafter, settings)
+
     @property
     def _text(self) -> Tokenizer:
         if self._tokenizer is None:
@@ -161,7 +165,7 @@ class LLM:
 
     def _start(self, token_ids: Any, params: SamplingParams | None) -> Mailbox:
         mailbox = Mailbox(self.engine)
-        mailbox.add([Request(token_ids, *for_each(params, 1))])
+        mailbox.add([Request(token_ids, for_each(params, 1)[0])])
         return mailbox
 
     def _complete(self, prompts: Sequence[Any], params: Params) -> list[Completion]:
@@ -186,10 +190,3 @@ def _stored(name: str, value: Any, kind: Any) -> Any:
     if value is not None and not isinstance(value, kind):
         raise InvalidArgument(f"{name} must be a {kind.__name__} or the path of one, got {value!r:.100}")
     return value
-
-
-def _memory() -> int:
-    try:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    except (AttributeError, ValueError):
-        return 16 << 30

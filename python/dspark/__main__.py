@@ -1,0 +1,5 @@
+"""`python -m dspark`."""
+
+from dspark._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Measuring schedules under load, on real hardware or in simulation."""

@@ -1,0 +1,45 @@
+"""A full cost table, learned from real steps over a spread of loads."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dspark import _core
+from dspark._llm import LLM
+from dspark._params import SamplingParams
+from dspark._requests import Mailbox, Request
+from dspark.errors import InvalidArgument
+
+
+def profile(llm: LLM, seconds: float, context: int, report: Callable[[str], None]) -> _core.CostTable:
+    """Runs batches of every size up to `max_batch` with random draft lengths, and then at long context."""
+    if llm.drafter is None:
+        raise InvalidArgument("a cost table includes the cost of drafting; choose a drafter")
+    random = np.random.default_rng(0)
+
+    def any_lengths(survival: Any, _: object) -> Any:
+        return random.integers(0, random.integers(survival.shape[1] + 1) + 1, len(survival))
+
+    engine = llm._new_engine(any_lengths, cost=None, prefix_cache=True)
+    longest = max(1, min(context, engine.max_context - 64))
+    # Few distinct tokens, so that copying always finds something to verify.
+    text = random.integers(0, min(16, llm._target.vocab_size), longest).tolist()
+    batches = [size for size in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256) if size < llm.max_batch]
+    loads = [(size, min(33, longest)) for size in (*batches, llm.max_batch)] + [
+        (1, longest),
+        (min(4, llm.max_batch), longest),
+    ]
+    for users, length in loads:
+        report(f"{users} requests at {length} tokens of context")
+        # One request fills the prefix cache for the others.
+        params = SamplingParams(max_tokens=63, temperature=0, ignore_eos=True)
+        list(Mailbox(engine).run([Request(text[:length], SamplingParams(max_tokens=1, temperature=0))], 1))
+        deadline, rounds = time.monotonic() + seconds / len(loads), 0
+        with Mailbox(engine) as mailbox:
+            while rounds < 4 or time.monotonic() < deadline:
+                mailbox.add([Request(text[:length], params)] * (users - mailbox.unfinished))
+                rounds += any(delta.stats.rounds for delta in mailbox.receive())
+    assert engine.cost is not None
+    return engine.cost

@@ -1,0 +1,134 @@
+//! The real engine and scheduler on recorded drafts, with a cost table in place of the hardware.
+//!
+//! A request replays trace i if its prompt is token i + 1, repeated. The stand-in target goes on repeating
+//! that token, and the stand-in drafter proposes it for as many slots as the recorded drafts were right.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::{Config, Engine, Output, Segment, Target, TargetInfo};
+use crate::backend::{Backend, NO_TOKEN, Pick, Rows, Tensor};
+use crate::draft::{Context, Draft, Drafter, DrafterInfo, Extension};
+use crate::schedule::{CostTable, Load};
+use crate::{Result, ensure};
+
+/// The block that was drafted at one position.
+#[derive(Clone, serde::Deserialize)]
+pub struct Recorded {
+    /// The anchor's position.
+    pub position: usize,
+    /// For each slot: the head's confidence (NaN without one), and the copy match's length.
+    pub confidence: Vec<f32>,
+    pub matched: Vec<u32>,
+    /// How many slots held a draft, and how many of those were right.
+    pub drafted: usize,
+    pub accepted: usize,
+}
+
+struct Machine<B> {
+    backend: B,
+    cost: CostTable,
+    now: Mutex<f64>,
+    /// For each trace, a block at every position of its answer.
+    traces: Vec<Vec<Recorded>>,
+}
+
+impl<B> Machine<B> {
+    /// Moves the clock on, and reads it.
+    fn spend(&self, seconds: f64) -> f64 {
+        let mut now = self.now.lock().unwrap_or_else(PoisonError::into_inner);
+        *now += seconds;
+        *now
+    }
+}
+
+struct ReplayTarget<B: Backend> {
+    machine: Arc<Machine<B>>,
+    logits: Tensor<B>,
+    features: Tensor<B>,
+}
+
+struct ReplayDrafter<B>(Arc<Machine<B>>);
+
+impl<B: Backend> Engine<B> {
+    /// An engine for greedy requests, whose clock moves as `cost` says. Unless `config` fixes the scheduler's
+    /// own table, it has to learn that cost as on real hardware.
+    pub fn simulated(
+        backend: &B,
+        cost: CostTable,
+        traces: Vec<Vec<Recorded>>,
+        drafts: bool,
+        config: Config,
+    ) -> Result<Self> {
+        let width = traces.iter().flatten().next().map_or(0, |block| block.confidence.len());
+        let fits = |block: &Recorded| block.confidence.len() == width && block.matched.len() == width;
+        ensure!(
+            width > 0 && traces.iter().all(|trace| !trace.is_empty() && trace.iter().all(fits)),
+            Invalid,
+            "every trace needs drafted rounds; use a drafter, and more tokens"
+        );
+        let machine = Arc::new(Machine { backend: backend.clone(), cost, now: Mutex::new(0.0), traces });
+        let target = ReplayTarget { machine: machine.clone(), logits: Tensor::default(), features: Tensor::default() };
+        let drafter = drafts.then(|| Box::new(ReplayDrafter(machine.clone())) as _);
+        Self::new(backend, Box::new(target), drafter, Config { clock: Box::new(move || machine.spend(0.0)), ..config })
+    }
+}
+
+impl<B: Backend> Target<B> for ReplayTarget<B> {
+    fn info(&self) -> TargetInfo {
+        TargetInfo {
+            vocab: self.machine.traces.len() + 1,
+            hidden: 1,
+            layers: 1,
+            max_positions: 1 << 24,
+            page_bytes: 1,
+            paged: false,
+        }
+    }
+
+    fn forward(&mut self, segments: &[Segment], _: &[i32]) -> Result<Output<'_, B>> {
+        let (vocab, mut load, mut logits) = (self.info().vocab, Load::default(), Vec::new());
+        for segment in segments {
+            load.add(segment.tokens.len(), segment.start);
+            for _ in 0..segment.logits {
+                logits.extend((0..vocab as u32).map(|token| f32::from(token == segment.tokens[0])));
+            }
+        }
+        self.machine.spend(self.machine.cost.step_seconds(load));
+        self.logits.upload(&self.machine.backend, &logits, vocab)?;
+        self.features.reshape(&self.machine.backend, load.rows, 0)?;
+        Ok(Output { logits: self.logits.view(), features: self.features.view() })
+    }
+}
+
+impl<B: Backend> Drafter<B> for ReplayDrafter<B> {
+    fn info(&self) -> DrafterInfo {
+        let num_drafts = self.0.traces[0][0].confidence.len();
+        DrafterInfo { layer_ids: Vec::new(), num_drafts, block_size: 0, max_positions: usize::MAX, page_bytes: 0 }
+    }
+
+    fn extend(&mut self, _: Rows<B>, _: &[Extension]) -> Result<()> {
+        Ok(())
+    }
+
+    fn propose(&mut self, contexts: &[Context], out: &mut Draft<B>) -> Result<()> {
+        let (machine, width) = (&self.0, self.info().num_drafts);
+        let (mut load, mut picks) = (Load::default(), Vec::new());
+        for context in contexts {
+            load.add(1, context.cells);
+            let trace = &machine.traces[context.anchor.saturating_sub(1) as usize];
+            let block = &trace[context.cells.saturating_sub(trace[0].position) % trace.len()];
+            picks.extend((0..width).map(|slot| {
+                let token = match slot {
+                    _ if slot >= block.drafted => NO_TOKEN,
+                    _ if slot < block.accepted => context.anchor,
+                    _ => 0,
+                };
+                let matched = block.matched[slot].min(crate::backend::MAX_MATCH as u32);
+                Pick { confidence: block.confidence[slot], matched, ..Pick::certain(token) }
+            }));
+        }
+        machine.spend(machine.cost.draft_seconds(load));
+        *out = Draft::from_picks(&machine.backend, &picks, [contexts.len(), width])?;
+        Ok(())
+    }
+}

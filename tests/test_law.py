@@ -1,0 +1,193 @@
+"""The output follows the target's distribution, whatever drafts and schedules it."""
+
+import dspark
+import numpy as np
+import pytest
+from dspark import SamplingParams
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from toys import NEVER, as_zlab, drafter_parts, follows, save_drafter, softmax, table_drafter, tokenizer_of, toy_llm
+
+V = 4
+PROMPT = [0, 1, 2, 0, 1, 3, 0, 1]
+RULES = ["rejection", "coupled"]
+JAGGED = dspark.CostTable([1, 12, 13, 24, 25, 64], [100, 95, 70, 68, 45, 20])
+DRAFTERS = {
+    "vanilla": lambda: drafter_parts(V),
+    "gated": lambda: drafter_parts(V, head="gated"),
+    "rnn": lambda: drafter_parts(V, head="rnn"),
+    "parallel": lambda: drafter_parts(V, head=None, confidence=False),
+    "z-lab": lambda: as_zlab(*drafter_parts(V, head=None, confidence=False)),
+    "reduced with copying": lambda: drafter_parts(V, draft_tokens=[0, 2, 3], copy=True),
+    "copy": None,
+}
+FILTERS = [
+    {"temperature": 0.6},
+    {"top_k": 2},
+    {"top_p": 0.8},
+    {"min_p": 0.3},
+    {"temperature": 1.5, "top_k": 3, "top_p": 0.9, "min_p": 0.1},
+    {"frequency_penalty": 0.7, "presence_penalty": 0.4, "repetition_penalty": 1.3, "logit_bias": {3: 1.0}},
+]
+
+
+def best_by_survival(survival, cost):
+    """A schedule that reads later drafts' confidence, which only the coupled rule allows."""
+    return np.where(survival[:, 1] > 0.2, 7, 0)
+
+
+def distribution(logits, answer, params):
+    """What vLLM's options make of one row, written plainly."""
+    logits = logits.astype(float)
+    for token, bias in params.logit_bias.items():
+        logits[token] += bias
+    for token in {*PROMPT, *answer}:
+        logits[token] *= params.repetition_penalty ** (-1 if logits[token] > 0 else 1)
+        logits[token] -= params.frequency_penalty * answer.count(token) + params.presence_penalty * (token in answer)
+    p = softmax(logits / params.temperature)
+    p[p < params.min_p * p.max()] = 0
+    order = np.argsort(-p)
+    p[order[params.top_k or V :]] = 0
+    p /= p.sum()
+    p[order[np.cumsum(p[order]) - p[order] >= params.top_p]] = 0
+    return p / p.sum()
+
+
+def joint_law(table, params):
+    """Of the first four tokens: the prompt's own, and the three that rounds emit next."""
+    law = np.ones((V,) * 4)
+    for answer in np.ndindex(law.shape):
+        text = [*PROMPT, *answer]
+        for index, token in enumerate(answer):
+            row = table[text[len(PROMPT) + index - 2], text[len(PROMPT) + index - 1]]
+            law[answer] *= distribution(row, list(answer[:index]), params)[token]
+    return law
+
+
+def sample(folder, table, kind, schedule, rule, options, count=3000):
+    drafter = save_drafter(folder, *DRAFTERS[kind]()) if DRAFTERS[kind] else "copy"
+    llm = toy_llm(table, drafter, schedule, cost=JAGGED, max_batch=6)
+    params = [SamplingParams(max_tokens=6, seed=seed, rule=rule, **options) for seed in range(count)]
+    answers = llm.generate([PROMPT] * count, params)
+    assert sum(answer.stats.accepted for answer in answers) > 0
+    return np.ravel_multi_index(np.array([answer.token_ids[:4] for answer in answers]).T, (V,) * 4), params[0]
+
+
+def random_table(seed):
+    return np.random.default_rng(seed).normal(0, 1.2, (V, V, V)).astype(np.float32)
+
+
+@pytest.mark.parametrize("kind", DRAFTERS)
+@pytest.mark.parametrize(
+    ("rule", "schedule"),
+    [(rule, name) for rule in RULES for name in ("auto", "early-stop", "lagged", "fixed:7", "threshold:0.3")]
+    + [("coupled", best_by_survival)],
+)
+def test_every_drafter_schedule_and_rule(tmp_path, kind, rule, schedule):
+    samples, params = sample(tmp_path, random_table(1), kind, schedule, rule, {})
+    assert follows(samples, joint_law(random_table(1), params))
+
+
+@pytest.mark.parametrize("options", FILTERS, ids=lambda options: "+".join(options))
+@pytest.mark.parametrize("kind", ["vanilla", "reduced with copying", "copy"])
+@pytest.mark.parametrize("rule", RULES)
+def test_every_filter(tmp_path, rule, kind, options):
+    samples, params = sample(tmp_path, random_table(1), kind, "fixed:7", rule, options)
+    assert follows(samples, joint_law(random_table(1), params))
+
+
+@settings(max_examples=10, derandomize=True, deadline=None, database=None)
+@given(st.integers(0, 10**6), st.sampled_from(RULES), st.sampled_from(FILTERS), st.sampled_from(list(DRAFTERS)[:3]))
+def test_random_models(tmp_path_factory, seed, rule, options, kind):
+    samples, params = sample(tmp_path_factory.mktemp("drafter"), random_table(seed), kind, "fixed:3", rule, options)
+    assert follows(samples, joint_law(random_table(seed), params))
+
+
+def test_the_test_can_fail(tmp_path):
+    samples, _ = sample(tmp_path, random_table(1), "vanilla", "fixed:7", "rejection", {"temperature": 1.2})
+    assert not follows(samples, joint_law(random_table(1), SamplingParams()))
+
+
+def test_rejection_accepts_at_the_overlap_of_p_and_q(tmp_path):
+    p, q = np.array([0.1, 0.6, 0.3]), np.array([0.6, 0.39, 0.01])
+    llm = toy_llm(np.log(p), table_drafter(tmp_path, np.log(q)), "fixed:1")
+    answers = llm.generate([[0]] * 100, [SamplingParams(max_tokens=300, seed=s, rule="rejection") for s in range(100)])
+    stats = dspark._results.total(answer.stats for answer in answers)
+    assert stats.accepted / stats.verified == pytest.approx(np.minimum(p, q).sum(), abs=0.012)
+    assert follows([token for answer in answers for token in answer.token_ids], p)
+
+
+@pytest.mark.parametrize("bad", [np.nan, -np.inf])
+def test_an_unusable_draft_row_is_dropped(tmp_path, bad):
+    p = np.array([0.2, 0.5, 0.3])
+    llm = toy_llm(np.log(p), table_drafter(tmp_path, [bad] * 3))
+    (answer,) = llm.generate([0], SamplingParams(max_tokens=500, seed=0, rule="rejection"))
+    assert answer.stats.verified == 0
+    assert follows(answer.token_ids, p)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_ids_that_the_target_lacks_are_masked_before_the_draw(tmp_path, rule):
+    p = np.array([0.3, 0.1, 0.2, 0.1, 0.2, 0.1, 0, 0])
+    drafter = table_drafter(tmp_path, np.r_[np.zeros(7), 9, np.ones(8)])
+    llm = toy_llm(np.where(p > 0, np.log(p + 1e-30), -np.inf), drafter, tokenizer=tokenizer_of("abcdef"))
+    answers = llm.generate([[0]] * 20, [SamplingParams(max_tokens=400, seed=seed, rule=rule) for seed in range(20)])
+    assert follows([token for answer in answers for token in answer.token_ids], p)
+    assert answers[0].stats.accepted_length > 2.5
+
+
+TRAP = dspark.CostTable([1, 2, 3], [1, 0.5, 0.45])
+
+
+@pytest.mark.parametrize("schedule", ["auto", "early-stop", "lagged", "fixed:2", "threshold:0.5", best_by_survival])
+def test_the_scheduling_trap_in_the_engine(tmp_path, schedule):
+    """Token 2 is followed by 0 or 1, and each of those by 2. Only a drafted 0 promises a second draft."""
+    back = [NEVER, NEVER, 0]
+    p, q = ([back, back, [np.log(first), np.log(1 - first), NEVER]] for first in (0.7, 0.5))
+    drafter = table_drafter(tmp_path, q, confidence=[0.9, 0, 0.8], block=2)
+    llm = toy_llm(
+        p,
+        drafter,
+        (lambda s, c: best_by_survival(s, c).clip(max=2)) if callable(schedule) else schedule,
+        cost=TRAP,
+        max_batch=1,
+    )
+    rule = "auto" if callable(schedule) else "rejection"
+    answers = llm.generate([[0]] * 60, [SamplingParams(max_tokens=200, seed=seed, rule=rule) for seed in range(60)])
+    assert follows([token for answer in answers for token in answer.token_ids if token < 2], np.array([0.7, 0.3]))
+
+
+@pytest.mark.parametrize("policy", ["auto", "early-stop", "lagged", "fixed:1", "threshold:0.5", "full search"])
+def test_the_scheduling_trap_in_the_stages(policy):
+    random, verifier = np.random.default_rng(0), dspark.Verifier()
+    scheduler = None if policy == "full search" else dspark.Scheduler(TRAP, policy=policy)
+    logits, params, firsts = (
+        np.log(np.full((3, 2), [0.7, 0.3], np.float32)),
+        SamplingParams(seed=0, rule="rejection"),
+        [],
+    )
+    for _ in range(4000):
+        tokens = random.integers(2, size=(1, 2))
+        survival = np.cumprod([[0.8, 0.9 if tokens[0, 0] == 0 else 0]], 1)
+        searched = [np.argmax(np.cumsum(np.r_[1, survival[0]]) * TRAP.steps_per_second)]
+        draft = dspark.Draft(tokens, np.full((1, 2, 2), 0.5, np.float32))
+        firsts.append(
+            verifier.verify(draft, scheduler.plan(survival) if scheduler else searched, logits, params).tokens[0, 0]
+        )
+    assert follows(firsts, np.array([0.7, 0.3] if scheduler else [0.85, 0.15]))
+
+
+def test_a_schedule_function_is_refused_under_rejection(tmp_path):
+    llm = toy_llm(np.zeros(3), "copy", best_by_survival)
+    with pytest.raises(ValueError, match="coupled"):
+        llm.generate([0], SamplingParams(rule="rejection"))
+
+
+def test_a_seed_gives_one_text_wherever_the_request_stands(tmp_path):
+    llm = toy_llm(random_table(2), save_drafter(tmp_path, *drafter_parts(V)), "auto", cost=JAGGED)
+    seeded, unseeded = SamplingParams(max_tokens=60, seed=7), SamplingParams(max_tokens=60)
+    alone = toy_llm(random_table(2)).generate(PROMPT, seeded)[0].token_ids
+    for others in ([], [SamplingParams(seed=seed) for seed in range(7)], [unseeded] * 100):
+        *before, last = llm.generate([PROMPT] * (len(others) + 1), [*others, seeded])
+        assert last.token_ids == alone
+    assert len({tuple(answer.token_ids) for answer in before}) == 100

@@ -1,0 +1,159 @@
+"""The native runtime against transformers."""
+
+import json
+import subprocess
+import sys
+
+import dspark
+import numpy as np
+import pytest
+import torch
+from dspark._requests import Mailbox, Request
+from toys import FIXTURES, greedy
+
+PROMPT = np.random.default_rng(0).integers(160, size=300).tolist()
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 500.0}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+
+def logit_error(llm, model, prompt, count=12):
+    """The largest difference over some decoded positions, from a pass with no cache."""
+    rows = []
+    (answer,) = llm.generate(
+        prompt, greedy(count, ignore_eos=True, logits_processors=[lambda _, row: rows.append(row) or row])
+    )
+    with torch.no_grad():
+        expected = model(torch.tensor([prompt + answer.token_ids[:-1]])).logits[0, -count:]
+    return np.abs(np.array(rows) - expected.numpy()).max()
+
+
+def native(folder, **options):
+    return dspark.LLM(folder, **{"drafter": None, "runtime": "native", "dtype": "float32"} | options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {}),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "num_key_value_heads": 4}),
+        ("llama", {"rope_parameters": LLAMA3}),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0}}),
+        ("qwen2", {}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 2}),
+        ("qwen3", {"head_dim": 20, "num_key_value_heads": 1}),
+        ("qwen3", {"head_dim": 16, "rope_parameters": YARN}),
+    ],
+)
+def test_logits_match_transformers(tiny, tmp_path, kind, changes):
+    model = tiny(kind, **changes)
+    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    assert logit_error(native(tmp_path), model, PROMPT) < 1e-3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sixteen_bit_weights_are_read_exactly(tiny, tmp_path, dtype):
+    model = tiny("llama")
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    model.save_pretrained(tmp_path)
+    assert logit_error(native(tmp_path), model.float(), PROMPT) < 1e-3
+
+
+def test_smollm2_logits_match_transformers(smol, smol_torch):
+    assert logit_error(smol, smol_torch[0], smol._text.encode_chat("Explain why the sky is blue."), 24) < 1e-3
+
+
+def test_the_older_spelling_of_rope_settings(tiny, tmp_path):
+    model = tiny("llama", rope_parameters=LLAMA3)
+    model.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    scaling = config.pop("rope_parameters")
+    config |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert logit_error(native(tmp_path), model, PROMPT) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "name"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}}, "dynamic"),
+        ("llama", {"hidden_act": "gelu"}, "gelu"),
+        ("mistral", {}, "mistral"),
+    ],
+)
+def test_what_native_lacks_is_refused_by_name_or_run_on_torch(tiny, tmp_path, monkeypatch, kind, changes, name):
+    model = tiny(kind, **changes)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(dspark.Error, match=name):
+        native(tmp_path)
+    llm = dspark.LLM(tmp_path, drafter=None)
+    assert llm.runtime == "torch"
+    assert logit_error(llm, model, PROMPT[:20], 4) < 1e-3
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    with pytest.raises(dspark.Error, match=rf"{name}.*\[torch\]"):
+        dspark.LLM(tmp_path, drafter=None)
+
+
+@pytest.mark.parametrize("runtime", ["native", "torch"])
+def test_features_are_the_outputs_of_the_named_layers(tiny, tmp_path, runtime):
+    """Layer i adds exactly 1 to every channel and the embedding is -1, so what leaves layer i is i."""
+    model = tiny("llama", mlp_bias=True)
+    with torch.no_grad():
+        model.model.embed_tokens.weight.fill_(-1)
+        for layer in model.model.layers:
+            layer.self_attn.o_proj.weight.zero_(), layer.mlp.down_proj.weight.zero_(), layer.mlp.down_proj.bias.fill_(1)
+    model.save_pretrained(tmp_path)
+    engine = dspark.LLM(tmp_path, drafter=None, runtime=runtime)._new_engine(None, layer_ids=[-1, 1, 3])
+    ((_, (delta,)),) = Mailbox(engine, keep_features=True).run([Request([5, 6], greedy(1))], 1)
+    assert (delta._features.reshape(2, 3, 48) == np.array([-1, 1, 3])[:, None]).all()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"seed": 3}, {"seed": 3, "temperature": 0.7, "top_p": 0.9}])
+def test_output_is_bit_identical_for_every_drafter_schedule_batch_and_thread_count(tiny_folder, dtype, options):
+    prompts = [PROMPT[:length] for length in (300, 1, 37, 64)]
+    params = dspark.SamplingParams(max_tokens=50, logprobs=1, **options)
+    alone = native(tiny_folder, dtype=dtype, threads=1, max_batch=1, prefix_cache=False).generate(prompts, params)
+    for drafter in ("copy", FIXTURES / "qwen3-markov"):
+        for schedule, threads, batch in [("fixed:7", 2, 4), ("auto", 1, 2), ("lagged", 3, 1), ("threshold:0.2", 2, 3)]:
+            llm = native(tiny_folder, dtype=dtype, drafter=drafter, schedule=schedule, threads=threads, max_batch=batch)
+            answers = llm.generate(prompts, params)
+            assert [(a.token_ids, a.logprobs) for a in answers] == [(a.token_ids, a.logprobs) for a in alone]
+
+
+def test_lengths_that_differ_within_a_round(tiny_folder):
+    prompts, drafter = [PROMPT[:length] for length in (9, 20, 31, 33)], FIXTURES / "qwen3-markov"
+    llm = native(tiny_folder, drafter=drafter, schedule=lambda survival, _: [0, 7, 3, 0][: len(survival)])
+    answers = llm.generate(prompts, greedy(logprobs=1))
+    assert [answer.logprobs for answer in answers] == [
+        native(tiny_folder).generate(p, greedy(logprobs=1))[0].logprobs for p in prompts
+    ]
+    assert answers[0].stats.verified == 0 < answers[2].stats.verified < answers[1].stats.verified
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"seed": 5}])
+def test_smollm2_writes_the_same_with_and_without_the_bundled_drafter(smol, options):
+    prompts = ["Explain why the sky is blue.", "Write a Python function that reverses a list.", "What is 12 times 7?"]
+    params = dspark.SamplingParams(max_tokens=40, **options)
+    plain = [answer.token_ids for answer in dspark.LLM(drafter=None, threads=1, max_batch=1).chat(prompts, params)]
+    assert [answer.token_ids for answer in smol.chat(prompts, params)] == plain
+    answers = dspark.LLM(schedule="fixed:7", threads=2, max_batch=1).chat(prompts, params)
+    assert [answer.token_ids for answer in answers] == plain
+    assert dspark._results.total(answer.stats for answer in answers).accepted_length > 1.5
+
+
+def test_a_long_prompt_gets_logits_for_its_last_row_only(tiny, tmp_path):
+    """All its rows' logits would take 19 GB."""
+    sizes = {"vocab_size": 151_936, "hidden_size": 8, "num_hidden_layers": 1, "max_position_embeddings": 32_768}
+    tiny("llama", num_attention_heads=1, num_key_value_heads=1, **sizes).save_pretrained(tmp_path)
+    script = f"""
+import dspark, pathlib
+llm = dspark.LLM({str(tmp_path)!r}, drafter=None)
+print(len(llm.generate(list(range(32_000)), dspark.SamplingParams(max_tokens=2))[0].token_ids))
+status = pathlib.Path("/proc/self/status")
+print(status.read_text().split("VmHWM:")[1].split()[0] if status.exists() else 0)
+"""
+    tokens, peak_kb = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
+    assert tokens == 2
+    assert peak_kb < 200_000
