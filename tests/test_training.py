@@ -80,6 +80,7 @@ def test_the_loss_and_its_gradients_match_the_reference():
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_rust_runs_what_pytorch_trained(data, model, tmp_path, monkeypatch, temperature):
     monkeypatch.setattr(recipe, "_DRAFT_VOCABULARY", 30)
+    monkeypatch.setattr(recipe, "_WINDOW", 40)
     network = build(data)
     torch.manual_seed(0)
     for parameter in network.parameters():

@@ -19,6 +19,8 @@ class Shape:
     block: int = 7
     eps: float = 1e-6
     theta: float = 10_000.0
+    window: int | None = None
+    """How many positions before its anchor a block sees."""
     branch_scales: tuple[float, ...] = ()
     """For each layer, a factor on what its attention and MLP add. 1 where none is given."""
 
@@ -65,7 +67,8 @@ class Attention(nn.Module):
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, context_k: Tensor, context_v: Tensor, anchors: Tensor) -> Tensor:
         """One sequence. A block sees itself, and the context before its anchor."""
         q = q.reshape(*q.shape[:2], self.shape.kv_heads, -1, self.shape.head_dim)
-        unseen = torch.arange(len(context_k), device=q.device) >= anchors[:, None]
+        distance = anchors[:, None] - torch.arange(len(context_k), device=q.device)
+        unseen = (distance < 1) | (distance > (self.shape.window or len(context_k)))
         far = torch.einsum("abghd,tgd->gabht", q, context_k).masked_fill(unseen[:, None, None], -torch.inf)
         near = torch.einsum("abghd,acgd->gabhc", q, k)
         far, near = torch.split(torch.cat([far, near], -1).softmax(-1), [len(context_k), self.shape.block], -1)

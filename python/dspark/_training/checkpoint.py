@@ -94,6 +94,7 @@ def _config(network: Network, target: Mapping[str, Any]) -> dict[str, Any]:
             "format_version": FORMAT_VERSION,
             "target": target["name"],
             "target_sample": target["sample"],
+            "context_window": shape.window,
             "compact_markov": True,
             "copy_head_size": network.copy.hidden_proj.in_features,
         },

@@ -12,6 +12,8 @@ from dspark._training.network import Frozen, Network
 _DRAFT_VOCABULARY = 6144
 _MARKOV_RANK = 192
 _COPY_WIDTH = 96
+_WINDOW = 256
+"""With a window, long input looks like the short answers trained on, and costs no more. Copying has no window."""
 
 
 def layer_ids(layers: int) -> list[int]:
@@ -47,6 +49,7 @@ def build(embedding: Tensor, head: Tensor, answers: Sequence[Answer], seed: int)
         kv_heads=kv_heads,
         head_dim=64,
         intermediate=max(64, hidden * 16 // 9 // 64 * 64),
+        window=_WINDOW,
         branch_scales=(4 * spread, 16 * spread),
     )
     with torch.random.fork_rng(devices=[]):

@@ -121,6 +121,11 @@ impl DrafterConfig {
         if let Some(ours) = ours {
             drafter.compact_markov = ours.or("compact_markov", false)?;
             drafter.copy_head = ours.has("copy_head_size").then(|| ours.size("copy_head_size")).transpose()?;
+            if ours.has("context_window") {
+                drafter.shape.window = Some(ours.size("context_window")?);
+                drafter.shape.sliding.fill(true);
+                drafter.sees_later_slots = true;
+            }
             (drafter.target_name, drafter.target_sample) = (ours.optional("target")?, ours.optional("target_sample")?);
         }
         drafter.validate(&config.place)?;
