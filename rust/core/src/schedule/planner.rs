@@ -109,6 +109,7 @@ impl Planner {
 
     /// The length of each request, and the survival that it was chosen by.
     pub fn plan(&mut self, mode: Mode, round: &Round) -> Result<(Vec<usize>, Vec<f32>)> {
+        self.estimator.age();
         let (mut survival, mut limits) = (Vec::with_capacity(round.picks.len()), Vec::new());
         for ((picks, &rule), &limit) in round.picks.chunks(self.width).zip(round.rules).zip(round.limits) {
             let mut product = 1.0;

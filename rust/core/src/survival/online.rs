@@ -81,8 +81,17 @@ impl Estimator {
     /// Lets what is known fade before a probe, since it dates from before drafting was paused.
     pub fn doubt(&mut self) {
         self.biases.iter_mut().for_each(|bias| bias.information *= 0.5);
+        self.fade_rates(0.75);
+    }
+
+    /// Lets a round pass. A rate too low to be verified learns nothing, so it must drift back until it is tried.
+    pub fn age(&mut self) {
+        self.fade_rates(0.998);
+    }
+
+    fn fade_rates(&mut self, factor: f32) {
         for rate in self.rates.iter_mut().flatten() {
-            *rate = Rate { accepted: 0.75 * rate.accepted, tried: 0.75 * rate.tried };
+            *rate = Rate { accepted: factor * rate.accepted, tried: factor * rate.tried };
         }
     }
 
