@@ -43,7 +43,10 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary name, which takes the place of `path` once it is written and on disk."""
     partial = path.with_name(f"{path.name}.partial")
     try:
+        partial.touch()
+        mode = partial.stat().st_mode
         yield partial
+        partial.chmod(mode)  # safetensors leaves its files readable by their owner alone.
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
         partial.replace(path)
