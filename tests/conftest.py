@@ -1,13 +1,14 @@
 import mmap
 from pathlib import Path
 
-import dspark
 import pytest
 import torch
 import transformers
+from toys import SHARED
+
+import dspark
 from dspark import _cli, _hub
 from dspark._drafters import BUNDLED_TARGET
-from toys import SHARED
 
 TINY = {
     "vocab_size": 160,

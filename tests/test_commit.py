@@ -1,9 +1,10 @@
 """Stops, limits and penalties fall on the same token with drafts as without."""
 
-import dspark
 import numpy as np
 import pytest
 from toys import NEVER, chain, greedy, softmax, table_drafter, tokenizer_of, toy_llm
+
+import dspark
 
 STOP = 15
 

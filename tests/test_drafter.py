@@ -3,13 +3,14 @@
 import json
 import shutil
 
-import dspark
 import numpy as np
 import pytest
 import torch
-from dspark import Drafter, SamplingParams
 from safetensors.torch import load_file, save_file
 from toys import FIXTURES, HIDDEN, as_zlab, drafter_parts, greedy, save_drafter
+
+import dspark
+from dspark import Drafter, SamplingParams
 
 NAMES = sorted(folder.name for folder in FIXTURES.iterdir() if folder.is_dir())
 MARKOV = FIXTURES / "qwen3-markov"

@@ -1,12 +1,13 @@
 """The output follows the target's distribution, whatever drafts and schedules it."""
 
-import dspark
 import numpy as np
 import pytest
-from dspark import SamplingParams
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from toys import NEVER, as_zlab, drafter_parts, follows, save_drafter, softmax, table_drafter, tokenizer_of, toy_llm
+
+import dspark
+from dspark import SamplingParams
 
 V = 4
 PROMPT = [0, 1, 2, 0, 1, 3, 0, 1]

@@ -4,12 +4,13 @@ import json
 import subprocess
 import sys
 
-import dspark
 import numpy as np
 import pytest
 import torch
-from dspark._requests import Mailbox, Request
 from toys import FIXTURES, greedy
+
+import dspark
+from dspark._requests import Mailbox, Request
 
 PROMPT = np.random.default_rng(0).integers(160, size=300).tolist()
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 500.0}

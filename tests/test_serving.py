@@ -6,11 +6,12 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import dspark
 import numpy as np
 import pytest
-from dspark import SamplingParams
 from toys import FIXTURES, chain, greedy, tokenizer_of, toy_llm
+
+import dspark
+from dspark import SamplingParams
 
 DRAFTER = FIXTURES / "qwen3-markov"
 PAGE_BYTES = 2 * (6 + 2) * 2 * 16 * 32 * 4

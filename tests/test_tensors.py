@@ -4,14 +4,15 @@ import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import dspark
 import numpy as np
 import pytest
 import torch
-from dspark import Calibration, Draft, Drafter, Scheduler, Verifier
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from toys import FIXTURES, FLAT_COST, greedy
+
+import dspark
+from dspark import Calibration, Draft, Drafter, Scheduler, Verifier
 
 LOGITS = torch.randn(8, 40, generator=torch.Generator().manual_seed(0)).bfloat16().float()
 TOKENS = LOGITS.argmax(-1).view(2, 4)[:, :3]

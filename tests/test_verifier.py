@@ -1,11 +1,12 @@
 """`Verifier` on drafts made elsewhere."""
 
-import dspark
 import numpy as np
 import pytest
 import torch
-from dspark import Draft, SamplingParams, Verifier
 from toys import follows, softmax, table_drafter
+
+import dspark
+from dspark import Draft, SamplingParams, Verifier
 
 N = 20_000
 REJECTION = {"seed": 0, "rule": "rejection"}

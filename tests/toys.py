@@ -3,10 +3,11 @@
 import json
 from pathlib import Path
 
-import dspark
 import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models
+
+import dspark
 
 FIXTURES = Path(__file__).parent / "data" / "fixtures"
 SHARED = Path(__file__).parents[2] / "shared"

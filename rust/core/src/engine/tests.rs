@@ -1,1 +1,110 @@
+//! The engine on a simulated clock, and its page pool.
 
+use super::*;
+use crate::backend::cpu::Cpu;
+use crate::sampling::Sampling;
+use crate::schedule::Terms;
+
+/// What each round drafted, verified and took.
+struct Run(Vec<(Stats, f64)>);
+
+impl Run {
+    /// `accepted` says how many of the 7 drafts at a position are right. Every confidence is 0.8.
+    fn new(
+        cost: &CostTable,
+        drafts: bool,
+        policy: &str,
+        users: usize,
+        tokens: usize,
+        mut accepted: impl FnMut(usize) -> usize,
+    ) -> Self {
+        let block = |position| Recorded {
+            position,
+            confidence: vec![0.8; 7],
+            matched: vec![0; 7],
+            drafted: 7,
+            accepted: accepted(position),
+        };
+        let config = Config { policy: policy.parse().unwrap(), ..Config::default() };
+        let traces = vec![(0..tokens).map(block).collect()];
+        let mut engine = Engine::simulated(&Cpu::new(Some(1)).unwrap(), cost.clone(), traces, drafts, config).unwrap();
+        for _ in 0..users {
+            let sampling = Sampling { temperature: 0.0, ..Sampling::default() };
+            engine.add(vec![1], Options { sampling, max_tokens: tokens, ..Options::default() }).unwrap();
+        }
+        let (mut rounds, start) = (Vec::new(), engine.now());
+        while !engine.is_idle() {
+            rounds.push((engine.step().unwrap()[0].stats, engine.now() - start));
+        }
+        Self(rounds)
+    }
+
+    /// (rounds, drafted rounds, seconds) while the first request wrote these tokens.
+    fn over(&self, tokens: std::ops::Range<usize>) -> (usize, usize, f64) {
+        let [(from, start), (to, end)] =
+            [tokens.start, tokens.end].map(|at| *self.0.iter().find(|(stats, _)| stats.emitted >= at).unwrap());
+        (to.rounds - from.rounds, (to.drafted - from.drafted) / 7, end - start)
+    }
+}
+
+/// Bound by memory up to 6 rows, and by arithmetic from there.
+fn processor() -> CostTable {
+    let terms = Terms { draft: 0.001, draft_per_request: 0.001, ..Terms::default() };
+    CostTable::new(vec![1, 6, 600], &[100.0, 100.0, 1.0], terms).unwrap()
+}
+
+#[test]
+fn drafts_are_verified_only_where_rows_are_cheap() {
+    for policy in ["auto", "early-stop", "lagged"] {
+        for (rate_at_64, verified) in [(100.0 / 64.0, 0), (100.0, 7)] {
+            let cost = CostTable::new(vec![1, 64], &[100.0, rate_at_64], Terms::default()).unwrap();
+            let run = Run::new(&cost, true, policy, 1, 100, |position| position % 7);
+            assert_eq!(run.0[3].0.verified, 3 * verified, "{policy}");
+        }
+    }
+}
+
+#[test]
+fn drafting_pauses_while_it_is_useless_and_then_resumes() {
+    let accepted = |position| if (32..1000).contains(&position) { 0 } else { 7 };
+    let [auto, plain] = [true, false].map(|drafts| Run::new(&processor(), drafts, "auto", 1, 2000, accepted));
+    let (rounds, drafted, seconds) = auto.over(150..1000);
+    assert!(drafted * 20 < rounds, "{drafted} of {rounds}");
+    assert!(seconds < 1.03 * plain.over(150..1000).2);
+    let (rounds, drafted, seconds) = auto.over(1200..1900);
+    assert_eq!(drafted, rounds);
+    assert!(seconds < 0.25 * plain.over(1200..1900).2);
+}
+
+#[test]
+fn auto_keeps_up_with_the_best_fixed_length_at_every_load() {
+    for users in [1, 2, 4, 8, 32] {
+        let seconds = |drafts, policy: &str| {
+            let mut rng = fastrand::Rng::with_seed(0);
+            Run::new(&processor(), drafts, policy, users, 1000, |_| (0..7).take_while(|_| rng.f32() < 0.8).count())
+                .over(0..990)
+                .2
+        };
+        let best =
+            (1..=7).map(|length| seconds(true, &format!("fixed:{length}"))).fold(seconds(false, "auto"), f64::min);
+        assert!(0.97 * seconds(true, "auto") < best, "{users} users");
+    }
+}
+
+#[test]
+fn prefixes_are_shared_then_kept_then_given_up() {
+    let (mut pool, tokens) = (PagePool::new(3, 8), Vec::from_iter(0..3 * PAGE as u32));
+    let mut first = Vec::new();
+    assert!(pool.reserve(&mut first, tokens.len()));
+    pool.publish(&first, &tokens[..2 * PAGE + 5]);
+    let mut second = pool.adopt(&tokens);
+    assert_eq!(second, first[..2]);
+    assert!(pool.adopt(&tokens[PAGE..]).is_empty(), "the same page after another prefix");
+    assert!(!pool.reserve(&mut second, tokens.len()));
+
+    pool.release(&mut first);
+    assert_eq!(pool.in_use(), 2);
+    pool.release(&mut second);
+    assert!(pool.reserve(&mut first, 2 * PAGE));
+    assert_eq!(pool.adopt(&tokens).len(), 1);
+}
