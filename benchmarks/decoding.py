@@ -36,9 +36,8 @@ def main() -> None:
                     steps.append(plain_seconds / (len(actual) - 1))
                     reads.append(plain._device.time_reading(size, 5))
             ratios.append(slow / fast)
-            print(
-                f"temperature {temperature}, {name}: {tokens / slow:.0f} -> {tokens / fast:.0f} tokens/s, {ratios[-1]:.2f}x"
-            )
+            speeds = f"{tokens / slow:.0f} -> {tokens / fast:.0f} tokens/s"
+            print(f"temperature {temperature}, {name}: {speeds}, {ratios[-1]:.2f}x")
         print(f"temperature {temperature}, geometric mean: {statistics.geometric_mean(ratios):.2f}x", flush=True)
     step, read = statistics.median(steps), statistics.median(reads)
     print(f"a plain step: {1000 * step:.2f} ms; reading {size / 1e6:.0f} MB: {1000 * read:.2f} ms; {step / read:.2f}x")

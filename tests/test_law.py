@@ -34,7 +34,7 @@ FILTERS = [
 
 def best_by_survival(survival, cost):
     """A schedule that reads later drafts' confidence, which only the coupled rule allows."""
-    return np.where(survival[:, 1] > 0.2, 7, 0)
+    return np.where(survival[:, 1] >= survival[:, 1].max().clip(min=1e-6), survival.shape[1], 0)
 
 
 def distribution(logits, answer, params):
@@ -81,7 +81,7 @@ def random_table(seed):
 @pytest.mark.parametrize("kind", DRAFTERS)
 @pytest.mark.parametrize(
     ("rule", "schedule"),
-    [(rule, name) for rule in RULES for name in ("auto", "early-stop", "lagged", "fixed:7", "threshold:0.3")]
+    [(rule, name) for rule in RULES for name in ("auto", "early-stop", "lagged", "fixed:7", "threshold:0.1")]
     + [("coupled", best_by_survival)],
 )
 def test_every_drafter_schedule_and_rule(tmp_path, kind, rule, schedule):
@@ -146,13 +146,7 @@ def test_the_scheduling_trap_in_the_engine(tmp_path, schedule):
     back = [NEVER, NEVER, 0]
     p, q = ([back, back, [np.log(first), np.log(1 - first), NEVER]] for first in (0.7, 0.5))
     drafter = table_drafter(tmp_path, q, confidence=[0.9, 0, 0.8], block=2)
-    llm = toy_llm(
-        p,
-        drafter,
-        (lambda s, c: best_by_survival(s, c).clip(max=2)) if callable(schedule) else schedule,
-        cost=TRAP,
-        max_batch=1,
-    )
+    llm = toy_llm(p, drafter, schedule, cost=TRAP, max_batch=1)
     rule = "auto" if callable(schedule) else "rejection"
     answers = llm.generate([[0]] * 60, [SamplingParams(max_tokens=200, seed=seed, rule=rule) for seed in range(60)])
     assert follows([token for answer in answers for token in answer.token_ids if token < 2], np.array([0.7, 0.3]))

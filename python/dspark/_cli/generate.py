@@ -42,9 +42,10 @@ def run(args: options.Args) -> int:
     for number, completion in enumerate(completions, 1):
         if completion.error:
             print(f"dspark: prompt {number} failed: {completion.error}", file=sys.stderr)
+    stats = total(completion.stats for completion in completions)
     print(
         f"{sum(len(completion.token_ids) for completion in completions)} tokens, "
-        f"accepted length {total(completion.stats for completion in completions).accepted_length:.2f}, {speed:.1f} tokens/s "
+        f"accepted length {stats.accepted_length:.2f}, {speed:.1f} tokens/s "
         f"(drafter {llm.drafter or 'none'}, {llm.runtime} runtime, {llm.device}, {llm.dtype})",
         file=sys.stderr,
     )

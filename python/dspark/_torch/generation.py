@@ -26,6 +26,10 @@ _WARPERS = {
     transformers.TopPLogitsWarper: "top_p",
     transformers.MinPLogitsWarper: "min_p",
 }
+_BY_ROW = {
+    transformers.EncoderRepetitionPenaltyLogitsProcessor: "encoder_input_ids",
+    transformers.RepetitionPenaltyLogitsProcessor: "prompt_ignore_length",
+}
 _UNDERSTOOD = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "cache", "past_key_values"}
 
 
@@ -180,9 +184,10 @@ def _for_row(processor: Any, row: int) -> Any:
     if isinstance(processor, transformers.PrefixConstrainedLogitsProcessor):
         allowed = processor._prefix_allowed_tokens_fn
         return transformers.PrefixConstrainedLogitsProcessor(lambda _, tokens: allowed(row, tokens), 1)
-    if isinstance(processor, transformers.EncoderRepetitionPenaltyLogitsProcessor):
-        processor = copy.copy(processor)
-        processor.encoder_input_ids = processor.encoder_input_ids[row : row + 1]
+    for kind, name in _BY_ROW.items():
+        if isinstance(processor, kind) and isinstance(values := getattr(processor, name), Tensor) and len(values) > 1:
+            processor = copy.copy(processor)
+            setattr(processor, name, values[row : row + 1])
     return processor
 
 
