@@ -1,4 +1,5 @@
 import mmap
+import os
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,11 @@ TINY = {
     "eos_token_id": None,
     "pad_token_id": None,
 }
+
+
+def pytest_configure(config):
+    if config.option.markexpr == "not cuda":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,8 @@
 import json
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -51,3 +53,12 @@ def test_the_roofline_table_is_what_its_script_writes():
 def test_the_readme_example_runs(capsys):
     exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1], {})
     assert len(capsys.readouterr().out.split()) > 10
+
+
+def test_the_gpu_report_can_be_rehearsed(tmp_path):
+    subprocess.run(
+        [sys.executable, ROOT / "benchmarks/gpu.py", "--rehearse", "--out", tmp_path / "gpu.json"], check=True
+    )
+    parts = json.loads((tmp_path / "gpu.json").read_text())["parts"]
+    assert {row.get("step") for row in parts["stages"]["results"]} == {None, "draft", "head", "schedule", "verify"}
+    assert {row["runtime"] for row in parts["rounds"]["results"] if row["round_ms"] > 0} == {"native", "torch"}

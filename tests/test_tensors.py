@@ -63,7 +63,7 @@ REFUSED = {
     "wrong rank": (lambda x: x[None], r"shape \[rows, V\]"),
     "too few rows": (lambda x: x[:7], "needs 8 rows"),
     "empty": (lambda x: x[:0], "needs 8 rows"),
-    "on a GPU": (lambda x: OnlyDlpack(x, (2, 0)), r"\.cpu\(\)"),
+    "on Metal": (lambda x: OnlyDlpack(x, (8, 0)), r"\.cpu\(\)"),
     "meta": (lambda x: x.to("meta"), ""),
     "sparse": (lambda x: x.to_sparse(), ""),
     "negated view": (lambda x: torch._neg_view(-x), "resolve_neg"),
@@ -254,3 +254,17 @@ def test_no_input_causes_a_panic(drafter, data):
         assert str(error)
     else:
         assert not isinstance(result, dspark.Verdict) or result.tokens.min(initial=0) >= -1
+
+
+def test_a_sampling_batch_equals_its_params():
+    each = [dspark.SamplingParams(seed=3, top_k=5, min_p=0.1), dspark.SamplingParams(seed=4, temperature=9, min_p=0.1)]
+    batch = dspark.SamplingBatch(temperature=[1, 9], top_k=np.array([5, 0]), seed=torch.tensor([3, 4]), min_p=0.1)
+    for position in range(20):
+        ours, expected = (
+            Verifier().verify(Draft(TOKENS), [3, 3], LOGITS, params, positions=[position] * 2)
+            for params in (batch, each)
+        )
+        assert torch.equal(ours.tokens, expected.tokens)
+    for name, values in {"top_p": [1, 0], "temperature": [1], "seed": [0.5, 1], "min_p": [0, 2]}.items():
+        with pytest.raises(ValueError, match=name):
+            Verifier().verify(Draft(TOKENS), [3, 3], LOGITS, dspark.SamplingBatch(**{name: values}))

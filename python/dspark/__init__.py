@@ -13,7 +13,7 @@ from dspark._core import (
 )
 from dspark._custom_generate import generate
 from dspark._llm import LLM
-from dspark._params import SamplingParams
+from dspark._params import SamplingBatch, SamplingParams
 from dspark._results import Completion, Delta, Stats
 from dspark._train import train
 from dspark.errors import Error
@@ -27,6 +27,7 @@ __all__ = [
     "Draft",
     "Drafter",
     "Error",
+    "SamplingBatch",
     "SamplingParams",
     "Scheduler",
     "SequentialHead",

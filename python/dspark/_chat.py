@@ -22,7 +22,8 @@ def as_messages(conversation: Conversation) -> Sequence[Message]:
     messages = [{"role": "user", "content": conversation}] if isinstance(conversation, str) else conversation
     if not isinstance(messages, Sequence) or not all(isinstance(each, Mapping) and "role" in each for each in messages):
         raise InvalidArgument(
-            f"a conversation is a string or a list of {{'role': ..., 'content': ...}} messages, got {conversation!r:.200}"
+            "a conversation is a string or a list of {'role': ..., 'content': ...} messages, "
+            f"got {conversation!r:.200}"
         )
     if not any(str(message.get("content") or "").strip() for message in messages):
         raise InvalidArgument("the prompt is empty; give it some text")

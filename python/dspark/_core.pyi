@@ -5,13 +5,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dspark._files import StrPath
-from dspark._params import SamplingParams
+from dspark._params import SamplingBatch, SamplingParams
 from dspark._results import Delta
 
 __all__ = [
     "Calibration",
     "CostTable",
     "Device",
+    "DeviceArray",
     "Draft",
     "Drafter",
     "Engine",
@@ -28,9 +29,10 @@ __all__ = [
 ]
 __version__: str
 
-# Anything with `__dlpack__`, or a list of numbers. Results are torch tensors for torch inputs, else NumPy arrays.
+# Anything with `__dlpack__`, or a list of numbers. Results are torch tensors for torch inputs; otherwise NumPy
+# arrays, or on a GPU `DeviceArray`s.
 _Tensor: TypeAlias = Any
-_Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+_Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | SamplingBatch | None
 
 @final
 class Drafter:
@@ -39,7 +41,7 @@ class Drafter:
         path: StrPath,
         *,
         target: Any = None,
-        device: str = "cpu",
+        device: object = "cpu",
         dtype: str = "float32",
         max_requests: int = 256,
         kv_cache_bytes: int | None = None,
@@ -189,10 +191,34 @@ class Engine:
 class Device:
     def __new__(cls, device: str, dtype: str, threads: int | None) -> Device: ...
     @property
-    def threads(self) -> int: ...
+    def name(self) -> str: ...
     @property
-    def simd(self) -> str: ...
+    def dtype(self) -> str: ...
+    @property
+    def details(self) -> str: ...
+    def free_bytes(self) -> int | None: ...
     def time_reading(self, size: int, passes: int) -> float: ...
+    @staticmethod
+    def count_gpus() -> int: ...
+    @staticmethod
+    def compile_kernels(architecture: int) -> str: ...
+
+@final
+class DeviceArray:
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> str: ...
+    def tolist(self) -> list[Any]: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object: ...
 
 @final
 class NativeModel:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from dspark import _core, _hub, _targets
+from dspark import _core, _devices, _hub, _targets
 from dspark._files import StrPath
 from dspark._text import Tokenizer
 from dspark.errors import InvalidArgument
@@ -23,9 +23,9 @@ _PUBLISHED = {
 Choice = _core.Network | Literal["copy"] | None
 
 
-def choose(drafter: Any, loaded: _targets.Loaded, device: _core.Device) -> tuple[Choice, str | None]:
+def choose(drafter: Any, loaded: _targets.Loaded) -> tuple[Choice, str | None]:
     """What the engine drafts with, and its name."""
-    real_tokens = len(loaded.tokenizer.pieces) if loaded.tokenizer else None
+    device, real_tokens = loaded.backend, len(loaded.tokenizer.pieces) if loaded.tokenizer else None
     if drafter is None or drafter == "none":
         return None, None
     if drafter == "copy":
@@ -55,11 +55,11 @@ def choose(drafter: Any, loaded: _targets.Loaded, device: _core.Device) -> tuple
     return network, "bundled" if drafter == "auto" else os.fspath(drafter)
 
 
-def load_network(path: StrPath, target: Any, device: _core.Device) -> _core.Network:
+def load_network(path: StrPath, target: Any, where: object, dtype: str) -> tuple[_core.Network, _core.Device]:
     """The weights for `Drafter.load`. Only the tensors that the drafter borrows are read from the target."""
     if not isinstance(path, str | os.PathLike):
         raise InvalidArgument(f"path must be a folder, a hub id or 'auto', got {path!r:.100}")
-    folder = _find(path)
+    device, folder = _devices.open_backend("cpu" if where is None else where, dtype), _find(path)
     _core.Network.check(folder, None, None)
     borrows, tables, real_tokens = _core.Network.borrows(folder), None, None
     if target is None and path == "auto":
@@ -78,7 +78,7 @@ def load_network(path: StrPath, target: Any, device: _core.Device) -> _core.Netw
         tables = described.tables(device) if borrows else None
     network = _core.Network(device, folder, tables, real_tokens)
     _warn_of_other_weights(network, tables, device)
-    return network
+    return network, device
 
 
 def _find(drafter: StrPath) -> Path:

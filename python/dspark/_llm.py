@@ -31,11 +31,12 @@ class LLM:
         drafter: "auto" (the bundled one if it fits, else "copy"), "copy", None, a folder, an id or a `Drafter`.
         schedule: "auto", "early-stop", "lagged", "fixed:N", "threshold:X", or `fn(survival, cost) -> lengths`.
         runtime: "auto", "native" or "torch".
-        device: "auto", "cpu", or any torch device for the torch runtime.
-        dtype: "auto", "float32" or "bfloat16".
+        device: "auto", "cpu", "cuda", "cuda:N", or any other torch device for the torch runtime.
+        dtype: "auto" (float32 on a CPU, bfloat16 on a GPU), "float32" or "bfloat16".
         max_batch: the most requests in a round. Others wait.
         max_context: the most tokens in a request, its prompt included. By default the model's limit.
-        kv_cache_bytes: how far the KV cache may grow. By default a quarter of the machine's memory.
+        kv_cache_bytes: how far the KV cache may grow. By default a quarter of the machine's memory, or half
+            of what is free on the GPU.
         threads: for dspark's own kernels. By default every processor.
         cost: a `CostTable` or its file, in place of the one that is learned.
         calibration: a `Calibration` or its file, in place of the drafter's own.
@@ -70,15 +71,15 @@ class LLM:
         settings = {
             "max_batch": self.max_batch,
             "max_context": optional_integer("max_context", max_context, 2),
-            "kv_cache_bytes": optional_integer("kv_cache_bytes", kv_cache_bytes, 1, 2**63)
-            or _machine.memory_bytes() // 4,
+            "kv_cache_bytes": optional_integer("kv_cache_bytes", kv_cache_bytes, 1, 2**63),
             "prefix_cache": bool(prefix_cache),
             "cost": _stored("cost", cost, _core.CostTable),
             "calibration": _stored("calibration", calibration, _core.Calibration),
         }
-        self._device = _core.Device("cpu", dtype, optional_integer("threads", threads, 1, 1024))
-        loaded = _targets.load(model, tokenizer, self._device, runtime=runtime, device=str(device), dtype=dtype)
-        chosen, self.drafter = _drafters.choose(drafter, loaded, self._device)
+        threads = optional_integer("threads", threads, 1, 1024)
+        loaded = _targets.load(model, tokenizer, runtime=runtime, device=str(device), dtype=dtype, threads=threads)
+        self._device = loaded.backend
+        chosen, self.drafter = _drafters.choose(drafter, loaded)
         self.model, self.runtime, self.device, self.dtype = (
             loaded.name,
             loaded.runtime,
@@ -89,6 +90,7 @@ class LLM:
         self._target, self._tokenizer, self._drafter = loaded.target, loaded.tokenizer, chosen
         self._calibration = settings["calibration"] or getattr(chosen, "calibration", None)
         self._settings = settings | {
+            "kv_cache_bytes": settings["kv_cache_bytes"] or _machine.kv_cache_bytes(self._device),
             "layer_ids": [],
             "pieces": self._tokenizer.pieces if self._tokenizer else [],
             "special_tokens": self._tokenizer.special_tokens if self._tokenizer else [],

@@ -7,7 +7,13 @@ from pathlib import Path
 from dspark import _core
 
 
-def memory_bytes() -> int:
+def kv_cache_bytes(device: _core.Device) -> int:
+    """How far a KV cache may grow by default."""
+    free = device.free_bytes()
+    return _memory_bytes() // 4 if free is None else free // 2
+
+
+def _memory_bytes() -> int:
     """Physical memory, or a container's limit if that is lower."""
     try:
         physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -18,10 +24,12 @@ def memory_bytes() -> int:
 
 
 def describe(device: _core.Device) -> str:
+    if device.name != "cpu":
+        return device.details
     names = (
         line.partition(":")[2].strip() for line in _read("/proc/cpuinfo").splitlines() if line.startswith("model name")
     )
-    return f"{next(names, platform.machine())}, {device.simd}, {device.threads} threads"
+    return f"{next(names, platform.machine())}, {device.details}"
 
 
 def _read(path: str) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
@@ -85,6 +86,33 @@ class SamplingParams:
             object.__setattr__(self, name, value)
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class SamplingBatch:
+    """Sampling options for the stage classes, as tensors. On a GPU the host never reads them.
+
+    Each field but `rule` is one value for all requests, or a tensor [R]. In a tensor of seeds, a negative one stands
+    for none. Leave a filter that no request uses at its default, since that saves its work.
+    """
+
+    temperature: Any = 1.0
+    top_k: Any = 0
+    top_p: Any = 1.0
+    min_p: Any = 0.0
+    seed: Any = None
+    rule: Literal["auto", "coupled", "rejection"] = "auto"
+    _split: tuple[list[SamplingParams], list[Any]] = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        given = {name: getattr(self, name) for name in _COLUMNS}
+        shared = {name: value for name, value in given.items() if value is None or isinstance(value, Real)}
+        columns = [None if name in shared else value for name, value in given.items()]
+        options: dict[str, Any] = shared | {"rule": self.rule}
+        object.__setattr__(self, "_split", ([SamplingParams(**options)], columns))
+
+
+_COLUMNS = ("temperature", "top_k", "top_p", "min_p", "seed")
+
+
 def _items(name: str, values: object) -> tuple[Any, ...]:
     if values is None:
         return ()
@@ -104,16 +132,21 @@ def for_each(params: object, count: int) -> list[SamplingParams]:
     return list(params)
 
 
-def for_stages(params: object, count: int) -> list[SamplingParams]:
-    """As `for_each`, refusing what the stage classes cannot honour without a request's history."""
-    each = for_each(params, count)
+def for_stages(params: object, count: int) -> tuple[list[SamplingParams], list[Any]]:
+    """Options for all requests or for each, and any tensors that take the place of their fields.
+
+    It refuses what the stage classes cannot honour without a request's history.
+    """
+    if isinstance(params, SamplingBatch):
+        return params._split
+    each = for_each(params, count if isinstance(params, Sequence) else 1)
     for one in {id(one): one for one in each}.values():
         for name, neutral in _NEED_HISTORY.items():
             if getattr(one, name) != neutral:
                 raise InvalidArgument(
                     f"the stages do not apply {name}; apply it to the target's logits, and leave it out of params"
                 )
-    return each
+    return each, [None] * len(_COLUMNS)
 
 
 _NEED_HISTORY: dict[str, object] = {

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
-from dspark import _core, _hub
+from dspark import _core, _devices, _hub
 from dspark._files import read_json
 from dspark._text import Tokenizer
 from dspark.errors import InvalidArgument, Unsupported
@@ -43,12 +43,15 @@ class Loaded:
     dtype: str
     tokenizer: Tokenizer | None
     end_tokens: list[int]
+    backend: _core.Device
+    """Where the drafter and the verifier run."""
 
 
-def load(model: Any, tokenizer: Any, core: _core.Device, *, runtime: str, device: str, dtype: str) -> Loaded:
+def load(model: Any, tokenizer: Any, *, runtime: str, device: str, dtype: str, threads: int | None) -> Loaded:
     text = None if tokenizer is None else _load_tokenizer(tokenizer)
     if isinstance(model, Target):
-        return Loaded(model, type(model).__name__, "torch", "cpu", dtype, text, [])
+        backend = _devices.open_backend("cpu" if device == "auto" else device, dtype, threads)
+        return Loaded(model, type(model).__name__, "torch", backend.name, backend.dtype, text, [], backend)
     if not isinstance(model, str | os.PathLike):
         if not hasattr(model, "config") or not callable(model):
             raise InvalidArgument(f"model must be a hub id, a folder or a transformers causal LM, got {model!r:.100}")
@@ -56,31 +59,39 @@ def load(model: Any, tokenizer: Any, core: _core.Device, *, runtime: str, device
             raise InvalidArgument("a loaded model runs on the torch runtime; pass its folder or id for the native one")
         from dspark._torch import adopt
 
-        return adopt(model, text, device=device, dtype=dtype)
+        return adopt(model, text, device=device, dtype=dtype, threads=threads)
 
     folder = _hub.resolve(model, "model")
     text = text or Tokenizer.read(folder)
     reason = "runtime='torch' was asked for"
     if runtime != "torch":
         try:
-            if device not in ("auto", "cpu"):
-                raise Unsupported(f"the native runtime has no backend for device {device!r}")
-            native = _core.NativeModel(core, folder)
-            dtype = "float32" if dtype == "auto" else dtype
-            return Loaded(native, os.fspath(model), "native", "cpu", dtype, text, _end_tokens(folder, text))
+            backend = _devices.open_backend(device, dtype, threads)
+            # On a GPU the native runtime has not been measured against PyTorch's kernels.
+            if runtime == "native" or backend.name == "cpu" or not _torch_has_gpu():
+                native, ends = _core.NativeModel(backend, folder), _end_tokens(folder, text)
+                return Loaded(native, os.fspath(model), "native", backend.name, backend.dtype, text, ends, backend)
         except Unsupported as error:
             if runtime == "native":
                 raise
             reason = str(error)
-    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+    if not _has_torch():
         raise Unsupported(
             f"{reason}; the torch runtime needs the torch extra: pip install '.[torch]' in dspark's folder"
         )
     from dspark._torch import load_pretrained
 
-    loaded = load_pretrained(folder, text, device=device, dtype=dtype)
+    loaded = load_pretrained(folder, text, device=device, dtype=dtype, threads=threads)
     loaded.name = os.fspath(model)
     return loaded
+
+
+def _has_torch() -> bool:
+    return all(map(importlib.util.find_spec, ("torch", "transformers")))
+
+
+def _torch_has_gpu() -> bool:
+    return _has_torch() and bool(importlib.import_module("torch").cuda.is_available())
 
 
 def _load_tokenizer(tokenizer: Any) -> Tokenizer:

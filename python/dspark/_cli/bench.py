@@ -142,7 +142,7 @@ def _contenders(args: options.Args, users: int) -> tuple[Mapping[str, _core.Engi
             params if params.seed is None else replace(params, seed=params.seed + index),
         )
 
-    hardware = _machine.describe(llm._device) if llm.device == "cpu" else llm.device
+    hardware = _machine.describe(llm._device) if llm.device == llm._device.name else llm.device
     return (
         {name: llm._new_engine(schedule) for name, schedule in schedules.items()},
         request,

@@ -27,7 +27,7 @@ def command(commands: Any, name: str, run: Callable[[Args], int | None], summary
     add = parser.add_argument_group("model").add_argument
     add("--model", default=BUNDLED_TARGET, help="a Hugging Face id or a folder (default: %(default)s)")
     add("--runtime", help="auto, native or torch")
-    add("--device", help="auto, cpu, or a torch device")
+    add("--device", help="auto, cpu, cuda, cuda:N, or another torch device")
     add("--dtype", help="auto, float32 or bfloat16")
     add("--threads", type=int)
     return parser

@@ -33,16 +33,16 @@ class Description:
     def tables(self, device: _core.Device) -> _core.Tables:
         embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
         if head.weight is embedding.weight:
-            return _core.Tables(device, on_host(embedding.weight), None)
+            return _core.Tables(device, readable(embedding.weight), None)
         weight = head.weight
         if not weight.is_floating_point() or weight.itemsize < 2:
             # A quantised head gives its weights back as its response to the identity.
             with torch.no_grad():
                 weight = head(torch.eye(self.hidden_size, dtype=self.model.dtype, device=weight.device)).T
-        return _core.Tables(device, on_host(embedding.weight), on_host(weight))
+        return _core.Tables(device, readable(embedding.weight), readable(weight))
 
 
-def on_host(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor that the CPU backend reads in place. It is copied only if it has to be."""
-    tensor = tensor.detach().cpu().contiguous()
+def readable(tensor: torch.Tensor, device: str = "cpu") -> torch.Tensor:
+    """A tensor that the device's backend reads in place. It is copied only if it has to be."""
+    tensor = tensor.detach().to(device).contiguous()
     return tensor.float() if tensor.dtype == torch.float64 else tensor

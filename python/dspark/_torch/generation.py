@@ -68,7 +68,8 @@ class Generation:
         self._failure: Exception | None = None
 
     def run(self, drafter: Any, schedule: Any, streamer: Any) -> Any:
-        key = (drafter, schedule, self._model.dtype, self._model.get_input_embeddings().weight.shape)
+        model = self._model
+        key = (drafter, schedule, model.dtype, model.device, model.get_input_embeddings().weight.shape)
         cached = _engines.get(self._model)
         if cached is None or cached[0] != key:
             cached = _engines[self._model] = (

@@ -12,9 +12,10 @@ import transformers
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from dspark import _devices
 from dspark._targets import Loaded, Segment, end_tokens
 from dspark._text import Tokenizer
-from dspark._torch.description import Description, on_host
+from dspark._torch.description import Description, readable
 from dspark._torch.packed import PackedAttention
 from dspark.errors import InvalidArgument, Unsupported
 
@@ -30,6 +31,8 @@ class TorchTarget(Description):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
+        self.results_on = "cpu"
+        """The device of the backend that reads its results."""
         inner = model.get_base_model() if hasattr(model, "get_base_model") else getattr(model, "_orig_mod", model)
         self._accepts = set(inspect.signature(inner.forward).parameters)
         layers = DynamicCache(config=self.config).layers
@@ -61,7 +64,8 @@ class TorchTarget(Description):
             else:
                 results = [self._run([segment], layer_ids, **self._rewound(segment)) for segment in segments]
         logits, features = (
-            on_host(parts[0] if len(parts) == 1 else torch.cat(parts)) for parts in zip(*results, strict=True)
+            readable(parts[0] if len(parts) == 1 else torch.cat(parts), self.results_on)
+            for parts in zip(*results, strict=True)
         )
         return logits, features
 
@@ -149,7 +153,7 @@ class TorchTarget(Description):
             self._packed = None
 
 
-def adopt(model: Any, text: Tokenizer | None, *, device: str, dtype: str) -> Loaded:
+def adopt(model: Any, text: Tokenizer | None, *, device: str, dtype: str, threads: int | None) -> Loaded:
     """Uses a loaded model as it is."""
     target = TorchTarget(model)
     own_device, own_dtype = str(model.device), str(model.dtype).removeprefix("torch.")
@@ -158,18 +162,12 @@ def adopt(model: Any, text: Tokenizer | None, *, device: str, dtype: str) -> Loa
             f"the model is {own_dtype} on {own_device}, and is not copied; move it yourself, with model.to(...)"
         )
     listed = getattr(getattr(model, "generation_config", model.config), "eos_token_id", None)
-    return Loaded(
-        target,
-        model.name_or_path or type(model).__name__,
-        "torch",
-        own_device,
-        own_dtype,
-        text,
-        end_tokens(listed, text),
-    )
+    backend = _devices.beside(own_device, "float32" if own_dtype == "float32" else dtype, threads)
+    target.results_on, name = backend.name, model.name_or_path or type(model).__name__
+    return Loaded(target, name, "torch", own_device, own_dtype, text, end_tokens(listed, text), backend)
 
 
-def load_pretrained(folder: Path, text: Tokenizer | None, *, device: str, dtype: str) -> Loaded:
+def load_pretrained(folder: Path, text: Tokenizer | None, *, device: str, dtype: str, threads: int | None) -> Loaded:
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -195,4 +193,4 @@ def load_pretrained(folder: Path, text: Tokenizer | None, *, device: str, dtype:
         )
     if text is None and (folder / "tokenizer_config.json").exists():
         text = Tokenizer.wrap(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
-    return adopt(model.to(device), text, device="auto", dtype="auto")
+    return adopt(model.to(device), text, device="auto", dtype="auto", threads=threads)

@@ -2,12 +2,16 @@
 
 use std::path::PathBuf;
 
+use dspark_core::backend::Dtype;
+use dspark_core::backend::cuda::Kind;
 use dspark_core::ensure;
 use dspark_core::survival::{self, Calibration};
 use pyo3::prelude::*;
 
-use crate::dlpack::{Array, Library};
+use crate::device::{Home, Place, open_cuda};
+use crate::dlpack::Array;
 use crate::errors::Result;
+use crate::outputs::Library;
 
 /// Sequential temperature scaling: one temperature for each draft's confidence.
 #[pyclass(name = "Calibration", module = "dspark", frozen, eq)]
@@ -40,9 +44,17 @@ impl PyCalibration {
             Invalid,
             "confidence is None, since the drafter has no confidence head; pass running acceptance rates by position"
         );
-        let array = Array::new("confidence", confidence, &["R", "K"])?;
+        let array = Array::anywhere("confidence", confidence, &["R", "K"])?;
         let (found, width) = (array.shape[1], self.0.temperatures().len());
         ensure!(found == width, Invalid, "confidence must have {width} columns, one for each temperature; got {found}");
+        if let Place::Cuda(ordinal) = array.place {
+            let cuda = open_cuda(py, ordinal, Some(Dtype::F32))?;
+            let (result, survival) = Library::of(confidence)?.on_gpu(py, &cuda, (Kind::F32, &array.shape), out)?;
+            cuda.run(py, || {
+                Ok(cuda.survival(&self.0, array.values(&cuda)?, array.shape[0], survival.values(&cuda)?)?)
+            })?;
+            return Ok(result);
+        }
         let survival = py.detach(|| Result::Ok(self.0.survival(&array.floats()?)?))?;
         Library::of(confidence)?.export_into(py, survival, &array.shape, out)
     }

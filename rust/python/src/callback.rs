@@ -2,14 +2,15 @@
 
 use dspark_core::Error;
 use dspark_core::backend::PAGE;
-use dspark_core::backend::cpu::Cpu;
 use dspark_core::engine::{Output, Segment, Target, TargetInfo};
 use pyo3::prelude::*;
 
+use crate::device::Home;
 use crate::dlpack::Array;
 use crate::errors::{Result, call_back};
 
-pub struct CallbackTarget {
+pub struct CallbackTarget<B> {
+    backend: B,
     object: Py<PyAny>,
     info: TargetInfo,
     /// The last pass's logits and features, which the engine reads in place.
@@ -18,30 +19,31 @@ pub struct CallbackTarget {
     released: Vec<u64>,
 }
 
-impl CallbackTarget {
-    pub fn new(object: &Bound<PyAny>) -> Result<Self> {
-        Ok(Self { object: object.clone().unbind(), info: Self::describe(object)?, output: None, released: Vec::new() })
-    }
+pub fn describe(object: &Bound<PyAny>) -> Result<TargetInfo> {
+    let size = |name: &str| object.getattr(name)?.extract::<usize>();
+    Ok(TargetInfo {
+        vocab: size("vocab_size")?,
+        hidden: size("hidden_size")?,
+        layers: size("num_layers")?,
+        max_positions: size("max_positions")?,
+        page_bytes: size("token_bytes")? * PAGE,
+        paged: false,
+    })
+}
 
-    pub fn describe(object: &Bound<PyAny>) -> Result<TargetInfo> {
-        let size = |name: &str| object.getattr(name)?.extract::<usize>();
-        Ok(TargetInfo {
-            vocab: size("vocab_size")?,
-            hidden: size("hidden_size")?,
-            layers: size("num_layers")?,
-            max_positions: size("max_positions")?,
-            page_bytes: size("token_bytes")? * PAGE,
-            paged: false,
-        })
+impl<B: Home> CallbackTarget<B> {
+    pub fn new(backend: &B, object: &Bound<PyAny>) -> Result<Self> {
+        let (backend, info) = (backend.clone(), describe(object)?);
+        Ok(Self { backend, object: object.clone().unbind(), info, output: None, released: Vec::new() })
     }
 }
 
-impl Target<Cpu> for CallbackTarget {
+impl<B: Home> Target<B> for CallbackTarget<B> {
     fn info(&self) -> TargetInfo {
         self.info
     }
 
-    fn forward(&mut self, segments: &[Segment], layer_ids: &[i32]) -> dspark_core::Result<Output<'_, Cpu>> {
+    fn forward(&mut self, segments: &[Segment], layer_ids: &[i32]) -> dspark_core::Result<Output<'_, B>> {
         self.output = None;
         let total = |count: fn(&Segment) -> usize| segments.iter().map(count).sum();
         let arrays = call_back(|py| {
@@ -53,9 +55,9 @@ impl Target<Cpu> for CallbackTarget {
                 self.object.bind(py).call_method1("forward", (rows, layer_ids))?.extract()?;
             let why = "the model does not match its config";
             Ok([
-                Array::new("the model's logits", &logits, &["rows", "V"])?
+                Array::anywhere("the model's logits", &logits, &["rows", "V"])?
                     .expect(&[total(|segment| segment.logits), self.info.vocab], why)?,
-                Array::new("the model's hidden states", &features, &["rows", "m·d"])?
+                Array::anywhere("the model's hidden states", &features, &["rows", "m·d"])?
                     .expect(&[total(|segment| segment.tokens.len()), layer_ids.len() * self.info.hidden], why)?,
             ])
         })?;
@@ -63,7 +65,7 @@ impl Target<Cpu> for CallbackTarget {
             .output
             .insert(arrays)
             .each_ref()
-            .map(|array| array.rows().map_err(|e| Error::Callback(Box::new(PyErr::from(e)))));
+            .map(|array| array.rows_on(&self.backend).map_err(|e| Error::Callback(Box::new(PyErr::from(e)))));
         Ok(Output { logits: logits?, features: features? })
     }
 

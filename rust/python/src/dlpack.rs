@@ -1,44 +1,72 @@
 //! Tensors from Python, read in place through DLPack.
 
-use dlpark::ffi::{DLDataTypeCode, DLDeviceType};
-use dlpark::python::{ImportRequest, ImportedDlpack};
+use dlpark::DlpackFlags;
+use dlpark::ffi::{DLDataTypeCode, DLDevice, DLDeviceType};
+use dlpark::python::{DlpackStream, ImportRequest, ImportedDlpack, StreamArg};
 use dspark_core::backend::cpu::Cpu;
+use dspark_core::backend::cuda::{Cuda, Kind, Values};
 use dspark_core::backend::{Dtype, Rows};
 use dspark_core::{Error, ensure};
-use numpy::PyArrayMethods;
 use pyo3::prelude::*;
 
+use crate::device::{Home, Place, current_stream};
 use crate::errors::{Result, invalid};
+use crate::outputs::Library;
 
 /// The most elements that an input may have when it has to be copied. An expanded view can claim any number.
 const MAX_COPIED: usize = 1 << 32;
 
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    Float(Dtype),
-    F64,
-    Int { bytes: usize, signed: bool },
+/// The stream that a call will queue its work on.
+struct Stream(usize);
+
+// SAFETY: it is the caller's current stream on that device, and `stream::cuda` encodes it as DLPack asks.
+unsafe impl DlpackStream for Stream {
+    fn as_python_arg(&self, _: Python, _: DLDevice) -> PyResult<StreamArg> {
+        Ok(dlpark::python::consumer::stream::cuda(self.0 as _))
+    }
+
+    /// A producer on another stream is asked, through `__dlpack__`, to order itself before ours.
+    unsafe fn wait_for_producer(&self, _: DLDevice, producer: *mut std::ffi::c_void) -> PyResult<bool> {
+        Ok(producer as usize == self.0)
+    }
 }
 
-/// A validated tensor in host memory, kept alive for as long as this value.
+/// A validated tensor, kept alive for as long as this value. On a GPU it is ready on the caller's current stream.
 pub struct Array {
-    name: &'static str,
+    pub name: &'static str,
+    pub place: Place,
     pub shape: Vec<usize>,
     /// In elements.
     strides: Vec<isize>,
     start: *const u8,
     kind: Kind,
-    _owner: ImportedDlpack,
+    owner: ImportedDlpack,
 }
 
-// SAFETY: the memory is only read, and DLPack requires deleters to work from any thread.
+// SAFETY: the host only reads the memory, and DLPack requires deleters to work from any thread.
 unsafe impl Send for Array {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Array {}
 
 impl Array {
-    /// Takes anything with `__dlpack__`, or that NumPy can convert, with one axis for each name in `axes`.
+    /// As [`Array::anywhere`], for a tensor that must be on the host.
     pub fn new(name: &'static str, object: &Bound<PyAny>, axes: &[&str]) -> Result<Self> {
+        let array = Self::anywhere(name, object, axes)?;
+        array.check_place(Place::Host)?;
+        Ok(array)
+    }
+
+    /// One value for each request.
+    pub fn per_request(name: &'static str, object: &Bound<PyAny>, requests: usize) -> Result<Self> {
+        Self::anywhere(name, object, &["R"])?.expect(&[requests], "one for each request")
+    }
+
+    pub fn optional(name: &'static str, object: Option<&Bound<PyAny>>, requests: usize) -> Result<Option<Self>> {
+        object.map(|object| Self::per_request(name, object, requests)).transpose()
+    }
+
+    /// Takes anything with `__dlpack__`, or that NumPy can convert, with one axis for each name in `axes`.
+    pub fn anywhere(name: &'static str, object: &Bound<PyAny>, axes: &[&str]) -> Result<Self> {
         let py = object.py();
         let unreadable = |cause: &dyn std::fmt::Display| {
             invalid(format!(
@@ -55,17 +83,18 @@ impl Array {
                 false => py.import("numpy")?.call_method1("asarray", (object,))?,
             };
             let request = ImportRequest::new(object.as_borrowed())?;
-            let on_host = request.device().map_or(true, |device| is_host(device.device_type));
-            on_host.then(|| request.import(None, None)).transpose()
+            match request.device().map_or(Some(Place::Host), place_of) {
+                Some(Place::Host) => request.import(None, None).map(Some),
+                Some(Place::Cuda(ordinal)) => {
+                    request.import(Some(&Stream(current_stream(py, ordinal)?)), None).map(Some)
+                }
+                None => Ok(None),
+            }
         };
-        let elsewhere = || {
-            invalid(format!("{name} is not in host memory, and this build has only the CPU backend; pass {name}.cpu()"))
-        };
+        let elsewhere = || invalid(format!("{name} is on a device that dspark has no backend for; pass {name}.cpu()"));
         let owner = import().map_err(|e| unreadable(&e))?.ok_or_else(elsewhere)?;
         let tensor = owner.validate().map_err(|e| unreadable(&e))?;
-        if !is_host(tensor.device().device_type) {
-            return Err(elsewhere());
-        }
+        let place = place_of(tensor.device()).ok_or_else(elsewhere)?;
         let shape: Vec<usize> = tensor.shape().iter().map(|&size| size as usize).collect();
         ensure!(shape.len() == axes.len(), Invalid, "{name} must have shape [{}], got {shape:?}", axes.join(", "));
         let dtype = tensor.dtype();
@@ -91,7 +120,7 @@ impl Array {
         let strides =
             tensor.strides_or_compact().map_err(|e| unreadable(&e))?.iter().map(|&stride| stride as isize).collect();
         let start = tensor.data_ptr().cast::<u8>().wrapping_add(tensor.byte_offset() as usize);
-        Ok(Self { name, shape, strides, start, kind, _owner: owner })
+        Ok(Self { name, place, shape, strides, start, kind, owner })
     }
 
     /// Fails unless the leading axes have these sizes.
@@ -101,8 +130,61 @@ impl Array {
         Ok(self)
     }
 
-    /// The tensor in place, as rows along its last axis.
+    pub fn check_place(&self, wanted: Place) -> Result<()> {
+        let Self { name, place, .. } = self;
+        ensure!(
+            *place == wanted,
+            Invalid,
+            "{name} is on {place}, and is needed on {wanted}; pass {name}.to(\"{wanted}\")"
+        );
+        Ok(())
+    }
+
+    pub fn check_integers(&self) -> Result<()> {
+        let is_integer = matches!(self.kind, Kind::Int { .. }) || self.shape.contains(&0);
+        ensure!(is_integer, Invalid, "{} must hold integers; convert it to int64", self.name);
+        Ok(())
+    }
+
+    /// Whether a kernel may write each element as that type.
+    pub fn is_writable_as(&self, kind: Kind) -> bool {
+        let is_expanded = self.shape.iter().zip(&self.strides).any(|(&size, &stride)| size > 1 && stride == 0);
+        self.kind == kind
+            && (!is_expanded || self.shape.contains(&0))
+            && !self.owner.flags().contains(DlpackFlags::READ_ONLY)
+    }
+
+    /// The tensor in place on a GPU, for a kernel that checks its values. A third axis must follow from the second.
+    pub fn values(&self, cuda: &Cuda) -> Result<Values> {
+        self.check_place(cuda.place())?;
+        let name = self.name;
+        ensure!(
+            self.start.addr().is_multiple_of(self.kind.size()),
+            Invalid,
+            "{name} is not aligned; pass a copy of it"
+        );
+        let strides = match self.strides[..] {
+            [stride] => [stride, 0],
+            [rows, columns] => [rows, columns],
+            _ => [self.shape[2] as isize, 1],
+        };
+        // SAFETY: the producer vouches for the elements, and callers have checked the shape. The work is queued on
+        // the caller's stream, in whose order the producer frees memory.
+        Ok(unsafe { Values::new(self.start.addr() as u64, self.kind, strides.map(|stride| stride as i64)) })
+    }
+
+    /// The tensor in place on the host, as rows along its last axis.
     pub fn rows(&self) -> Result<Rows<'_, Cpu>> {
+        self.rows_in(Place::Host)
+    }
+
+    pub fn rows_on<B: Home>(&self, backend: &B) -> Result<Rows<'_, B>> {
+        self.rows_in(backend.place())
+    }
+
+    /// `place` must be `B`'s.
+    fn rows_in<B>(&self, place: Place) -> Result<Rows<'_, B>> {
+        self.check_place(place)?;
         let name = self.name;
         let Kind::Float(dtype) = self.kind else {
             return Err(invalid(format!(
@@ -111,6 +193,7 @@ impl Array {
         };
         let (&cols, leading) = self.shape.split_last().expect("at least one axis");
         let rows = leading.iter().product();
+        ensure!(rows < 1 << 31, Invalid, "{name} has {rows} rows, which is too many; pass fewer");
         if self.shape.contains(&0) {
             // SAFETY: nothing is ever read through an empty view, and its address is aligned and not null.
             return Ok(unsafe { Rows::new(std::ptr::dangling::<f32>().cast(), dtype, rows, cols, 0) });
@@ -127,7 +210,7 @@ impl Array {
             "{name} must have contiguous, aligned, evenly spaced rows, got strides {:?}; pass {name}.contiguous() or np.ascontiguousarray({name})",
             self.strides
         );
-        // SAFETY: the producer vouches for every element that its shape and strides name, `_owner` keeps them
+        // SAFETY: the producer vouches for every element that its shape and strides name, `owner` keeps them
         // alive, and the checks above make these rows exactly those elements.
         Ok(unsafe { Rows::new(self.start, dtype, rows, cols, stride as usize) })
     }
@@ -151,11 +234,7 @@ impl Array {
     /// A contiguous copy of non-negative integers.
     pub fn indices<T: From<u32>>(&self) -> Result<Vec<T>> {
         let name = self.name;
-        ensure!(
-            matches!(self.kind, Kind::Int { .. }) || self.shape.contains(&0),
-            Invalid,
-            "{name} must hold integers; convert it to int64"
-        );
+        self.check_integers()?;
         self.collect(|bytes| {
             let value = self.integer(bytes);
             ensure!(
@@ -166,6 +245,12 @@ impl Array {
             );
             Ok(T::from(value as u32))
         })
+    }
+
+    /// A contiguous copy of integers of either sign.
+    pub fn integers(&self) -> Result<Vec<i128>> {
+        self.check_integers()?;
+        self.collect(|bytes| Ok(self.integer(bytes)))
     }
 
     pub fn sizes(&self) -> Result<Vec<usize>> {
@@ -181,11 +266,8 @@ impl Array {
 
     /// Converts each element's bits, in row-major order.
     fn collect<T>(&self, convert: impl Fn(u64) -> Result<T>) -> Result<Vec<T>> {
-        let size = match self.kind {
-            Kind::Float(dtype) => dtype.size(),
-            Kind::F64 => 8,
-            Kind::Int { bytes, .. } => bytes,
-        };
+        self.check_place(Place::Host)?;
+        let size = self.kind.size();
         let (count, mut values) = (self.shape.iter().product::<usize>(), Vec::new());
         if count > MAX_COPIED || values.try_reserve_exact(count).is_err() {
             return Err(
@@ -216,59 +298,10 @@ impl Array {
     }
 }
 
-/// One non-negative integer for each request.
-pub fn per_request(name: &'static str, values: &Bound<PyAny>, requests: usize) -> Result<Vec<usize>> {
-    Array::new(name, values, &["R"])?.expect(&[requests], "one for each request")?.sizes()
-}
-
-fn is_host(device: DLDeviceType) -> bool {
-    device == DLDeviceType::CPU || device == DLDeviceType::CUDAHOST
-}
-
-/// The library whose tensors a call returns.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Library {
-    NumPy,
-    Torch,
-}
-
-impl Library {
-    /// torch if `object` is a torch tensor. Never imports torch.
-    pub fn of(object: &Bound<PyAny>) -> PyResult<Self> {
-        let is_torch = object.hasattr(pyo3::intern!(object.py(), "__torch_function__"))?;
-        Ok(if is_torch { Self::Torch } else { Self::NumPy })
-    }
-
-    /// As [`Library::export`], or written into `out`, an earlier result of the same shape.
-    pub fn export_into<'py, T: numpy::Element>(
-        self,
-        py: Python<'py>,
-        values: Vec<T>,
-        shape: &[usize],
-        out: Option<&Bound<'py, PyAny>>,
-    ) -> Result<Bound<'py, PyAny>> {
-        let Some(out) = out else { return Ok(self.export(py, values, shape)?) };
-        let result = Self::of(out)?.export(py, values, shape)?;
-        let same = |name| out.getattr(name).and_then(|own| own.eq(result.getattr(name)?)).unwrap_or(false);
-        ensure!(same("shape") && same("dtype"), Invalid, "out must be an earlier result of the same shape, {shape:?}");
-        out.set_item(py.Ellipsis(), result)
-            .map_err(|e| invalid(format!("out cannot be written ({e}); pass an earlier result")))?;
-        Ok(out.clone())
-    }
-
-    /// A tensor that owns `values`.
-    pub fn export<'py, T: numpy::Element>(
-        self,
-        py: Python<'py>,
-        values: Vec<T>,
-        shape: &[usize],
-    ) -> PyResult<Bound<'py, PyAny>> {
-        let array = numpy::PyArray1::from_vec(py, values).reshape(shape)?.into_any();
-        match self {
-            Self::NumPy => Ok(array),
-            Self::Torch => {
-                py.import(pyo3::intern!(py, "torch"))?.call_method1(pyo3::intern!(py, "from_numpy"), (array,))
-            }
-        }
+fn place_of(device: DLDevice) -> Option<Place> {
+    match device.device_type {
+        DLDeviceType::CPU | DLDeviceType::CUDAHOST => Some(Place::Host),
+        DLDeviceType::CUDA => Some(Place::Cuda(device.device_id as usize)),
+        _ => None,
     }
 }

@@ -4,9 +4,10 @@
 //! fair, so a newcomer joins the very next batch. No thread waits for it while holding the GIL.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
+use dspark_core::backend::Dtype;
 use dspark_core::backend::cpu::Cpu;
+use dspark_core::backend::cuda::Cuda;
 use dspark_core::draft::{CopyDrafter, Drafter, NetworkDrafter};
 use dspark_core::engine::{Config, Delta, Engine, Options, Pieces, check_fit};
 use dspark_core::ensure;
@@ -16,17 +17,20 @@ use pyo3::prelude::*;
 
 use crate::calibration::PyCalibration;
 use crate::cost::PyCostTable;
+use crate::device::{Device, Home, On, Place, current_stream, on, shared_cpu};
 use crate::dlpack::Array;
 use crate::errors::Result;
-use crate::models::{self, Device, PyNetwork};
+use crate::models::{self, PyNetwork};
 use crate::options::{Interrupt, Params, policy, random_key, request_options};
 use crate::results;
 
 /// The mailbox of requests added through the public `engine.add`.
 const PUBLIC: u64 = 0;
+/// The most prompt tokens in a round on a GPU, which the default would leave mostly idle.
+const GPU_PREFILL_ROWS: usize = 2048;
 
 struct Shared {
-    engine: Engine<Cpu>,
+    engine: On<Engine<Cpu>, Engine<Cuda>>,
     /// The mailbox of each unfinished request.
     owners: BTreeMap<u64, u64>,
     mail: BTreeMap<u64, Vec<Delta>>,
@@ -46,7 +50,7 @@ impl Shared {
 
     fn close(&mut self, mailbox: u64) {
         for (request, _) in self.owners.extract_if(.., |_, owner| *owner == mailbox) {
-            self.engine.abort(request);
+            on!(&mut self.engine, |engine| engine.abort(request));
         }
         self.mail.remove(&mailbox);
     }
@@ -72,6 +76,7 @@ struct Settings<'py> {
 #[pyclass(name = "Engine", module = "dspark._core", frozen)]
 pub struct PyEngine {
     shared: FairMutex<Shared>,
+    cuda: Option<Cuda>,
     /// The thread inside the lock, to turn a callback's attempt to re-enter into an error.
     holder: Mutex<Option<std::thread::ThreadId>>,
     /// Mailboxes to close as soon as the lock is held. A finaliser may ask for that at any moment.
@@ -79,14 +84,50 @@ pub struct PyEngine {
     interrupt: Interrupt,
 }
 
-impl From<Engine<Cpu>> for PyEngine {
-    fn from(engine: Engine<Cpu>) -> Self {
-        let shared = FairMutex::new(Shared { engine, owners: BTreeMap::new(), mail: BTreeMap::new() });
-        Self { shared, holder: Mutex::default(), closing: Mutex::default(), interrupt: Interrupt::default() }
-    }
+/// `drafter` is a `Network`, `"copy"` or `None`.
+fn build<B: Home>(
+    (backend, kv_dtype): (&B, Dtype),
+    target: &Bound<PyAny>,
+    drafter: Option<&Bound<PyAny>>,
+    settings: Settings,
+) -> Result<Engine<B>> {
+    let (py, target) = (target.py(), models::target(backend, kv_dtype, target)?);
+    let network =
+        drafter.and_then(|drafter| drafter.cast::<PyNetwork>().ok()).map(|network| network.get().get(backend));
+    let (network, copies) = (network.transpose()?, drafter.is_some());
+    let calibration = settings.calibration.map(|calibration| calibration.get().0.clone());
+    let config = Config {
+        max_batch: settings.max_batch,
+        max_context: settings.max_context,
+        kv_cache_bytes: settings.kv_cache_bytes,
+        prefill_rows: if backend.place() == Place::Host { Config::default().prefill_rows } else { GPU_PREFILL_ROWS },
+        prefix_cache: settings.prefix_cache,
+        policy: policy(&settings.schedule)?,
+        cost: settings.cost.map(|cost| cost.get().0.clone()),
+        calibration: calibration.or_else(|| network.as_ref().map(|network| network.calibration.clone())),
+        layer_ids: settings.layer_ids,
+        pieces: Pieces::new(settings.pieces, &settings.special_tokens),
+        end_tokens: settings.end_tokens,
+        ..Config::default()
+    };
+    backend.run(py, || {
+        let drafter: Option<Box<dyn Drafter<B>>> = match network {
+            Some(network) => {
+                check_fit(&network.config, target.info(), network.real_tokens)?;
+                Some(Box::new(NetworkDrafter::new(backend, network, kv_dtype)?))
+            }
+            None => copies.then(|| Box::new(CopyDrafter::new(backend)) as _),
+        };
+        Ok(Engine::new(backend, target, drafter, config)?)
+    })
 }
 
 impl PyEngine {
+    fn wrap(engine: On<Engine<Cpu>, Engine<Cuda>>, cuda: Option<Cuda>) -> Self {
+        let shared = FairMutex::new(Shared { engine, owners: BTreeMap::new(), mail: BTreeMap::new() });
+        Self { shared, cuda, holder: Mutex::default(), closing: Mutex::default(), interrupt: Interrupt::default() }
+    }
+
     fn is_reentering(&self) -> bool {
         *self.holder.lock() == Some(std::thread::current().id())
     }
@@ -113,9 +154,14 @@ impl PyEngine {
     }
 
     fn collect<'py>(&self, py: Python<'py>, mailbox: u64, always_step: bool) -> Result<Vec<Bound<'py, PyAny>>> {
+        let stream = self.cuda.as_ref().map_or(Ok(0), |cuda| current_stream(py, cuda.ordinal()))?;
         let deltas = self.with(py, |shared| {
             if always_step || !shared.mail.contains_key(&mailbox) {
-                let deltas = shared.engine.step()?;
+                let mut step = || on!(&mut shared.engine, |engine| engine.step());
+                let deltas = match &self.cuda {
+                    Some(cuda) => cuda.on_stream(stream, step),
+                    None => step(),
+                }?;
                 shared.post(deltas);
                 self.interrupt.raise()?;
             }
@@ -127,41 +173,14 @@ impl PyEngine {
 
 #[pymethods]
 impl PyEngine {
-    /// `drafter` is a `Network`, `"copy"` or `None`.
     #[new]
-    fn new(
-        py: Python,
-        device: &Device,
-        target: &Bound<PyAny>,
-        drafter: Option<&Bound<PyAny>>,
-        settings: Settings,
-    ) -> Result<Self> {
-        let (backend, target) = (&device.backend, models::target(device, target)?);
-        let mut calibration = settings.calibration.map(|calibration| calibration.get().0.clone());
-        let drafter: Option<Box<dyn Drafter<Cpu>>> = match drafter.map(|drafter| drafter.cast::<PyNetwork>()) {
-            Some(Ok(network)) => {
-                let network = Arc::clone(&network.get().0);
-                check_fit(&network.config, target.info(), network.real_tokens)?;
-                calibration.get_or_insert_with(|| network.calibration.clone());
-                Some(Box::new(NetworkDrafter::new(backend, network, device.kv_dtype)?))
+    fn new(device: &Device, target: &Bound<PyAny>, drafter: Option<&Bound<PyAny>>, settings: Settings) -> Result<Self> {
+        Ok(match &device.backend {
+            On::Cpu(cpu) => Self::wrap(On::Cpu(build((cpu, device.kv_dtype), target, drafter, settings)?), None),
+            On::Cuda(cuda) => {
+                Self::wrap(On::Cuda(build((cuda, device.kv_dtype), target, drafter, settings)?), Some(cuda.clone()))
             }
-            Some(Err(_)) => Some(Box::new(CopyDrafter::new(backend))),
-            None => None,
-        };
-        let config = Config {
-            max_batch: settings.max_batch,
-            max_context: settings.max_context,
-            kv_cache_bytes: settings.kv_cache_bytes,
-            prefix_cache: settings.prefix_cache,
-            policy: policy(&settings.schedule)?,
-            cost: settings.cost.map(|cost| cost.get().0.clone()),
-            calibration,
-            layer_ids: settings.layer_ids,
-            pieces: Pieces::new(settings.pieces, &settings.special_tokens),
-            end_tokens: settings.end_tokens,
-            ..Config::default()
-        };
-        Ok(py.detach(|| Engine::new(backend, target, drafter, config))?.into())
+        })
     }
 
     /// Queues a request, and returns its id.
@@ -179,7 +198,7 @@ impl PyEngine {
     /// Ends a request. Its last delta has the reason "abort". A request that is over is left as it is.
     fn abort(&self, py: Python, request_id: u64) -> Result<()> {
         self.with(py, |shared| {
-            let delta = shared.engine.abort(request_id);
+            let delta = on!(&mut shared.engine, |engine| engine.abort(request_id));
             shared.post(delta);
             Ok(())
         })
@@ -194,19 +213,19 @@ impl PyEngine {
 
     /// The requests and pages held now, and totals of time and reuse.
     fn usage<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyAny>> {
-        Ok(results::to_python(py, &self.with(py, |shared| Ok(shared.engine.usage()))?)?)
+        Ok(results::to_python(py, &self.with(py, |shared| Ok(on!(&shared.engine, |engine| engine.usage())))?)?)
     }
 
     /// The cost table as it stands, or None if the schedule has not needed one.
     #[getter]
     fn cost(&self, py: Python) -> Result<Option<PyCostTable>> {
-        self.with(py, |shared| Ok(shared.engine.cost().cloned().map(PyCostTable)))
+        self.with(py, |shared| Ok(on!(&shared.engine, |engine| engine.cost()).cloned().map(PyCostTable)))
     }
 
     /// The most tokens that a request can reach, its prompt included.
     #[getter]
     fn max_context(&self, py: Python) -> Result<usize> {
-        self.with(py, |shared| Ok(shared.engine.max_context()))
+        self.with(py, |shared| Ok(on!(&shared.engine, |engine| engine.max_context())))
     }
 
     /// Queues all of (token_ids, params, stop_when) for a mailbox. After an error the caller closes it.
@@ -227,8 +246,9 @@ impl PyEngine {
         self.with(py, |shared| {
             let count = requests.len();
             let added = requests.into_iter().enumerate().map(|(index, (tokens, options, params))| {
-                let sampling = params.sampling(random_key()?, shared.engine.needs_coupling())?;
-                let id = shared.engine.add(tokens, Options { sampling, ..options }).map_err(|error| match count {
+                let sampling = params.sampling(random_key()?, on!(&shared.engine, |engine| engine.needs_coupling()))?;
+                let added = on!(&mut shared.engine, |engine| engine.add(tokens, Options { sampling, ..options }));
+                let id = added.map_err(|error| match count {
                     1 => error,
                     _ => dspark_core::Error::Invalid(format!("prompt {} of {count}: {error}", index + 1)),
                 })?;
@@ -266,12 +286,15 @@ impl PyEngine {
             calibration: calibration.filter(|_| schedule.is_some()).map(|calibration| calibration.0.clone()),
             ..Config::default()
         };
-        let (backend, traces, drafts) = (models::shared_backend()?, results::from_python(traces)?, schedule.is_some());
-        Ok(py.detach(|| Engine::simulated(&backend, cost.0.clone(), traces, drafts, config))?.into())
+        let (backend, traces, drafts) = (shared_cpu()?, results::from_python(traces)?, schedule.is_some());
+        Ok(Self::wrap(
+            On::Cpu(py.detach(|| Engine::simulated(&backend, cost.0.clone(), traces, drafts, config))?),
+            None,
+        ))
     }
 
     /// The engine's clock, in seconds.
     fn _now(&self, py: Python) -> Result<f64> {
-        self.with(py, |shared| Ok(shared.engine.now()))
+        self.with(py, |shared| Ok(on!(&shared.engine, |engine| engine.now())))
     }
 }

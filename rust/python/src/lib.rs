@@ -1,16 +1,21 @@
 //! `dspark._core`: converts arguments, releases the GIL around work, and translates errors.
 
+mod batch;
 mod calibration;
 mod callback;
 mod cost;
+mod device;
 #[allow(unsafe_code)]
 mod dlpack;
 mod draft;
 mod drafter;
 mod engine;
 mod errors;
+mod head;
 mod models;
 mod options;
+#[allow(unsafe_code)]
+mod outputs;
 mod results;
 mod scheduler;
 mod verifier;
@@ -22,13 +27,19 @@ mod _core {
     #[pymodule_export]
     use crate::cost::PyCostTable;
     #[pymodule_export]
+    use crate::device::Device;
+    #[pymodule_export]
     use crate::draft::PyDraft;
     #[pymodule_export]
-    use crate::drafter::{PyDrafter, PySequentialHead};
+    use crate::drafter::PyDrafter;
     #[pymodule_export]
     use crate::engine::PyEngine;
     #[pymodule_export]
-    use crate::models::{Device, NativeModel, PyNetwork, PyTables, copy_matches};
+    use crate::head::PySequentialHead;
+    #[pymodule_export]
+    use crate::models::{NativeModel, PyNetwork, PyTables, copy_matches};
+    #[pymodule_export]
+    use crate::outputs::DeviceArray;
     #[pymodule_export]
     use crate::scheduler::PyScheduler;
     #[pymodule_export]

@@ -3,74 +3,27 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use dspark_core::backend::Dtype;
 use dspark_core::backend::cpu::{Cpu, find_match};
+use dspark_core::backend::{Dtype, PAGE};
 use dspark_core::checkpoint::DrafterConfig;
 use dspark_core::draft::Network;
 use dspark_core::engine::{Target, TargetInfo, check_fit};
 use dspark_core::model::{Model, NativeTarget, Tables};
-use parking_lot::Mutex;
+use dspark_core::survival::Calibration;
 use pyo3::prelude::*;
 
 use crate::calibration::PyCalibration;
-use crate::callback::CallbackTarget;
-use crate::dlpack::{Array, Library};
-use crate::errors::{Result, invalid};
-
-/// A backend, and the type that KV caches are kept in.
-#[pyclass(module = "dspark._core", frozen)]
-pub struct Device {
-    pub backend: Cpu,
-    pub kv_dtype: Dtype,
-}
-
-#[pymethods]
-impl Device {
-    #[new]
-    pub fn new(device: &str, dtype: &str, threads: Option<usize>) -> Result<Self> {
-        let kv_dtype = match dtype {
-            "auto" | "float32" => Dtype::F32,
-            "bfloat16" => Dtype::Bf16,
-            _ => {
-                return Err(invalid(format!("dtype must be \"auto\", \"float32\" or \"bfloat16\", got {dtype:?}")));
-            }
-        };
-        dspark_core::ensure!(
-            ["auto", "cpu"].contains(&device),
-            Unsupported,
-            "device {device:?} has no backend in this build; use device=\"cpu\""
-        );
-        Ok(Self { backend: threads.map_or_else(shared_backend, |threads| Ok(Cpu::new(Some(threads))?))?, kv_dtype })
-    }
-
-    #[getter]
-    fn threads(&self) -> usize {
-        self.backend.threads()
-    }
-
-    #[getter]
-    fn simd(&self) -> &'static str {
-        self.backend.level().name()
-    }
-
-    /// The seconds that the fastest of `passes` reads of that much memory takes.
-    fn time_reading(&self, py: Python, size: usize, passes: usize) -> Result<f64> {
-        Ok(py.detach(|| self.backend.time_reading(size, passes))?)
-    }
-}
-
-/// One pool of threads for everything that does not ask for its own.
-pub fn shared_backend() -> Result<Cpu> {
-    static SHARED: Mutex<Option<Cpu>> = Mutex::new(None);
-    let mut shared = SHARED.lock();
-    let backend = shared.take().map_or_else(|| Cpu::new(None), Ok)?;
-    Ok(shared.insert(backend).clone())
-}
+use crate::callback::{CallbackTarget, describe};
+use crate::device::{Device, Held, Home, on};
+use crate::dlpack::Array;
+use crate::errors::Result;
+use crate::outputs::Library;
 
 /// A native target's weights.
 #[pyclass(module = "dspark._core", frozen)]
 pub struct NativeModel {
-    model: Arc<Model<Cpu>>,
+    model: Held,
+    tables: Held,
     info: TargetInfo,
 }
 
@@ -78,8 +31,11 @@ pub struct NativeModel {
 impl NativeModel {
     #[new]
     fn new(py: Python, device: &Device, folder: PathBuf) -> Result<Self> {
-        let model = py.detach(|| Model::load(&device.backend, &folder))?;
-        Ok(Self { info: model.info(device.kv_dtype), model: Arc::new(model) })
+        on!(&device.backend, |backend| backend.run(py, || {
+            let model = Model::load(backend, &folder)?;
+            let (info, tables) = (model.info(device.kv_dtype), Held::new(backend, model.tables.clone()));
+            Ok(Self { info, tables, model: Held::new(backend, model) })
+        }))
     }
 
     #[getter]
@@ -104,26 +60,31 @@ impl NativeModel {
 
     #[getter]
     fn token_bytes(&self) -> usize {
-        self.info.page_bytes / dspark_core::backend::PAGE
+        self.info.page_bytes / PAGE
     }
 
     #[allow(unused_variables)]
     fn tables(&self, device: &Device) -> PyTables {
-        PyTables(self.model.tables.clone())
+        PyTables(self.tables.clone())
     }
 }
 
 /// The native model, or any object with the methods of `dspark._targets.Target`.
-pub fn target(device: &Device, object: &Bound<PyAny>) -> Result<Box<dyn Target<Cpu>>> {
-    Ok(match object.cast::<NativeModel>() {
-        Ok(native) => Box::new(NativeTarget::new(&device.backend, native.get().model.clone(), device.kv_dtype)?),
-        Err(_) => Box::new(CallbackTarget::new(object)?),
-    })
+pub fn target<B: Home>(backend: &B, kv_dtype: Dtype, object: &Bound<PyAny>) -> Result<Box<dyn Target<B>>> {
+    let Ok(native) = object.cast::<NativeModel>() else { return Ok(Box::new(CallbackTarget::new(backend, object)?)) };
+    let model = native.get().model.get(backend, "the model")?;
+    backend.run(object.py(), || Ok(Box::new(NativeTarget::new(backend, model, kv_dtype)?) as _))
 }
 
 /// A target's embedding and head.
 #[pyclass(name = "Tables", module = "dspark._core", frozen)]
-pub struct PyTables(Tables<Cpu>);
+pub struct PyTables(Held);
+
+impl PyTables {
+    fn get<B: Home>(&self, backend: &B) -> Result<Arc<Tables<B>>> {
+        self.0.get(backend, "the target")
+    }
+}
 
 #[pymethods]
 impl PyTables {
@@ -131,36 +92,50 @@ impl PyTables {
     fn new(py: Python, device: &Device, embedding: &Bound<PyAny>, head: Option<&Bound<PyAny>>) -> Result<Self> {
         let embedding = Array::new("the target's embedding", embedding, &["V", "d"])?;
         let head = head.map(|head| Array::new("the target's head", head, &["V", "d"])).transpose()?;
-        py.detach(|| {
+        on!(&device.backend, |backend| backend.run(py, || {
             let head = head.as_ref().map(|head| head.rows().map(|rows| rows.to_host())).transpose()?;
-            Ok(Self(Tables::new(&device.backend, &embedding.rows()?.to_host(), head.as_ref())?))
-        })
+            Ok(Self(Held::new(backend, Tables::new(backend, &embedding.rows()?.to_host(), head.as_ref())?)))
+        }))
     }
 
     #[staticmethod]
     fn read(py: Python, device: &Device, folder: PathBuf) -> Result<Self> {
-        Ok(Self(py.detach(|| Tables::read(&device.backend, &folder))?))
+        on!(&device.backend, |backend| backend
+            .run(py, || Ok(Self(Held::new(backend, Tables::read(backend, &folder)?)))))
     }
 
     /// A few weights by which to tell this target from others of its shape.
-    fn sample(&self, device: &Device) -> Result<Vec<f32>> {
-        Ok(self.0.sample(&device.backend)?)
+    fn sample(&self, py: Python, device: &Device) -> Result<Vec<f32>> {
+        on!(&device.backend, |backend| backend.run(py, || Ok(self.get(backend)?.sample(backend)?)))
     }
 
     /// The embedding and the head, as f32 arrays.
-    fn arrays<'py>(&self, py: Python<'py>, device: &Device) -> Result<Vec<Bound<'py, PyAny>>> {
-        let shape = [self.0.vocab, self.0.hidden];
-        let export = |matrix| Ok(Library::NumPy.export(py, self.0.read_matrix(&device.backend, matrix)?, &shape)?);
-        let embedding: Result<_> = export(&self.0.embedding);
-        let embedding = embedding?;
-        let tied = Arc::ptr_eq(&self.0.embedding, &self.0.head);
-        Ok(vec![embedding.clone(), if tied { embedding } else { export(&self.0.head)? }])
+    fn arrays<'py>(&self, py: Python<'py>, device: &Device) -> Result<[Bound<'py, PyAny>; 2]> {
+        on!(&device.backend, |backend| {
+            let tables = self.get(backend)?;
+            let export = |matrix| {
+                let values = backend.run(py, || Ok(tables.read_matrix(backend, matrix)?))?;
+                Result::Ok(Library::Other.export(py, values, &[tables.vocab, tables.hidden])?)
+            };
+            let (embedding, tied) = (export(&tables.embedding)?, Arc::ptr_eq(&tables.embedding, &tables.head));
+            Ok([embedding.clone(), if tied { embedding } else { export(&tables.head)? }])
+        })
     }
 }
 
 /// A drafter's weights.
 #[pyclass(name = "Network", module = "dspark._core", frozen)]
-pub struct PyNetwork(pub Arc<Network<Cpu>>);
+pub struct PyNetwork {
+    network: Held,
+    pub config: DrafterConfig,
+    pub calibration: Calibration,
+}
+
+impl PyNetwork {
+    pub fn get<B: Home>(&self, backend: &B) -> Result<Arc<Network<B>>> {
+        self.network.get(backend, "the drafter")
+    }
+}
 
 #[pymethods]
 impl PyNetwork {
@@ -172,9 +147,12 @@ impl PyNetwork {
         target: Option<&PyTables>,
         real_tokens: Option<usize>,
     ) -> Result<Self> {
-        let network =
-            py.detach(|| Network::load(&device.backend, &folder, target.map(|tables| &tables.0), real_tokens))?;
-        Ok(Self(Arc::new(network)))
+        on!(&device.backend, |backend| backend.run(py, || {
+            let tables = target.map(|tables| tables.get(backend)).transpose()?;
+            let network = Network::load(backend, &folder, tables.as_deref(), real_tokens)?;
+            let (config, calibration) = (network.config.clone(), network.calibration.clone());
+            Ok(Self { network: Held::new(backend, network), config, calibration })
+        }))
     }
 
     /// Fails unless the folder's `config.json` is understood and, given a target, fits it.
@@ -182,7 +160,7 @@ impl PyNetwork {
     fn check(folder: PathBuf, target: Option<&Bound<PyAny>>, real_tokens: Option<usize>) -> Result<()> {
         let config = DrafterConfig::read(&folder)?;
         let Some(target) = target else { return Ok(()) };
-        Ok(check_fit(&config, CallbackTarget::describe(target)?, real_tokens.unwrap_or(usize::MAX))?)
+        Ok(check_fit(&config, describe(target)?, real_tokens.unwrap_or(usize::MAX))?)
     }
 
     /// Whether the checkpoint leaves out tensors that its target must lend.
@@ -193,22 +171,22 @@ impl PyNetwork {
 
     #[getter]
     fn target_name(&self) -> Option<String> {
-        self.0.config.target_name.clone()
+        self.config.target_name.clone()
     }
 
     #[getter]
     fn target_sample(&self) -> Option<Vec<f32>> {
-        self.0.config.target_sample.clone()
+        self.config.target_sample.clone()
     }
 
     #[getter]
     fn has_confidence(&self) -> bool {
-        self.0.config.confidence.is_some()
+        self.config.confidence.is_some()
     }
 
     #[getter]
     fn calibration(&self) -> PyCalibration {
-        PyCalibration(self.0.calibration.clone())
+        PyCalibration(self.calibration.clone())
     }
 }
 
@@ -218,5 +196,5 @@ pub fn copy_matches<'py>(py: Python<'py>, tokens: &Bound<PyAny>) -> Result<Bound
     let tokens: Vec<u32> = Array::new("tokens", tokens, &["T"])?.indices()?;
     let matches = (1..=tokens.len()).map(|end| find_match(&tokens[..end]));
     let fields = matches.flat_map(|m| [m.token, m.length, m.distance, m.occurrences, m.votes].map(i64::from));
-    Ok(Library::NumPy.export(py, fields.collect(), &[tokens.len(), 5])?)
+    Ok(Library::Other.export(py, fields.collect(), &[tokens.len(), 5])?)
 }

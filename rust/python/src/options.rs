@@ -4,33 +4,66 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use dspark_core::engine::{Options, Processor};
-use dspark_core::sampling::{Sampling, mix};
+use dspark_core::sampling::Sampling;
 use dspark_core::schedule::Policy;
 use dspark_core::{Error, ensure};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 
 use crate::cost::PyCostTable;
-use crate::dlpack::{Array, Library};
+use crate::dlpack::Array;
 use crate::errors::{Result, call_back, invalid};
+use crate::outputs::Library;
 
 /// The fields of a `SamplingParams` that shape the distribution. Its own class has checked their ranges.
-#[derive(FromPyObject)]
+#[derive(Clone, Copy, FromPyObject)]
 pub struct Params {
     temperature: f32,
     top_k: i64,
     top_p: f32,
     min_p: f32,
     seed: Option<i128>,
-    rule: String,
+    /// Whether the rule is coupled; `None` for "auto".
+    #[pyo3(attribute("rule"), from_py_with = couples)]
+    coupled: Option<bool>,
+}
+
+fn couples(rule: &Bound<PyAny>) -> PyResult<Option<bool>> {
+    (!rule.eq("auto")?).then(|| rule.eq("coupled")).transpose()
 }
 
 impl Params {
+    pub fn is_seeded(&self) -> bool {
+        self.seed.is_some()
+    }
+
+    pub fn seed_couples(&self) -> bool {
+        self.coupled != Some(false)
+    }
+
+    /// Sets `top_k` or `seed` from a `SamplingBatch`, where a negative seed stands for none.
+    pub fn set_integer(&mut self, name: &str, value: i128) {
+        match name {
+            "seed" => self.seed = (value >= 0).then_some(value),
+            _ => self.top_k = i64::try_from(value).unwrap_or(0),
+        }
+    }
+
+    /// Sets one of the other fields from a `SamplingBatch`.
+    pub fn set_float(&mut self, name: &str, value: f32) -> Result<()> {
+        match name {
+            "temperature" => self.temperature = value,
+            "top_p" => self.top_p = value,
+            _ => self.min_p = value,
+        }
+        ensure!(name != "top_p" || value > 0.0, Invalid, "top_p must be above 0 and at most 1, got {value}");
+        Ok(())
+    }
+
     /// `random` is the noise key if there is no seed.
     pub fn sampling(&self, random: u64, needs_coupling: bool) -> Result<Sampling> {
-        let coupled = self.rule == "coupled" || (self.rule == "auto" && (self.seed.is_some() || needs_coupling));
+        let coupled = self.coupled.unwrap_or(self.is_seeded() || needs_coupling);
         let sampling = Sampling {
             key: self.seed.map_or(random, |seed| seed as u64),
             coupled: u32::from(coupled),
@@ -43,17 +76,6 @@ impl Params {
         sampling.validate()?;
         Ok(sampling)
     }
-}
-
-/// The options of each of `count` requests in a call to a stage. Unseeded requests get fresh keys.
-pub fn stage_sampling(py: Python, params: Option<&Bound<PyAny>>, count: usize) -> Result<Vec<(Sampling, bool)>> {
-    static FOR_STAGES: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let each: Vec<Params> = FOR_STAGES.import(py, "dspark._params", "for_stages")?.call1((params, count))?.extract()?;
-    let key = random_key()?;
-    each.iter()
-        .zip(0..)
-        .map(|(params, index)| Ok((params.sampling(mix(key, index), false)?, params.seed.is_some())))
-        .collect()
 }
 
 /// From the operating system, so that forked processes do not share it.
@@ -153,7 +175,7 @@ pub fn policy(schedule: &Bound<PyAny>) -> Result<Policy> {
     let function = schedule.clone().unbind();
     Ok(Policy::User(Box::new(move |survival, width, cost| {
         call_back(|py| {
-            let survival = Library::NumPy.export(py, survival.to_vec(), &[survival.len() / width, width])?;
+            let survival = Library::Other.export(py, survival.to_vec(), &[survival.len() / width, width])?;
             Array::new("the schedule's result", &function.bind(py).call1((survival, PyCostTable(cost)))?, &["R"])?
                 .sizes()
         })

@@ -1,31 +1,41 @@
 //! `dspark.Verifier` and `dspark.Verdict`.
 
+use std::collections::BTreeMap;
+
 use dspark_core::backend::cpu::Cpu;
-use dspark_core::backend::{Check, Drafts};
+use dspark_core::backend::cuda::{Cuda, Kind};
+use dspark_core::backend::{Check, Drafts, Dtype, Pick};
+use dspark_core::draft::Draft;
+use dspark_core::engine::check_tokens;
 use dspark_core::ensure;
 use dspark_core::sampling::{Rule, Sampling, mix};
-use dspark_core::verify::Verifier;
+use dspark_core::verify::{ResidentVerifier, Source, Verifier, check_lengths};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
-use crate::dlpack::{Array, Library, per_request};
+use crate::batch::{Batch, Staging, check_positions};
+use crate::device::{Home, On, Place, open_cuda, shared_cpu};
+use crate::dlpack::Array;
 use crate::draft::{Drawn, PyDraft, shown};
-use crate::errors::Result;
-use crate::models::shared_backend;
-use crate::options::stage_sampling;
+use crate::errors::{Failure, Result, invalid};
+use crate::outputs::Library;
 
 /// Judges drafts against the target's logits, so that what is emitted follows the target exactly.
+///
+/// It works wherever the logits are.
 #[pyclass(name = "Verifier", module = "dspark", frozen)]
 pub struct PyVerifier {
-    backend: Cpu,
-    /// With the number of calls so far. Locked only while the GIL is released.
-    state: Mutex<(Verifier<Cpu>, u64)>,
+    cpu: Cpu,
+    /// With the number of calls so far. Like `gpus`, locked only while the GIL is released.
+    host: Mutex<(Verifier<Cpu>, u64)>,
+    gpus: Mutex<BTreeMap<usize, (Cuda, ResidentVerifier, Staging)>>,
 }
 
 /// What verification decided.
 #[pyclass(name = "Verdict", module = "dspark", frozen)]
 pub struct PyVerdict {
-    /// How many drafts each request accepted, [R]; −1 where its logits held NaN or allowed no token.
+    /// How many drafts each request accepted, [R]. It is −1 where the request's logits held NaN or allowed no
+    /// token, or where one of its inputs on a GPU was bad.
     #[pyo3(get)]
     accepted: Py<PyAny>,
     /// The accepted drafts, the target's own token, and then −1, [R, K + 1].
@@ -33,12 +43,124 @@ pub struct PyVerdict {
     tokens: Py<PyAny>,
 }
 
+/// One call's arguments.
+struct Call<'a> {
+    draft: &'a PyDraft,
+    tokens: Array,
+    lengths: Array,
+    positions: Option<Array>,
+    logits: Array,
+    batch: Batch,
+}
+
+impl Call<'_> {
+    /// Checks what is on the host.
+    fn check<B: Home>(&self, drawn: Option<&Drawn<B>>) -> Result<()> {
+        let width = self.draft.shape[1];
+        if self.lengths.place == Place::Host {
+            let lengths = self.lengths.sizes()?;
+            check_lengths(&lengths, width, self.logits.shape[0])?;
+            if self.tokens.place == Place::Host {
+                let tokens = self.tokens.indices()?;
+                for (request, &length) in lengths.iter().enumerate() {
+                    check_tokens("draft.tokens", &tokens[request * width..][..length], self.logits.shape[1])?;
+                }
+            }
+        }
+        let rules = self.batch.known().unwrap_or_default().iter().map(|(sampling, _)| sampling.rule());
+        ensure!(
+            drawn.is_none_or(|drawn| rules
+                .zip(&drawn.coupled)
+                .all(|(rule, &coupled)| !coupled || rule != Rule::Rejection)),
+            Invalid,
+            "drafts drawn under the coupled rule cannot be judged by rejection; pass the same params to both calls"
+        );
+        check_positions(&self.batch, self.positions.is_some() || drawn.is_some_and(|drawn| drawn.knows_positions))
+    }
+
+    fn misplaced(&self) -> Failure {
+        invalid(format!(
+            "the draft was not made on {}, where target_logits is; load the drafter there",
+            self.logits.place
+        ))
+    }
+
+    /// The counts accepted, and the tokens.
+    fn on_cpu(&self, cpu: &Cpu, (verifier, calls): &mut (Verifier<Cpu>, u64)) -> Result<[Vec<i64>; 2]> {
+        let drawn = match &self.draft.contents {
+            Some(On::Cpu(drawn)) => Some(drawn.read()),
+            Some(On::Cuda(_)) => return Err(self.misplaced()),
+            None => None,
+        };
+        self.check(drawn.as_deref())?;
+        let ([requests, width], tokens) = (self.draft.shape, self.tokens.indices::<u32>()?);
+        let given =
+            Draft::from_picks(cpu, &tokens.iter().copied().map(Pick::certain).collect::<Vec<_>>(), self.draft.shape)?;
+        let draft = drawn.as_ref().map_or(&given, |drawn| &drawn.draft);
+        ensure!(
+            draft.view().picks.iter().map(shown).eq(tokens),
+            Invalid,
+            "draft.tokens was changed after it was drawn; wrap other tokens as Draft(tokens)"
+        );
+        let positions: Option<Vec<u32>> = self.positions.as_ref().map(Array::indices).transpose()?;
+        let (mut checks, mut row) = (Vec::new(), 0);
+        for (request, (length, &(sampling, seeded))) in
+            self.lengths.sizes()?.into_iter().zip(self.batch.on_host()?).enumerate()
+        {
+            // A coupled request meets the noise that its drafts were drawn with.
+            let own = draft.sampling.get(request).filter(|_| sampling.rule() == Rule::Coupled).unwrap_or(&sampling);
+            let key = if seeded { sampling.key } else { own.key };
+            let position = positions.as_ref().map_or(own.position, |positions| positions[request]);
+            checks.push(Check::new(
+                Sampling { key, position, round: mix(*calls, request as u64), ..sampling },
+                request,
+                length,
+                row,
+            ));
+            row += 1 + length;
+        }
+        let drafts = Drafts { probabilities: self.draft.probs.as_ref().map(Array::rows).transpose()?, ..draft.view() };
+        let verdict = verifier.verify(&drafts, &checks, self.logits.rows()?)?;
+        *calls += 1;
+        let (mut accepted, mut emitted) = (vec![-1; requests], vec![-1; requests * (width + 1)]);
+        for (request, row) in emitted.chunks_mut(width + 1).enumerate() {
+            let outcome = verdict.outcome(request);
+            if let Some(count) = outcome.accepted {
+                accepted[request] = count as i64;
+                row.iter_mut().zip(outcome.tokens).for_each(|(to, &token)| *to = i64::from(token));
+            }
+        }
+        Ok([accepted, emitted])
+    }
+
+    fn on_gpu(
+        &self,
+        (cuda, verifier, staging): &mut (Cuda, ResidentVerifier, Staging),
+        out: [&Array; 2],
+    ) -> Result<()> {
+        let drawn = match &self.draft.contents {
+            Some(On::Cuda(drawn)) if self.tokens.place == cuda.place() => Some(drawn.read()),
+            Some(_) => return Err(self.misplaced()),
+            None => None,
+        };
+        self.check(drawn.as_deref())?;
+        let source = match &drawn {
+            Some(drawn) => Source::Ours(&drawn.draft, drawn.knows_positions),
+            None => Source::Elsewhere(self.draft.probs.as_ref().map(|probs| probs.rows_on(cuda)).transpose()?),
+        };
+        let inputs = staging.integers(cuda, [Some(&self.tokens), Some(&self.lengths), self.positions.as_ref()])?;
+        let (requests, logits) = (self.batch.on_gpu(cuda)?, self.logits.rows_on(cuda)?);
+        let out = [out[0].values(cuda)?, out[1].values(cuda)?];
+        Ok(verifier.verify(cuda, &requests, (source, self.draft.shape[1], inputs), logits, out)?)
+    }
+}
+
 #[pymethods]
 impl PyVerifier {
     #[new]
     fn new() -> Result<Self> {
-        let backend = shared_backend()?;
-        Ok(Self { state: Mutex::new((Verifier::new(&backend), 0)), backend })
+        let cpu = shared_cpu()?;
+        Ok(Self { host: Mutex::new((Verifier::new(&cpu), 0)), gpus: Mutex::default(), cpu })
     }
 
     /// Verifies the first `lengths[i]` drafts of each request.
@@ -56,84 +178,48 @@ impl PyVerifier {
         out: Option<&Bound<'py, PyVerdict>>,
     ) -> Result<Bound<'py, PyVerdict>> {
         let (py, library, [requests, width]) = (target_logits.py(), Library::of(target_logits)?, draft.shape);
-        let lengths = per_request("lengths", lengths, requests)?;
-        let positions = positions.map(|positions| per_request("positions", positions, requests)).transpose()?;
-        let logits = Array::new("target_logits", target_logits, &["rows", "V"])?;
-        let vocab = logits.shape[1];
+        let call = Call {
+            draft,
+            lengths: Array::per_request("lengths", lengths, requests)?,
+            positions: Array::optional("positions", positions, requests)?,
+            logits: Array::anywhere("target_logits", target_logits, &["rows", "V"])?,
+            tokens: Array::anywhere("draft.tokens", draft.tokens.bind(py), &["R", "K"])?
+                .expect(&draft.shape, "it was resized")?,
+            batch: Batch::new(py, params, requests)?,
+        };
+        let vocab = call.logits.shape[1];
         ensure!(
             (1..=1 << 24).contains(&vocab),
             Invalid,
             "target_logits must have from 1 to 16777216 columns, got {vocab}"
         );
-        let tokens: Vec<u32> = Array::new("draft.tokens", draft.tokens.bind(py), &["R", "K"])?.indices()?;
-        let sampling = stage_sampling(py, params, requests)?;
-
-        let (mut accepted, mut emitted) = (vec![-1i64; requests], vec![-1i64; requests * (width + 1)]);
-        py.detach(|| {
-            let drawn = draft.drawn.read();
-            ensure!(
-                drawn.draft.picks(&self.backend)?.iter().map(shown).eq(tokens.iter().copied()),
-                Invalid,
-                "draft.tokens was changed after it was drawn; wrap other tokens as Draft(tokens)"
-            );
-            let (verifier, calls) = &mut *self.state.lock();
-            let (mut checks, mut row) = (Vec::new(), 0);
-            for (request, (&length, &(sampling, seeded))) in lengths.iter().zip(&sampling).enumerate() {
-                dspark_core::engine::check_tokens(
-                    "draft.tokens",
-                    &tokens[request * width..][..length.min(width)],
-                    vocab,
-                )?;
-                let sampling = Sampling { round: mix(*calls, request as u64), ..sampling };
-                let position = positions.as_ref().map(|positions| positions[request] as u32);
-                checks.push(Check::new(align(sampling, seeded, position, &drawn, request)?, request, length, row));
-                row += 1 + length;
-            }
-            let drafts =
-                Drafts { probabilities: draft.probs.as_ref().map(Array::rows).transpose()?, ..drawn.draft.view() };
-            let verdict = verifier.verify(&drafts, &checks, logits.rows()?)?;
-            *calls += 1;
-            for (request, row) in emitted.chunks_mut(width + 1).enumerate() {
-                let outcome = verdict.outcome(request);
-                if let Some(count) = outcome.accepted {
-                    accepted[request] = count as i64;
-                    row.iter_mut().zip(outcome.tokens).for_each(|(to, &token)| *to = i64::from(token));
-                }
-            }
-            Result::Ok(())
-        })?;
         let earlier = out.map(Bound::get);
-        let tokens =
-            library.export_into(py, emitted, &[requests, width + 1], earlier.map(|out| out.tokens.bind(py)))?.unbind();
-        let accepted =
-            library.export_into(py, accepted, &[requests], earlier.map(|out| out.accepted.bind(py)))?.unbind();
-        Ok(out.cloned().map_or_else(|| Bound::new(py, PyVerdict { accepted, tokens }), Ok)?)
+        let (accepted, tokens) = (earlier.map(|out| out.accepted.bind(py)), earlier.map(|out| out.tokens.bind(py)));
+        let (accepted, tokens) = match call.logits.place {
+            Place::Host => {
+                let [counts, emitted] = py.detach(|| call.on_cpu(&self.cpu, &mut self.host.lock()))?;
+                let tokens = library.export_into(py, emitted, &[requests, width + 1], tokens)?;
+                (library.export_into(py, counts, &[requests], accepted)?, tokens)
+            }
+            Place::Cuda(ordinal) => {
+                let cuda = open_cuda(py, ordinal, Some(Dtype::F32))?;
+                let (accepted, counts) = library.on_gpu(py, &cuda, (Kind::I64, &[requests]), accepted)?;
+                let (tokens, emitted) = library.on_gpu(py, &cuda, (Kind::I64, &[requests, width + 1]), tokens)?;
+                let fresh = || (cuda.clone(), ResidentVerifier::default(), Staging::default());
+                cuda.run(py, || {
+                    call.on_gpu(self.gpus.lock().entry(ordinal).or_insert_with(fresh), [&counts, &emitted])
+                })?;
+                (accepted, tokens)
+            }
+        };
+        Ok(out
+            .cloned()
+            .map_or_else(|| Bound::new(py, PyVerdict { accepted: accepted.unbind(), tokens: tokens.unbind() }), Ok)?)
     }
 
     fn __repr__(&self) -> &'static str {
         "Verifier()"
     }
-}
-
-/// Gives a coupled request the position, and if unseeded the noise, that its drafts were drawn with.
-fn align(sampling: Sampling, seeded: bool, position: Option<u32>, drawn: &Drawn, request: usize) -> Result<Sampling> {
-    let own = drawn.sampling.get(request);
-    if sampling.rule() != Rule::Coupled {
-        ensure!(
-            sampling.rule() == Rule::Greedy || own.is_none_or(|own| own.rule() != Rule::Coupled),
-            Invalid,
-            "drafts drawn under the coupled rule cannot be judged by rejection; pass the same params to both calls"
-        );
-        return Ok(sampling);
-    }
-    let position = position.or(own.filter(|_| drawn.knows_positions).map(|own| own.position));
-    ensure!(
-        position.is_some(),
-        Invalid,
-        "the coupled rule, which a seed selects, needs positions=: where each first draft would stand"
-    );
-    let key = own.filter(|_| !seeded).map_or(sampling.key, |own| own.key);
-    Ok(Sampling { position: position.unwrap_or(0), key, ..sampling })
 }
 
 #[pymethods]

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{Backend, Dtype, PAGE, Rows, Tensor};
-use crate::sampling::Sampling;
+use crate::sampling::{Filters, Sampling};
 
 /// What a linear layer does to its sums.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,6 +48,8 @@ pub struct Place {
     pub position: u32,
     /// The cell that takes this row's key and value.
     pub cell: u32,
+    /// How many rows of its sequence come before it in the pass.
+    pub rank: u32,
     /// The cells that the row sees, as `[from, to)`: in a full layer, then in a sliding one.
     pub sees: [[u32; 2]; 2],
 }
@@ -124,6 +126,8 @@ impl Pick {
 pub const MAX_MATCH: usize = 12;
 /// The copy gate's scalar inputs: the match length, one-hot, and ten more (`docs/formats.md`).
 pub const COPY_FEATURES: usize = MAX_MATCH + 10;
+/// The log-probability that the gate sees for a candidate that the network rules out.
+pub const LOG_FLOOR: f32 = -20.0;
 
 /// The result of a copy lookup. A length of 0 means no candidate.
 #[repr(C)]
@@ -154,10 +158,19 @@ pub struct Copies<B: Backend> {
     pub tokens: B::Buffer<u32>,
 }
 
-/// What shapes one slot's draw besides its logits.
+/// One slot's logits, as the backbone's plus the product that is the Markov bias.
+pub struct Scores<'a, B: Backend> {
+    pub base: Rows<'a, B>,
+    pub bias: Option<(Rows<'a, B>, &'a B::Matrix)>,
+}
+
+/// What shapes one slot's draw.
 pub struct DrawArgs<'a, B: Backend> {
     pub slot: Slot,
+    /// What to fill the logits from, unless they are filled already.
+    pub scores: Option<&'a Scores<'a, B>>,
     pub sampling: &'a B::Buffer<Sampling>,
+    pub filters: Filters,
     pub vocabulary: &'a Vocabulary<B>,
     /// The confidence head's logits, [R, 1].
     pub confidence: Option<&'a Tensor<B>>,

@@ -1,10 +1,11 @@
 //! The operations that a device must provide. Layers and stages are written once, over [`Backend`].
 //!
-//! A backend value stands for a device and a stream. Operations are queued in order and take their
+//! A backend value stands for a device. Operations are queued in order and take their
 //! per-request inputs from device buffers, so only [`Backend::download`] has to wait for the device.
 
 mod args;
 pub mod cpu;
+pub mod cuda;
 mod tensor;
 
 pub use args::*;
@@ -13,11 +14,12 @@ pub use tensor::{Dtype, HostMatrix, Rows, Tensor};
 use bytemuck::Pod;
 
 use crate::Result;
+use crate::sampling::Filters;
 
 /// Tokens in a page of the KV cache.
 pub const PAGE: usize = 32;
 
-/// A device and its stream.
+/// A device.
 ///
 /// Outputs are reshaped by the operation that writes them, and keep their memory between calls.
 /// Shapes that do not agree are the caller's bug, and panic.
@@ -29,12 +31,16 @@ pub trait Backend: Clone + Send + Sync + 'static {
     /// The keys and values of every layer of one model, addressed by page.
     type KvStore: Send + Sync;
 
+    /// The type that products read their inputs in. See [`Tensor::operand`].
+    fn operand_dtype(&self) -> Dtype;
     /// Sets a buffer's length. Its contents are then unspecified.
     fn resize<T: Pod + Send + Sync>(&self, buffer: &mut Self::Buffer<T>, len: usize) -> Result<()>;
     /// Replaces a buffer's contents.
     fn upload<T: Pod + Send + Sync>(&self, from: &[T], to: &mut Self::Buffer<T>) -> Result<()>;
     /// Waits for queued work, and copies a buffer to the host.
     fn download<T: Pod + Send + Sync>(&self, from: &Self::Buffer<T>) -> Result<Vec<T>>;
+    /// Fills a tensor with zeros.
+    fn clear(&self, tensor: &mut Tensor<Self>) -> Result<()>;
     /// The device address and length of a buffer.
     fn address(buffer: &Self::Buffer<f32>) -> (*const u8, usize);
 
@@ -44,7 +50,7 @@ pub trait Backend: Clone + Send + Sync + 'static {
     fn select(&self, matrix: &Self::Matrix, rows: &[u32], finish: Finish) -> Result<Self::Matrix>;
     /// `out[i] = scale · matrix[ids[i]]`: an embedding lookup.
     fn lookup(&self, matrix: &Self::Matrix, ids: &Self::Buffer<u32>, scale: f32, out: &mut Tensor<Self>) -> Result<()>;
-    /// `out = finish(x · matrixᵀ + bias)`, for `x` in f32.
+    /// `out = finish(x · matrixᵀ + bias)`, for `x` a view of a [`Tensor`].
     fn linear(&self, x: Rows<Self>, matrix: &Self::Matrix, out: &mut Tensor<Self>) -> Result<()>;
     /// As [`Backend::linear`], added to the leading columns of `out`, which keeps its shape.
     fn linear_add(&self, x: Rows<Self>, matrix: &Self::Matrix, out: &mut Tensor<Self>) -> Result<()>;
@@ -97,12 +103,13 @@ pub trait Backend: Clone + Send + Sync + 'static {
         slot: Slot,
         out: &mut Copies<Self>,
     ) -> Result<()>;
-    /// Writes the copy gate's scalar inputs, and notes each row's log-normaliser in `copies`.
+    /// Fills one slot's `logits` from `scores`, writes the copy gate's scalar inputs, and notes each row's
+    /// log-normaliser in `copies`.
     fn describe_copies(
         &self,
-        logits: &Tensor<Self>,
-        vocabulary: &Vocabulary<Self>,
-        slot: Slot,
+        scores: &Scores<Self>,
+        place: (&Vocabulary<Self>, Slot),
+        logits: &mut Tensor<Self>,
         copies: &mut Copies<Self>,
         out: &mut Tensor<Self>,
     ) -> Result<()>;
@@ -119,7 +126,7 @@ pub trait Backend: Clone + Send + Sync + 'static {
     fn verify(
         &self,
         drafts: &Drafts<Self>,
-        checks: &Self::Buffer<Check>,
+        checks: (&Self::Buffer<Check>, Filters),
         logits: Rows<Self>,
         out: &mut Self::Buffer<i32>,
     ) -> Result<()>;
@@ -131,7 +138,7 @@ pub trait Backend: Clone + Send + Sync + 'static {
         Ok(buffer)
     }
 
-    /// Sets `out` to the given views, side by side.
+    /// Sets `out` to up to four views, side by side.
     fn concat(&self, parts: &[Rows<Self>], out: &mut Tensor<Self>) -> Result<()> {
         out.reshape(self, parts[0].rows(), parts.iter().map(Rows::cols).sum())?;
         let mut column = 0;

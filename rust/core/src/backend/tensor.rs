@@ -89,20 +89,26 @@ impl HostMatrix {
     }
 }
 
-/// A contiguous f32 matrix on the device, which keeps its memory when it shrinks.
+/// A contiguous matrix on the device, which keeps its memory when it shrinks. It is f32 unless it is an operand.
 pub struct Tensor<B: Backend> {
     pub(super) data: B::Buffer<f32>,
+    dtype: Dtype,
     rows: usize,
     cols: usize,
 }
 
 impl<B: Backend> Default for Tensor<B> {
     fn default() -> Self {
-        Self { data: Default::default(), rows: 0, cols: 0 }
+        Self { data: Default::default(), dtype: Dtype::F32, rows: 0, cols: 0 }
     }
 }
 
 impl<B: Backend> Tensor<B> {
+    /// A tensor whose main use is as the input of products. It is kept in their type, which spares them a conversion.
+    pub fn operand(backend: &B) -> Self {
+        Self { dtype: backend.operand_dtype(), ..Self::default() }
+    }
+
     /// Sets the shape. The contents are then unspecified.
     pub fn reshape(&mut self, backend: &B, rows: usize, cols: usize) -> Result<()> {
         backend.resize(&mut self.data, rows * cols)?;
@@ -112,6 +118,7 @@ impl<B: Backend> Tensor<B> {
 
     /// Replaces the contents with rows of `cols` values.
     pub fn upload(&mut self, backend: &B, values: &[f32], cols: usize) -> Result<()> {
+        assert_eq!(self.dtype, Dtype::F32);
         backend.upload(values, &mut self.data)?;
         (self.rows, self.cols) = (values.len().checked_div(cols).unwrap_or(0), cols);
         Ok(())
@@ -126,14 +133,15 @@ impl<B: Backend> Tensor<B> {
     }
 
     pub fn data(&self) -> &B::Buffer<f32> {
+        assert_eq!(self.dtype, Dtype::F32);
         &self.data
     }
 
     pub fn view(&self) -> Rows<'_, B> {
         let (start, len) = B::address(&self.data);
         assert!(self.rows * self.cols <= len);
-        // SAFETY: the buffer holds rows × cols floats, and stays borrowed for as long as the view.
-        unsafe { Rows::new(start, Dtype::F32, self.rows, self.cols, self.cols) }
+        // SAFETY: the buffer has room for rows × cols floats, and stays borrowed for as long as the view.
+        unsafe { Rows::new(start, self.dtype, self.rows, self.cols, self.cols) }
     }
 }
 
@@ -164,7 +172,7 @@ impl<B> Rows<'_, B> {
     /// A view of rows that lie `stride` elements apart.
     ///
     /// # Safety
-    /// `start` is an aligned, non-null address on `B`'s device, and every row can be read there for the
+    /// `start` is an aligned address on `B`'s device, not null on the host, and every row can be read there for the
     /// view's lifetime.
     pub unsafe fn new(start: *const u8, dtype: Dtype, rows: usize, cols: usize, stride: usize) -> Self {
         Self { start, dtype, rows, cols, stride, owner: PhantomData }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::Result;
 use crate::backend::{Backend, Drafts, Pick, Tensor, Vocabulary};
+use crate::sampling::Sampling;
 
 /// A block of `width` drafts for each of `requests`. Proposing into it again reuses its memory.
 pub struct Draft<B: Backend> {
@@ -12,6 +13,8 @@ pub struct Draft<B: Backend> {
     pub has_confidence: bool,
     /// The backbone's output, for every slot of every block.
     pub hidden: Tensor<B>,
+    /// What each request was drawn with; empty for drafts made elsewhere.
+    pub sampling: B::Buffer<Sampling>,
     pub(super) picks: B::Buffer<Pick>,
     /// For each slot, the logits of `q` over the vocabulary's columns and the extra one.
     pub(super) logits: Vec<Tensor<B>>,
@@ -25,6 +28,7 @@ impl<B: Backend> Default for Draft<B> {
             width: 0,
             has_confidence: false,
             hidden: Tensor::default(),
+            sampling: Default::default(),
             picks: Default::default(),
             logits: Vec::new(),
             vocabulary: Arc::new(Vocabulary { columns: 0, tokens: None, live: 0 }),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Context, Draft, Drafter, DrafterInfo, Extension, upload_texts};
 use crate::Result;
 use crate::backend::{Backend, Copies, DrawArgs, Rows, Slot, Texts, Vocabulary};
-use crate::sampling::Sampling;
+use crate::sampling::Filters;
 
 const NUM_DRAFTS: usize = 7;
 
@@ -15,7 +15,6 @@ pub struct CopyDrafter<B: Backend> {
     vocabulary: Arc<Vocabulary<B>>,
     texts: Texts<B>,
     copies: Copies<B>,
-    sampling: B::Buffer<Sampling>,
     drawn: B::Buffer<u32>,
 }
 
@@ -26,7 +25,6 @@ impl<B: Backend> CopyDrafter<B> {
             vocabulary: Arc::new(Vocabulary { columns: 0, tokens: None, live: 0 }),
             texts: Texts::default(),
             copies: Copies::default(),
-            sampling: Default::default(),
             drawn: Default::default(),
         }
     }
@@ -52,12 +50,15 @@ impl<B: Backend> Drafter<B> for CopyDrafter<B> {
         out.prepare(backend, [contexts.len(), NUM_DRAFTS], &self.vocabulary)?;
         out.has_confidence = false;
         upload_texts(backend, contexts, &mut self.texts)?;
-        backend.upload(&contexts.iter().map(|context| context.sampling).collect::<Vec<_>>(), &mut self.sampling)?;
+        backend.upload(&contexts.iter().map(|context| context.sampling).collect::<Vec<_>>(), &mut out.sampling)?;
         for (index, logits) in out.logits.iter_mut().enumerate() {
             let slot = Slot { index, width: NUM_DRAFTS };
             backend.find_copies(&self.texts, &out.picks, slot, &mut self.copies)?;
-            let (sampling, vocabulary, copies) = (&self.sampling, &*self.vocabulary, Some(&self.copies));
-            let args = DrawArgs { slot, sampling, vocabulary, confidence: None, copies, gate: None };
+            let (sampling, vocabulary, copies) = (&out.sampling, &*self.vocabulary, Some(&self.copies));
+            // No filter changes a row with one candidate.
+            let filters = Filters::default();
+            let args =
+                DrawArgs { slot, scores: None, sampling, filters, vocabulary, confidence: None, copies, gate: None };
             backend.draw(&args, logits, &mut out.picks, &mut self.drawn)?;
         }
         Ok(())

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use super::{Context, Draft, upload_texts};
 use crate::Result;
 use crate::backend::{
-    Backend, COPY_FEATURES, Copies, DrawArgs, Finish, HostMatrix, Rows, Slot, Tensor, Texts, Vocabulary,
+    Backend, COPY_FEATURES, Copies, DrawArgs, Finish, HostMatrix, Rows, Scores, Slot, Tensor, Texts, Vocabulary,
 };
 use crate::checkpoint::{DrafterConfig, MarkovKind};
 use crate::model::Loader;
-use crate::sampling::Sampling;
+use crate::sampling::{Filters, Sampling};
 
 /// The Markov, copy and confidence heads.
 pub struct SequentialHead<B: Backend> {
@@ -39,9 +39,10 @@ enum Mixer<B: Backend> {
 
 /// The head's activations, whose memory is kept from block to block.
 pub struct HeadScratch<B: Backend> {
-    sampling: B::Buffer<Sampling>,
-    previous: B::Buffer<u32>,
-    texts: Texts<B>,
+    pub(super) filters: Filters,
+    /// Each request's last token: at first its anchor.
+    pub(super) previous: B::Buffer<u32>,
+    pub(super) texts: Texts<B>,
     copies: Copies<B>,
     tensors: Activations<Tensor<B>>,
 }
@@ -49,6 +50,7 @@ pub struct HeadScratch<B: Backend> {
 #[derive(Default)]
 struct Activations<T> {
     embedded: T,
+    candidate: T,
     joined: T,
     projected: T,
     state: T,
@@ -57,14 +59,15 @@ struct Activations<T> {
     gate: T,
 }
 
-impl<B: Backend> Default for HeadScratch<B> {
-    fn default() -> Self {
+impl<B: Backend> HeadScratch<B> {
+    pub fn new(backend: &B) -> Self {
+        let [embedded, joined, z] = std::array::from_fn(|_| Tensor::operand(backend));
         Self {
-            sampling: Default::default(),
+            filters: Filters::default(),
             previous: Default::default(),
             texts: Texts::default(),
             copies: Copies::default(),
-            tensors: Activations::default(),
+            tensors: Activations { embedded, joined, z, ..Activations::default() },
         }
     }
 }
@@ -128,52 +131,73 @@ impl<B: Backend> SequentialHead<B> {
         })
     }
 
-    /// Draws a block for each context, of which it reads only the anchor, the text and the sampling options.
-    /// `out.hidden` and `base` have a row for every slot of every block.
-    pub fn sample(
+    /// Takes from each context its anchor, its text and its sampling options, for [`SequentialHead::walk`].
+    pub fn begin(
         &self,
         backend: &B,
-        base: Rows<B>,
         contexts: &[Context],
         scratch: &mut HeadScratch<B>,
         out: &mut Draft<B>,
     ) -> Result<()> {
-        let width = self.block_size - self.first_slot;
-        out.prepare(backend, [contexts.len(), width], &self.vocabulary)?;
+        let sampling = contexts.iter().map(|context| match self.always_greedy {
+            true => Sampling { top_k: 1, ..context.sampling },
+            false => context.sampling,
+        });
+        let sampling: Vec<_> = sampling.collect();
+        scratch.filters = Filters::of(&sampling);
+        backend.upload(&sampling, &mut out.sampling)?;
+        backend.upload(&contexts.iter().map(|context| context.anchor).collect::<Vec<_>>(), &mut scratch.previous)?;
+        if self.copy.is_some() {
+            upload_texts(backend, contexts, &mut scratch.texts)?;
+        }
+        Ok(())
+    }
+
+    /// Draws a block for each request. `out.hidden` and `base` have a row for every slot of every block.
+    pub fn walk(&self, backend: &B, base: Rows<B>, scratch: &mut HeadScratch<B>, out: &mut Draft<B>) -> Result<()> {
+        let (requests, width) = (base.rows() / self.block_size, self.block_size - self.first_slot);
+        out.prepare(backend, [requests, width], &self.vocabulary)?;
         out.has_confidence = self.confidence.is_some();
-        self.begin(backend, contexts, scratch)?;
+        let HeadScratch { filters, previous, texts, copies, tensors: t } = scratch;
+        let filters = Filters { top_k: filters.top_k || self.always_greedy, ..*filters };
         if let Some(markov @ Markov { mixer: Mixer::Rnn(_), .. }) = &self.markov {
-            scratch.tensors.state.upload(backend, &vec![0.0; contexts.len() * markov.rank], markov.rank)?;
+            t.state.reshape(backend, requests, markov.rank)?;
+            backend.clear(&mut t.state)?;
             for unused in 0..self.first_slot {
-                markov.step(backend, out.hidden.view().every(unused, self.block_size), scratch)?;
+                markov.step(backend, out.hidden.view().every(unused, self.block_size), previous, t)?;
             }
         }
         for (index, logits) in out.logits.iter_mut().enumerate() {
             let slot = Slot { index, width };
-            let hidden = out.hidden.view().every(self.first_slot + index, self.block_size);
-            backend.gather(base.every(self.first_slot + index, self.block_size), None, logits, 0)?;
+            let [hidden, base] =
+                [out.hidden.view(), base].map(|rows| rows.every(self.first_slot + index, self.block_size));
             if let Some(markov) = &self.markov {
-                let z = markov.step(backend, hidden, scratch)?;
-                backend.linear_add(z.view(), &markov.w2, logits)?;
+                markov.step(backend, hidden, previous, t)?;
             }
+            let bias = self.markov.as_ref().map(|markov| match markov.mixer {
+                Mixer::Vanilla => (t.embedded.view(), &markov.w2),
+                _ => (t.z.view(), &markov.w2),
+            });
+            let scores = Scores { base, bias };
 
-            let HeadScratch { sampling, previous, texts, copies, tensors: t } = scratch;
             if let Some((projection, with_markov)) = &self.confidence {
                 backend.concat(&[hidden, t.embedded.view()][..1 + usize::from(*with_markov)], &mut t.joined)?;
                 backend.linear(t.joined.view(), projection, &mut t.confidence)?;
             }
             if let (Some([input, middle, output]), Some(markov)) = (&self.copy, &self.markov) {
                 backend.find_copies(texts, &out.picks, slot, copies)?;
-                backend.lookup(&markov.w1, &copies.tokens, 1.0, &mut t.z)?;
-                backend.describe_copies(logits, &self.vocabulary, slot, copies, &mut t.projected)?;
-                backend.concat(&[hidden, t.embedded.view(), t.z.view(), t.projected.view()], &mut t.joined)?;
+                backend.lookup(&markov.w1, &copies.tokens, 1.0, &mut t.candidate)?;
+                backend.describe_copies(&scores, (&self.vocabulary, slot), logits, copies, &mut t.projected)?;
+                backend.concat(&[hidden, t.embedded.view(), t.candidate.view(), t.projected.view()], &mut t.joined)?;
                 backend.linear(t.joined.view(), input, &mut t.projected)?;
                 backend.linear(t.projected.view(), middle, &mut t.joined)?;
                 backend.linear(t.joined.view(), output, &mut t.gate)?;
             }
             let args = DrawArgs {
                 slot,
-                sampling,
+                scores: self.copy.is_none().then_some(&scores),
+                sampling: &out.sampling,
+                filters,
                 vocabulary: &self.vocabulary,
                 confidence: self.confidence.as_ref().map(|_| &t.confidence),
                 copies: self.copy.as_ref().map(|_| &*copies),
@@ -183,40 +207,31 @@ impl<B: Backend> SequentialHead<B> {
         }
         Ok(())
     }
-
-    fn begin(&self, backend: &B, contexts: &[Context], scratch: &mut HeadScratch<B>) -> Result<()> {
-        let sampling = contexts.iter().map(|context| match self.always_greedy {
-            true => Sampling { top_k: 1, ..context.sampling },
-            false => context.sampling,
-        });
-        backend.upload(&sampling.collect::<Vec<_>>(), &mut scratch.sampling)?;
-        backend.upload(&contexts.iter().map(|context| context.anchor).collect::<Vec<_>>(), &mut scratch.previous)?;
-        if self.copy.is_some() {
-            upload_texts(backend, contexts, &mut scratch.texts)?;
-        }
-        Ok(())
-    }
 }
 
 impl<B: Backend> Markov<B> {
-    /// Embeds the previous token, and returns what `w2` turns into the bias.
-    fn step<'a>(&self, backend: &B, hidden: Rows<B>, scratch: &'a mut HeadScratch<B>) -> Result<&'a Tensor<B>> {
-        let t = &mut scratch.tensors;
-        backend.lookup(&self.w1, &scratch.previous, 1.0, &mut t.embedded)?;
+    /// Embeds the previous token. `w2` turns that into the bias, or `z` if there is a mixer.
+    fn step(
+        &self,
+        backend: &B,
+        hidden: Rows<B>,
+        previous: &B::Buffer<u32>,
+        t: &mut Activations<Tensor<B>>,
+    ) -> Result<()> {
+        backend.lookup(&self.w1, previous, 1.0, &mut t.embedded)?;
         match &self.mixer {
-            Mixer::Vanilla => return Ok(&t.embedded),
+            Mixer::Vanilla => Ok(()),
             Mixer::Gated(gate) => {
                 backend.concat(&[hidden, t.embedded.view()], &mut t.joined)?;
                 backend.linear(t.joined.view(), gate, &mut t.projected)?;
-                backend.gate(&t.projected, &t.embedded, &mut t.z)?;
+                backend.gate(&t.projected, &t.embedded, &mut t.z)
             }
             Mixer::Rnn(joint) => {
                 backend.concat(&[t.state.view(), t.embedded.view(), hidden], &mut t.joined)?;
                 backend.linear(t.joined.view(), joint, &mut t.projected)?;
-                backend.recur(&t.projected, &mut t.state, &mut t.z)?;
+                backend.recur(&t.projected, &mut t.state, &mut t.z)
             }
         }
-        Ok(&t.z)
     }
 }
 

@@ -4,13 +4,15 @@ mod block;
 mod copy;
 mod head;
 mod network;
+mod resident;
 mod slots;
 
 pub use block::Draft;
 pub use copy::CopyDrafter;
 pub use head::{HeadScratch, SequentialHead};
 pub use network::{Network, NetworkDrafter};
-pub use slots::{Append, SlotDrafter};
+pub use resident::{ResidentDrafter, ResidentHead};
+pub use slots::{Append, SlotDrafter, check_slots};
 
 use std::ops::Range;
 

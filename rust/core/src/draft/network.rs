@@ -102,13 +102,13 @@ fn read_vocabulary(weights: &mut Weights, config: &DrafterConfig, folder: &Path)
 
 /// A network with a KV store of its own.
 pub struct NetworkDrafter<B: Backend> {
-    network: Arc<Network<B>>,
+    pub(super) network: Arc<Network<B>>,
     kv_dtype: Dtype,
-    pass: Pass<B>,
-    ids: B::Buffer<u32>,
+    pub(super) pass: Pass<B>,
+    pub(super) ids: B::Buffer<u32>,
     features: Tensor<B>,
     base: Tensor<B>,
-    scratch: HeadScratch<B>,
+    pub(super) scratch: HeadScratch<B>,
 }
 
 impl<B: Backend> NetworkDrafter<B> {
@@ -118,14 +118,38 @@ impl<B: Backend> NetworkDrafter<B> {
             network,
             kv_dtype,
             ids: Default::default(),
-            features: Tensor::default(),
+            features: Tensor::operand(backend),
             base: Tensor::default(),
-            scratch: HeadScratch::default(),
+            scratch: HeadScratch::new(backend),
         })
     }
 
-    pub fn network(&self) -> &Arc<Network<B>> {
-        &self.network
+    /// Caches the keys and values of the `rows` rows of `features` that `ids` lists, at the places in the layout.
+    pub(super) fn store_context(&mut self, features: Rows<B>, rows: usize) -> Result<()> {
+        let (network, pass) = (&*self.network, &mut self.pass);
+        pass.begin()?;
+        let backend = &pass.backend;
+        self.features.reshape(backend, rows, features.cols())?;
+        backend.gather(features, Some(&self.ids), &mut self.features, 0)?;
+        backend.linear(self.features.view(), &network.fc, &mut pass.x)?;
+        backend.norm(&pass.x, &network.hidden_norm, network.config.shape.eps, &mut pass.normed)?;
+        network.layers.iter().try_for_each(|layer| layer.store_context(&network.config.shape, pass))
+    }
+
+    /// Runs the tokens in `ids` at the places in the layout, and then the head, which has been begun.
+    pub(super) fn draft_blocks(&mut self, out: &mut Draft<B>) -> Result<()> {
+        let (network, pass) = (&*self.network, &mut self.pass);
+        let shape = &network.config.shape;
+        pass.begin()?;
+        let scale = if shape.family == Family::Llama { 1.0 } else { (shape.hidden as f32).sqrt() };
+        pass.backend.lookup(&network.embedding, &self.ids, scale, &mut pass.x)?;
+        for layer in &network.layers {
+            layer.forward(shape, pass)?;
+        }
+        let backend = &pass.backend;
+        backend.norm(&pass.x, &network.norm, shape.eps, &mut out.hidden)?;
+        backend.linear(out.hidden.view(), &network.lm_head, &mut self.base)?;
+        network.head.walk(backend, self.base.view(), &mut self.scratch, out)
     }
 
     /// A block's keys and values go in the cells after the context, where the next extension overwrites them.
@@ -170,36 +194,21 @@ impl<B: Backend> Drafter<B> for NetworkDrafter<B> {
                 rows.push(row as u32);
             }
         }
-        let (network, pass) = (&*self.network, &mut self.pass);
-        pass.begin(&placement)?;
-        let backend = &pass.backend;
-        backend.upload(&rows, &mut self.ids)?;
-        self.features.reshape(backend, rows.len(), features.cols())?;
-        backend.gather(features, Some(&self.ids), &mut self.features, 0)?;
-        backend.linear(self.features.view(), &network.fc, &mut pass.x)?;
-        backend.norm(&pass.x, &network.hidden_norm, network.config.shape.eps, &mut pass.normed)?;
-        network.layers.iter().try_for_each(|layer| layer.store_context(&network.config.shape, pass))
+        self.pass.place(&placement)?;
+        self.pass.backend.upload(&rows, &mut self.ids)?;
+        self.store_context(features, rows.len())
     }
 
     fn propose(&mut self, contexts: &[Context], out: &mut Draft<B>) -> Result<()> {
-        let (network, pass) = (&*self.network, &mut self.pass);
-        let (config, shape) = (&network.config, &network.config.shape);
-        let (mut placement, mut tokens) = (Placement::default(), Vec::new());
+        let (mut placement, mut tokens, config) = (Placement::default(), Vec::new(), &self.network.config);
         for context in contexts {
             Self::place_block(config, context, &mut placement);
             tokens.push(context.anchor);
             tokens.extend(std::iter::repeat_n(config.mask_token, config.block_size - 1));
         }
-        pass.begin(&placement)?;
-        pass.backend.upload(&tokens, &mut self.ids)?;
-        let scale = if shape.family == Family::Llama { 1.0 } else { (shape.hidden as f32).sqrt() };
-        pass.backend.lookup(&network.embedding, &self.ids, scale, &mut pass.x)?;
-        for layer in &network.layers {
-            layer.forward(shape, pass)?;
-        }
-        let backend = &pass.backend;
-        backend.norm(&pass.x, &network.norm, shape.eps, &mut out.hidden)?;
-        backend.linear(out.hidden.view(), &network.lm_head, &mut self.base)?;
-        network.head.sample(backend, self.base.view(), contexts, &mut self.scratch, out)
+        self.pass.place(&placement)?;
+        self.pass.backend.upload(&tokens, &mut self.ids)?;
+        self.network.head.begin(&self.pass.backend, contexts, &mut self.scratch, out)?;
+        self.draft_blocks(out)
     }
 }

@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use super::{Context, Draft, Drafter, Extension, Network, NetworkDrafter};
 use crate::backend::{Backend, Dtype, PAGE, Rows};
+use crate::checkpoint::DrafterConfig;
 use crate::engine::PagePool;
 use crate::sampling::{Sampling, mix};
 use crate::{Result, ensure};
 
 const MAX_SLOTS: usize = 1 << 20;
 
-/// Rows of features for one slot.
+/// Rows of features for one slot. They must exist.
 pub struct Append<'a> {
     pub slot: usize,
     pub rows: Range<usize>,
@@ -47,30 +48,19 @@ impl<B: Backend> SlotDrafter<B> {
         slots: usize,
         kv_bytes: Option<usize>,
     ) -> Result<Self> {
-        ensure!((1..=MAX_SLOTS).contains(&slots), Invalid, "max_requests must be from 1 to {MAX_SLOTS}, got {slots}");
+        check_slot_count(slots)?;
         let drafter = NetworkDrafter::new(backend, network, kv_dtype)?;
         let pool = PagePool::new(kv_bytes.unwrap_or(usize::MAX) / drafter.info().page_bytes, 0);
         Ok(Self { drafter, pool, sequences: vec![Sequence::default(); slots], rounds: 0 })
     }
 
     pub fn extend(&mut self, features: Rows<B>, appends: &[Append]) -> Result<()> {
-        self.check_slots(appends.iter().map(|append| append.slot))?;
-        let config = &self.drafter.network().config;
-        let (width, found) = (config.feature_width(), features.cols());
-        ensure!(
-            found == width,
-            Invalid,
-            "features must have {width} columns, from layers {:?} side by side; got {found}",
-            config.layer_ids
-        );
+        check_slots(appends.iter().map(|append| append.slot), self.sequences.len())?;
+        let config = &self.drafter.network.config;
+        check_features(config, features.cols())?;
         let (mut places, mut missing) = (Vec::new(), 0);
         for Append { slot, rows, position, tokens } in appends {
-            ensure!(
-                rows.end <= features.rows(),
-                Invalid,
-                "slot {slot} asks for rows {rows:?}, but features has {}",
-                features.rows()
-            );
+            assert!(rows.end <= features.rows());
             self.check_tokens("tokens", tokens.unwrap_or_default())?;
             let sequence = &self.sequences[*slot];
             let position = position.unwrap_or(sequence.next);
@@ -114,15 +104,15 @@ impl<B: Backend> SlotDrafter<B> {
         Ok(())
     }
 
-    /// Drafts for `slots`, and fills in each one's position and noise counter in `sampling`.
+    /// Drafts for `slots`. The position and the noise counter in `sampling` are replaced by each slot's own.
     pub fn propose(
         &mut self,
         slots: &[usize],
         anchors: &[u32],
-        sampling: &mut [Sampling],
+        sampling: &[Sampling],
         out: &mut Draft<B>,
     ) -> Result<()> {
-        self.check_slots(slots.iter().copied())?;
+        check_slots(slots.iter().copied(), self.sequences.len())?;
         self.check_tokens("anchors", anchors)?;
         for &slot in slots {
             ensure!(!self.sequences[slot].pages.is_empty(), Invalid, "slot {slot} has no context; call extend first");
@@ -131,7 +121,7 @@ impl<B: Backend> SlotDrafter<B> {
         let mut contexts = Vec::new();
         for ((&slot, &anchor), sampling) in slots.iter().zip(anchors).zip(sampling) {
             let Sequence { pages, positions, text, next } = &self.sequences[slot];
-            (sampling.position, sampling.round) = (*next as u32 + 1, mix(self.rounds, slot as u64));
+            let sampling = Sampling { position: *next as u32 + 1, round: mix(self.rounds, slot as u64), ..*sampling };
             let text = (text.len() == positions.len()).then_some(&text[..]);
             contexts.push(Context {
                 pages,
@@ -139,30 +129,46 @@ impl<B: Backend> SlotDrafter<B> {
                 positions: Some(positions),
                 text,
                 anchor,
-                sampling: *sampling,
+                sampling,
             });
         }
         self.drafter.propose(&contexts, out)
     }
 
     pub fn release(&mut self, slots: &[usize]) -> Result<()> {
-        self.check_slots(slots.iter().copied())?;
+        check_slots(slots.iter().copied(), self.sequences.len())?;
         for &slot in slots {
             self.pool.release(&mut std::mem::take(&mut self.sequences[slot]).pages);
         }
         Ok(())
     }
 
-    fn check_slots(&self, slots: impl Iterator<Item = usize>) -> Result<()> {
-        let (mut seen, limit) = (std::collections::BTreeSet::new(), self.sequences.len());
-        for slot in slots {
-            ensure!(slot < limit, Invalid, "slots must be below max_requests ({limit}), got {slot}");
-            ensure!(seen.insert(slot), Invalid, "slots holds {slot} twice; give each request its own slot");
-        }
-        Ok(())
-    }
-
     fn check_tokens(&self, name: &str, tokens: &[u32]) -> Result<()> {
-        crate::engine::check_tokens(name, tokens, self.drafter.network().config.shape.vocab)
+        crate::engine::check_tokens(name, tokens, self.drafter.network.config.shape.vocab)
     }
+}
+
+pub(super) fn check_slot_count(slots: usize) -> Result<()> {
+    ensure!((1..=MAX_SLOTS).contains(&slots), Invalid, "max_requests must be from 1 to {MAX_SLOTS}, got {slots}");
+    Ok(())
+}
+
+pub(super) fn check_features(config: &DrafterConfig, found: usize) -> Result<()> {
+    let (width, layers) = (config.feature_width(), &config.layer_ids);
+    ensure!(
+        found == width,
+        Invalid,
+        "features must have {width} columns, from layers {layers:?} side by side; got {found}"
+    );
+    Ok(())
+}
+
+/// Fails unless the slots are distinct and below `limit`.
+pub fn check_slots(slots: impl Iterator<Item = usize>, limit: usize) -> Result<()> {
+    let mut seen = std::collections::BTreeSet::new();
+    for slot in slots {
+        ensure!(slot < limit, Invalid, "slots must be below max_requests ({limit}), got {slot}");
+        ensure!(seen.insert(slot), Invalid, "slots holds {slot} twice; give each request its own slot");
+    }
+    Ok(())
 }

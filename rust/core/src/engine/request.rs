@@ -10,6 +10,8 @@ use crate::{Result, ensure};
 /// Changes a row of logits in place, given all the tokens before it.
 pub type Processor = Box<dyn FnMut(&[u32], &mut [f32]) -> Result<()> + Send>;
 
+type StopWhen = Box<dyn FnMut(&[u32]) -> Result<bool> + Send>;
+
 /// What a request asks for. The names mean what they do in vLLM.
 pub struct Options {
     pub sampling: Sampling,
@@ -26,7 +28,7 @@ pub struct Options {
     /// Called once for each emitted token, in order.
     pub processors: Vec<Processor>,
     /// Asked after each emitted token, with all the tokens so far, whether to stop.
-    pub stop_when: Option<Box<dyn FnMut(&[u32]) -> Result<bool> + Send>>,
+    pub stop_when: Option<StopWhen>,
     /// How many of the likeliest tokens to report beside each emitted one.
     pub logprobs: Option<usize>,
     /// Whether deltas carry a record of each drafted round.

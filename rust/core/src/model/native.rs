@@ -92,7 +92,8 @@ impl<B: Backend> NativeTarget<B> {
         backend.upload(&tokens, &mut self.tokens)?;
         backend.upload(&wanted, &mut self.wanted)?;
         self.last.reshape(backend, wanted.len(), self.info.hidden)?;
-        self.pass.begin(&placement)
+        self.pass.place(&placement)?;
+        self.pass.begin()
     }
 }
 

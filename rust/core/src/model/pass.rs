@@ -24,7 +24,8 @@ impl Placement {
     /// Adds a row, with the cells that it sees in full and in sliding layers.
     pub fn row(&mut self, position: usize, cell: usize, sees: [Range<usize>; 2]) {
         let sees = sees.map(|cells| [cells.start as u32, cells.end as u32]);
-        self.places.push(Place { table: self.table, position: position as u32, cell: cell as u32, sees });
+        let rank = self.places.last().filter(|last| last.table == self.table).map_or(0, |last| last.rank + 1);
+        self.places.push(Place { table: self.table, position: position as u32, cell: cell as u32, rank, sees });
     }
 }
 
@@ -36,7 +37,7 @@ pub struct Pass<B: Backend> {
     pub normed: Tensor<B>,
     pub(super) qkv: Tensor<B>,
     pub(super) inner: Tensor<B>,
-    pub(super) layout: Layout<B>,
+    pub layout: Layout<B>,
     pub(super) rotary: Tensor<B>,
     pub(super) store: B::KvStore,
     frequencies: B::Buffer<f32>,
@@ -48,9 +49,9 @@ impl<B: Backend> Pass<B> {
         Ok(Self {
             backend: backend.clone(),
             x: Tensor::default(),
-            normed: Tensor::default(),
+            normed: Tensor::operand(backend),
             qkv: Tensor::default(),
-            inner: Tensor::default(),
+            inner: Tensor::operand(backend),
             layout: Layout::default(),
             rotary: Tensor::default(),
             store: backend.kv_store(shape.kv(kv_dtype)),
@@ -60,11 +61,18 @@ impl<B: Backend> Pass<B> {
     }
 
     /// Sends the rows' places to the device, and makes sure that their pages exist.
-    pub fn begin(&mut self, placement: &Placement) -> Result<()> {
-        let backend = &self.backend;
-        backend.grow(&mut self.store, placement.pages.iter().max().map_or(0, |&last| last as usize + 1))?;
-        backend.upload(&placement.places, &mut self.layout.places)?;
-        backend.upload(&placement.pages, &mut self.layout.pages)?;
-        backend.rotary(&self.layout, &self.frequencies, self.rope_scale, &mut self.rotary)
+    pub fn place(&mut self, placement: &Placement) -> Result<()> {
+        self.grow(placement.pages.iter().max().map_or(0, |&last| last as usize + 1))?;
+        self.backend.upload(&placement.places, &mut self.layout.places)?;
+        self.backend.upload(&placement.pages, &mut self.layout.pages)
+    }
+
+    pub fn grow(&mut self, pages: usize) -> Result<()> {
+        self.backend.grow(&mut self.store, pages)
+    }
+
+    /// Starts a pass over the rows in `layout`.
+    pub fn begin(&mut self) -> Result<()> {
+        self.backend.rotary(&self.layout, &self.frequencies, self.rope_scale, &mut self.rotary)
     }
 }

@@ -14,7 +14,7 @@ pub use noise::{Gumbel, Purpose, mix};
 use crate::{Result, ensure};
 
 /// Below this temperature a request is greedy.
-const GREEDY_BELOW: f32 = 1e-5;
+pub(crate) const GREEDY_BELOW: f32 = 1e-5;
 
 /// How drafts are judged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +44,28 @@ pub struct Sampling {
     pub top_k: u32,
     pub top_p: f32,
     pub min_p: f32,
+}
+
+/// Which filters any request of a batch may have. A backend can skip the work for the others.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Filters {
+    pub top_k: bool,
+    pub top_p: bool,
+    pub min_p: bool,
+}
+
+impl Filters {
+    pub fn of<'a>(batch: impl IntoIterator<Item = &'a Sampling>) -> Self {
+        batch.into_iter().fold(Self::default(), Self::with)
+    }
+
+    pub fn with(self, sampling: &Sampling) -> Self {
+        Self {
+            top_k: self.top_k || sampling.top_k > 0,
+            top_p: self.top_p || sampling.top_p < 1.0,
+            min_p: self.min_p || sampling.min_p > 0.0,
+        }
+    }
 }
 
 impl Default for Sampling {

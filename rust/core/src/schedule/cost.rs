@@ -134,6 +134,12 @@ impl CostTable {
         })
     }
 
+    /// Each listed row count, its time, and the time of each further row up to the next.
+    pub(crate) fn knots(&self) -> Vec<[f64; 3]> {
+        let knot = |(&rows, &seconds): (&usize, &f64)| [rows as f64, seconds, self.row_seconds(rows + 1) - seconds];
+        self.rows.iter().zip(&self.seconds).map(knot).collect()
+    }
+
     pub fn step_seconds(&self, load: Load) -> f64 {
         let Terms { per_request, per_context_token, per_row_and_context_token, .. } = self.terms;
         self.row_seconds(load.rows)
@@ -179,7 +185,7 @@ pub struct RoundCost<'a> {
 
 impl RoundCost<'_> {
     /// The time that does not depend on the drafts.
-    pub(super) fn fixed(&self) -> f64 {
+    pub(crate) fn fixed(&self) -> f64 {
         self.spent + (self.table.step_seconds(self.base) - self.table.row_seconds(self.base.rows))
     }
 

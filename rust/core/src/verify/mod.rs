@@ -1,7 +1,11 @@
 //! Stage 4: judge the drafts against the target's logits, so that the output follows the target exactly.
 
+mod resident;
+
+pub use resident::{ResidentVerifier, Source};
+
 use crate::backend::{Backend, Check, Drafts, Rows};
-use crate::sampling::Sampling;
+use crate::sampling::{Filters, Sampling};
 use crate::{Result, ensure};
 
 /// The outcome for each request, on the host.
@@ -39,6 +43,15 @@ impl Check {
     }
 }
 
+/// Fails unless blocks of `width` drafts and `rows` rows of logits are enough for these lengths.
+pub fn check_lengths(lengths: &[usize], width: usize, rows: usize) -> Result<()> {
+    let (longest, needed) =
+        (lengths.iter().max().map_or(0, |&most| most), lengths.len() + lengths.iter().sum::<usize>());
+    ensure!(longest <= width, Invalid, "lengths must be at most the {width} drafts in a block, got {longest}");
+    ensure!(rows >= needed, Invalid, "target_logits needs {needed} rows, 1 + length for each request; got {rows}");
+    Ok(())
+}
+
 pub struct Verifier<B: Backend> {
     backend: B,
     checks: B::Buffer<Check>,
@@ -50,20 +63,13 @@ impl<B: Backend> Verifier<B> {
         Self { backend: backend.clone(), checks: Default::default(), results: Default::default() }
     }
 
+    /// The checks must be within the drafts and the logits.
     pub fn verify(&mut self, drafts: &Drafts<B>, checks: &[Check], logits: Rows<B>) -> Result<Verdict> {
-        for check in checks {
-            let (length, width) = (check.length as usize, drafts.width);
-            ensure!(length <= width, Invalid, "lengths must be at most the {width} drafts in a block, got {length}");
-        }
-        let needed = checks
-            .iter()
-            .map(|check| check.row as usize + (check.slots[1] - check.slots[0]) as usize)
-            .max()
-            .unwrap_or(0);
-        let rows = logits.rows();
-        ensure!(rows >= needed, Invalid, "target_logits needs {needed} rows, 1 + length for each request; got {rows}");
+        let end = |check: &Check| check.row as usize + (check.slots[1] - check.slots[0]) as usize;
+        assert!(checks.iter().all(|check| check.length as usize <= drafts.width && end(check) <= logits.rows()));
         self.backend.upload(checks, &mut self.checks)?;
-        self.backend.verify(drafts, &self.checks, logits, &mut self.results)?;
+        let filters = Filters::of(checks.iter().map(|check| &check.sampling));
+        self.backend.verify(drafts, (&self.checks, filters), logits, &mut self.results)?;
         Ok(Verdict { values: self.backend.download(&self.results)?, stride: drafts.width + 2 })
     }
 }

@@ -6,13 +6,11 @@ use super::pool::Disjoint;
 use super::{Cpu, Level, vector};
 use crate::Result;
 use crate::backend::{
-    COPY_FEATURES, Copies, DrawArgs, MAX_MATCH, Match, NO_TOKEN, Pick, Slot, Tensor, Texts, Vocabulary,
+    Backend, COPY_FEATURES, Copies, DrawArgs, LOG_FLOOR, MAX_MATCH, Match, NO_TOKEN, Pick, Scores, Slot, Tensor, Texts,
+    Vocabulary,
 };
 use crate::sampling::{self, Distribution, Purpose, Rule};
 use crate::survival::sigmoid;
-
-/// The log-probability that the gate sees for a candidate that the network rules out.
-const LOG_FLOOR: f32 = -20.0;
 
 impl Vocabulary<Cpu> {
     /// The column of a token that the network can propose.
@@ -65,6 +63,11 @@ pub(super) fn find_copies(cpu: &Cpu, texts: &Texts<Cpu>, picks: &[Pick], slot: S
     });
     out.tokens.clear();
     out.tokens.extend(out.matches.iter().map(|found| found.token));
+}
+
+pub(super) fn score(cpu: &Cpu, scores: &Scores<Cpu>, logits: &mut Tensor<Cpu>) -> Result<()> {
+    cpu.gather(scores.base, None, logits, 0)?;
+    scores.bias.map_or(Ok(()), |(z, matrix)| cpu.linear_add(z, matrix, logits))
 }
 
 pub(super) fn describe_copies(

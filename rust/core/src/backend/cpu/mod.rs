@@ -22,8 +22,9 @@ pub use simd::Level;
 
 use super::{
     AttentionArgs, Backend, Check, Copies, Drafts, DrawArgs, Dtype, Finish, HostMatrix, KvShape, Layout, Pick, Rows,
-    Slot, Tensor, Texts, Vocabulary,
+    Scores, Slot, Tensor, Texts, Vocabulary,
 };
+use crate::sampling::Filters;
 use crate::survival::sigmoid;
 use crate::{Result, ensure};
 
@@ -126,6 +127,10 @@ impl Backend for Cpu {
     type Matrix = matrix::Matrix;
     type KvStore = attention::KvStore;
 
+    fn operand_dtype(&self) -> Dtype {
+        Dtype::F32
+    }
+
     fn resize<T: Pod + Send + Sync>(&self, buffer: &mut Vec<T>, len: usize) -> Result<()> {
         let more = len.saturating_sub(buffer.len());
         buffer.try_reserve(more).map_err(|_| memory::out_of_memory(more.saturating_mul(size_of::<T>())))?;
@@ -140,6 +145,11 @@ impl Backend for Cpu {
 
     fn download<T: Pod + Send + Sync>(&self, from: &Vec<T>) -> Result<Vec<T>> {
         Ok(from.clone())
+    }
+
+    fn clear(&self, tensor: &mut Tensor<Self>) -> Result<()> {
+        tensor.data.fill(0.0);
+        Ok(())
     }
 
     fn address(buffer: &Vec<f32>) -> (*const u8, usize) {
@@ -262,12 +272,13 @@ impl Backend for Cpu {
 
     fn describe_copies(
         &self,
-        logits: &Tensor<Self>,
-        vocabulary: &Vocabulary<Self>,
-        slot: Slot,
+        scores: &Scores<Self>,
+        (vocabulary, slot): (&Vocabulary<Self>, Slot),
+        logits: &mut Tensor<Self>,
         copies: &mut Copies<Self>,
         out: &mut Tensor<Self>,
     ) -> Result<()> {
+        drafting::score(self, scores, logits)?;
         drafting::describe_copies(self, logits, vocabulary, slot, copies, out)
     }
 
@@ -278,11 +289,18 @@ impl Backend for Cpu {
         picks: &mut Vec<Pick>,
         drawn: &mut Vec<u32>,
     ) -> Result<()> {
+        args.scores.map_or(Ok(()), |scores| drafting::score(self, scores, logits))?;
         drafting::draw(self, args, logits, picks, drawn);
         Ok(())
     }
 
-    fn verify(&self, drafts: &Drafts<Self>, checks: &Vec<Check>, logits: Rows<Self>, out: &mut Vec<i32>) -> Result<()> {
+    fn verify(
+        &self,
+        drafts: &Drafts<Self>,
+        (checks, _): (&Vec<Check>, Filters),
+        logits: Rows<Self>,
+        out: &mut Vec<i32>,
+    ) -> Result<()> {
         self.resize(out, checks.len() * (drafts.width + 2))?;
         self.pool.rows(out, drafts.width + 2, checks.len() * logits.cols(), |index, out| {
             judging::judge(self.level, drafts, &checks[index], logits, out);

@@ -133,6 +133,7 @@ fn attention(cpu: &Cpu, shape: KvShape, heads: usize, window: usize, qkv: &[f32]
             table: 0,
             position: 0,
             cell,
+            rank: cell - start as u32,
             sees: [[(cell + 1).saturating_sub(window as u32), cell + 1]; 2],
         };
         let layout =

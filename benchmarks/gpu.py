@@ -1,0 +1,78 @@
+"""Everything that needs a real GPU, in ten minutes and with no network. It writes one JSON report.
+
+    python benchmarks/gpu.py --out gpu.json
+
+Each part runs in a process of its own, under a time limit. What it has printed by then is kept.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from dspark import _core, _machine
+from dspark._files import write_json
+from dspark.errors import Error
+
+HERE = Path(__file__).resolve().parent
+TESTS = [sys.executable, "-m", "pytest", "-q", "-m", "cuda"]
+SANITIZED = [*TESTS, "-k", "test_fixture or awkward or match_the_cpu or every_policy"]
+
+
+def run(command: list[str], seconds: float) -> dict[str, Any]:
+    if not shutil.which(command[0]):
+        return {"status": f"not run: {command[0]} was not found; it comes with the CUDA toolkit"}
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, cwd=HERE.parent, env=environment, start_new_session=True, **pipes) as process:
+        try:
+            output = process.communicate(timeout=seconds)[0]
+            status = "failed" if process.returncode else "passed"
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            output, status = process.communicate()[0], f"stopped after {seconds} s"
+    lines = output.splitlines()
+    results = [json.loads(line) for line in lines if line.startswith('{"') and line.endswith("}")]
+    return {"status": status, "results": results, "log": [line for line in lines if not line.startswith('{"')][-40:]}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--out", type=Path, default=Path("gpu.json"))
+    parser.add_argument("--rehearse", action="store_true", help="run the eager timings on the CPU, at tiny shapes")
+    args = parser.parse_args()
+    try:
+        device = _core.Device("cpu" if args.rehearse else "cuda:0", "auto", None)
+    except Error as error:
+        parser.exit(2, f"{error}\n")
+
+    def timing(script: str, *options: str) -> list[str]:
+        return [sys.executable, str(HERE / script), *options, *["--rehearse"] * args.rehearse]
+
+    sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
+    checks = {
+        tool: [sanitizer, "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no", *SANITIZED]
+        for tool in ("memcheck", "racecheck")
+    }
+    # The checks share the GPU, and each timing has it alone.
+    steps = [(75, {"stages": timing("gpu_stages.py")}), (135, {"rounds": timing("gpu_rounds.py")})]
+    if not args.rehearse:
+        steps = [(140, {"tests": TESTS, **checks}), *steps, (210, {"compiled": timing("gpu_stages.py", "--compiled")})]
+    report: dict[str, Any] = {"device": _machine.describe(device), "rehearsal": args.rehearse, "parts": {}}
+    for seconds, commands in steps:
+        with ThreadPoolExecutor() as pool:
+            for name, part in zip(commands, pool.map(run, commands.values(), [seconds] * len(commands)), strict=True):
+                report["parts"][name] = part
+                print(f"{name}: {part['status']}", *map(json.dumps, part.get("results", [])), sep="\n  ", flush=True)
+        write_json(args.out, report)
+    return int(any(part["status"] != "passed" for part in report["parts"].values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,136 @@
+"""The stages on a GPU, beside the same steps in PyTorch and the time that memory bandwidth alone would need.
+
+It prints JSON Lines, in milliseconds. `gpu.py` runs it.
+"""
+
+import argparse
+import json
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import in_torch
+import timing
+import torch
+from in_torch import K, Shape, Weights
+
+import dspark
+
+CONTEXT = 512
+COST = dspark.CostTable([1, 300, 8192], [400, 380, 14])
+Steps = dict[str, Callable[[], object]]
+
+
+def milliseconds(call: Callable[[], object], device: str, calls: int = 10) -> float:
+    """Launches overlap with work, as in a stack that does not wait between stages."""
+
+    def batch() -> None:
+        for _ in range(calls):
+            call()
+        if device == "cuda":
+            torch.cuda.synchronize()
+
+    return 1000 * timing.medians({"": batch}, 3)[""] / calls
+
+
+def graphed(call: Callable[[], object]) -> Callable[[], object]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
+
+
+class Case:
+    """One batch. The target is near the drafter, so that some drafts are accepted and some rejected."""
+
+    def __init__(self, drafter: dspark.Drafter, weights: Weights, shape: Shape, requests: int, device: str) -> None:
+        def random(*sizes: int) -> torch.Tensor:
+            return torch.randn(sizes, device=device, dtype=torch.bfloat16)
+
+        self.drafter, self.weights, self.shape, self.requests = drafter, weights, shape, requests
+        self.slots = self.anchors = torch.arange(requests, device=device)
+        for slot in range(requests):
+            drafter.extend([slot], random(CONTEXT, shape.draft_layers * shape.hidden), [CONTEXT], positions=[0])
+        self.cache = random(shape.draft_layers, 2, requests, shape.kv_heads, CONTEXT + K, shape.head_dim)
+        self.hidden, self.base = random(requests, K, shape.hidden), 3 * random(requests, K, shape.vocab)
+        self.draft = drafter.head.sample(self.hidden, self.base, self.anchors)
+        self.q, logits = self.draft.logits.softmax(-1), self.draft.logits.bfloat16()
+        self.logits = (torch.cat([logits, logits[:, :1]], 1) + 0.3 * random(requests, K + 1, shape.vocab)).flatten(0, 1)
+        self.rates = torch.tensor([1 / COST.step_seconds(requests + n) for n in range(requests * K + 1)], device=device)
+
+    def ours(self) -> Steps:
+        drafter, scheduler, verifier = self.drafter, dspark.Scheduler(COST), dspark.Verifier()
+        whole, drawn = (
+            drafter.propose(self.slots, self.anchors),
+            drafter.head.sample(self.hidden, self.base, self.anchors),
+        )
+        calibration, full = drafter.calibration, torch.full_like(self.slots, K)
+        survival = calibration.survival(self.draft.confidence)
+        lengths, verdict = scheduler.plan(survival), verifier.verify(self.draft, full, self.logits)
+        return {
+            "draft": lambda: drafter.propose(self.slots, self.anchors, out=whole),
+            "head": lambda: drafter.head.sample(self.hidden, self.base, self.anchors, out=drawn),
+            "schedule": lambda: scheduler.plan(calibration.survival(self.draft.confidence, out=survival), out=lengths),
+            "verify": lambda: verifier.verify(self.draft, full, self.logits, out=verdict),
+        }
+
+    def theirs(self, backbone: Any, head: Any, plan: Any, verify: Any) -> Steps:
+        weights, anchors = self.weights, self.anchors
+        return {
+            "verify": lambda: verify(self.draft.tokens, self.q, self.logits),
+            "schedule": lambda: plan(self.draft.confidence, self.rates),
+            "head": lambda: head(weights, self.hidden, self.base, anchors),
+            "draft": lambda: head(weights, *backbone(weights, self.shape, self.cache, anchors), anchors),
+        }
+
+    def least_bytes(self) -> dict[str, int]:
+        """Each input read once, and the Markov table once for each slot, since it outgrows the cache."""
+        table = K * self.weights["markov_head.markov_w2.weight"].nbytes
+        layers = sum(weight.nbytes for name, weight in self.weights.items() if name.startswith(("layers", "lm_head")))
+        return {
+            "draft": layers + self.cache.nbytes + table,
+            "head": table + self.base.nbytes,
+            "schedule": self.draft.confidence.nbytes,
+            "verify": self.logits.nbytes,
+        }
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--compiled", action="store_true", help="time torch.compile alone")
+    parser.add_argument("--rehearse", action="store_true")
+    args = parser.parse_args()
+    device, shape = ("cpu", in_torch.TINY) if args.rehearse else ("cuda", in_torch.QWEN3_4B)
+    batches = (8, 1) if args.rehearse else (8, 64, 256, 1)
+    with tempfile.TemporaryDirectory() as folder:
+        weights = in_torch.random_drafter(Path(folder), shape, device)
+        room = max(batches) * (CONTEXT + 32) * shape.draft_layers * 2 * shape.kv_heads * shape.head_dim * 2
+        drafter = dspark.Drafter.load(folder, device=device, dtype="bfloat16", kv_cache_bytes=room)
+    source, copy = torch.randn(2, 1 << (16 if args.rehearse else 28), device=device)
+    bytes_per_ms = 2 * source.nbytes / milliseconds(lambda: copy.copy_(source), device)
+    print(json.dumps({"bytes_per_second": 1000 * bytes_per_ms, "context": CONTEXT}))
+    functions = [in_torch.backbone, in_torch.head, in_torch.plan, in_torch.verify]
+    if args.compiled:
+        functions = [torch.compile(function, dynamic=True) for function in functions]
+
+    for requests in batches:
+        case = Case(drafter, weights, shape, requests, device)
+        ours, rows = case.ours(), {}
+        for step, theirs in case.theirs(*functions).items():
+            row = rows[step] = {"compiled" if args.compiled else "eager": milliseconds(theirs, device)}
+            row |= {"dspark": milliseconds(ours[step], device), "bandwidth": case.least_bytes()[step] / bytes_per_ms}
+            if device == "cuda":
+                row["dspark_graph"] = milliseconds(graphed(ours[step]), device)
+            print(json.dumps({"requests": requests, "step": step, **row}))
+        if not args.compiled:
+            eager, own = (
+                sum(rows[step][who] for step in ("head", "schedule", "verify")) for who in ("eager", "dspark")
+            )
+            draft = rows["draft"]["dspark"] / rows["draft"]["bandwidth"]
+            print(json.dumps({"requests": requests, "times_eager": eager / own, "draft_over_bandwidth": draft}))
+
+
+if __name__ == "__main__":
+    main()

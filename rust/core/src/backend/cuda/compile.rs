@@ -1,0 +1,146 @@
+//! The kernels' source, its compilation by NVRTC, and the cache of the result.
+
+use std::ffi::CString;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::Path;
+use std::sync::LazyLock;
+
+use cudarc::nvrtc::{result, sys};
+
+use super::records::{self, CHUNK, PAYLOAD_WORDS, THREADS};
+use super::{attention, matrix, planning, requests, sampling, slots};
+use crate::backend::{Check, LOG_FLOOR, MAX_MATCH, Match, NO_TOKEN, PAGE, Pick, Place};
+use crate::sampling::{GREEDY_BELOW, Sampling};
+use crate::{Error, Result, ensure};
+
+macro_rules! files {
+    ($($name:literal),+) => {
+        concat!($("#line 1 \"", $name, ".cu\"\n", include_str!(concat!("kernels/", $name, ".cu"))),+)
+    };
+}
+
+const KERNELS: &str = files!(
+    "common",
+    "rows",
+    "attention",
+    "noise",
+    "distribution",
+    "drafting",
+    "judging",
+    "requests",
+    "slots",
+    "planning"
+);
+
+static SOURCE: LazyLock<String> = LazyLock::new(|| {
+    macro_rules! defines {
+        ($suffix:literal: $($name:ident),+) => { [$(format!("#define {} ({:?}{})\n", stringify!($name), $name, $suffix)),+].concat() };
+    }
+    macro_rules! sizes {
+        ($($($module:ident::)? [$name:ident]),+) => {
+            [$(format!("static_assert(sizeof({}) == {}, \"differs from Rust\");\n", stringify!($name), size_of::<$($module::)?$name>())),+].concat()
+        };
+    }
+    use planning::MAX_CANDIDATES;
+    [
+        defines!("u": THREADS, CHUNK, PAYLOAD_WORDS, PAGE, MAX_MATCH, NO_TOKEN, MAX_CANDIDATES),
+        defines!("f": GREEDY_BELOW, LOG_FLOOR),
+        KERNELS.into(),
+        sizes!([Check], [Match], [Pick], [Place], [Sampling], records::[View], records::[Values], matrix::[Epilogue]),
+        sizes!(attention::[Cache], attention::[Attention], sampling::[Vocabulary], sampling::[Logits], sampling::[Chunk]),
+        sizes!(sampling::[Cut], sampling::[Search], sampling::[Drafts], sampling::[Rejection], requests::[Options]),
+        sizes!(requests::[Start], requests::[Submission], slots::[Sequence], slots::[Slots], slots::[Span]),
+        sizes!(slots::[Extension], slots::[Blocks], planning::[Candidates], planning::[Cost], planning::[History]),
+    ]
+    .concat()
+});
+
+/// Each kernel's name, and how many parameters it has.
+pub(super) fn signatures() -> impl Iterator<Item = (&'static str, usize)> {
+    KERNELS.split("\nKERNEL ").skip(1).filter_map(|kernel| {
+        let (name, parameters) = kernel.split_once(')')?.0.split_once('(')?;
+        Some((name, parameters.split(',').count()))
+    })
+}
+
+pub(super) fn missing(library: &str) -> Error {
+    Error::Device(format!(
+        "{library} was not found; install PyTorch for CUDA, or the cuda extra: pip install '.[cuda]' in dspark's folder"
+    ))
+}
+
+/// NVRTC's major and minor version.
+pub(super) fn version() -> Result<[i32; 2]> {
+    // SAFETY: this only loads NVIDIA's library.
+    if !unsafe { sys::is_culib_present() } {
+        return Err(missing("NVRTC (libnvrtc)"));
+    }
+    let [mut major, mut minor] = [0; 2];
+    // SAFETY: the library is present, and both pointers are to live integers.
+    unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result().map_err(failed)?;
+    Ok([major, minor])
+}
+
+fn failed(error: result::NvrtcError) -> Error {
+    Error::Device(format!("NVRTC failed with {:?}; install it again", error.0))
+}
+
+/// Compiles every kernel for an architecture such as 90, which needs no GPU. Returns machine code, since a driver
+/// refuses PTX from a newer compiler, and the compiler's report of each kernel's registers and spills.
+pub fn compile(architecture: u32) -> Result<(Vec<u8>, String)> {
+    let [major, minor] = version()?;
+    let source = CString::new(SOURCE.as_str()).expect("a source with no zero byte");
+    let program = result::create_program(&source, Some(c"dspark.cu")).map_err(failed)?;
+    let options = [&format!("--gpu-architecture=sm_{architecture}"), "--std=c++17", "--ptxas-options=--verbose"];
+    // SAFETY: the program is live until the end of this block, and the buffer has the size that NVRTC asks for.
+    unsafe {
+        let build = || {
+            let compiled = result::compile_program(program, &options);
+            let log: Vec<u8> = bytemuck::cast_vec(result::get_program_log(program).map_err(failed)?);
+            let log = String::from_utf8_lossy(&log).trim_end_matches(['\0', '\n']).to_owned();
+            ensure!(
+                compiled.is_ok(),
+                Device,
+                "NVRTC {major}.{minor} cannot compile for this GPU (sm_{architecture}); install a PyTorch or an NVRTC that supports it. It says: {log}"
+            );
+            let mut size = 0;
+            sys::nvrtcGetCUBINSize(program, &mut size).result().map_err(failed)?;
+            let mut image = vec![0u8; size];
+            sys::nvrtcGetCUBIN(program, image.as_mut_ptr().cast()).result().map_err(failed)?;
+            Ok((image, log))
+        };
+        let built = build();
+        result::destroy_program(program).map_err(failed)?;
+        built
+    }
+}
+
+/// The machine code, from the cache if it is there and whole. A cache that cannot be written only costs time.
+pub(super) fn image(architecture: u32, cache: Option<&Path>) -> Result<Vec<u8>> {
+    let name = format!("sm_{architecture}-{:016x}.cubin", digest((&*SOURCE, version()?)));
+    let path = cache.map(|folder| folder.join(name));
+    // The driver trusts an image, so a digest follows it in the file.
+    let stored = path.as_ref().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
+    if let Some((image, check)) = stored.split_last_chunk()
+        && digest(image) == u64::from_le_bytes(*check)
+    {
+        return Ok(image.to_vec());
+    }
+    let (image, _) = compile(architecture)?;
+    if let Some((folder, path)) = cache.zip(path) {
+        let partial = path.with_extension(format!("{}.partial", std::process::id()));
+        let written = std::fs::create_dir_all(folder)
+            .and_then(|()| std::fs::write(&partial, [&image[..], &digest(&image[..]).to_le_bytes()].concat()))
+            .and_then(|()| std::fs::rename(&partial, path));
+        if written.is_err() {
+            std::fs::remove_file(partial).ok();
+        }
+    }
+    Ok(image)
+}
+
+fn digest(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}

@@ -1,0 +1,279 @@
+//! One GPU, as a guest in someone else's process: its primary context, the caller's stream, and no device-wide wait.
+//!
+//! All of our work on a device is in one order. When a call comes on another stream than the last, that stream
+//! first waits for an event on the old one. Memory can therefore be freed on whichever stream was used last.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::{CString, c_void};
+use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use bytemuck::Pod;
+use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUstream};
+use cudarc::driver::{result, sys};
+
+use super::matrix::Blas;
+use super::records::{Address, THREADS};
+use super::{compile, driver};
+use crate::{Result, ensure};
+
+/// Freed memory that our pool keeps, so that calls without `out=` do not map it again each time.
+const POOL_KEEPS: u64 = 512 << 20;
+
+/// A kernel's argument: a value with the layout of its parameter.
+pub(super) trait Argument {}
+impl<T: Pod> Argument for T {}
+
+/// It lives as long as the process, since destroying a module or a cuBLAS handle waits for the whole device.
+pub(super) struct Device {
+    pub ordinal: usize,
+    /// Such as 90 for sm_90.
+    pub architecture: u32,
+    pub multiprocessors: usize,
+    context: sys::CUcontext,
+    pool: sys::CUmemoryPool,
+    event: sys::CUevent,
+    /// Each with its number of parameters.
+    kernels: HashMap<&'static str, (sys::CUfunction, usize)>,
+    queue: Mutex<Queue>,
+}
+
+// SAFETY: the driver's handles may be used from any thread, and cuBLAS's is used only under the queue's lock.
+unsafe impl Send for Device {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Device {}
+
+/// Locked only around calls that queue work, never while waiting or calling back.
+pub(super) struct Queue {
+    pub blas: Blas,
+    /// The last stream used outside a capture.
+    last: CUstream,
+    has_captured: bool,
+    /// Memory that was dropped during a capture.
+    garbage: Vec<Address>,
+}
+
+#[derive(Clone, Copy)]
+struct Call {
+    ordinal: usize,
+    stream: CUstream,
+    capturing: bool,
+}
+
+thread_local!(static CALL: Cell<Option<Call>> = const { Cell::new(None) });
+
+/// Makes a context current, and puts back the thread's own context and call when dropped.
+pub(super) struct Scope(Option<Call>);
+
+impl Scope {
+    fn push(context: sys::CUcontext) -> Result<Self> {
+        // SAFETY: the context is retained, and never released.
+        unsafe { sys::cuCtxPushCurrent_v2(context) }.result()?;
+        Ok(Self(CALL.get()))
+    }
+}
+
+impl Drop for Scope {
+    fn drop(&mut self) {
+        CALL.set(self.0);
+        // SAFETY: this pops the context that `push` pushed on this thread.
+        unsafe { sys::cuCtxPopCurrent_v2(&mut std::ptr::null_mut()) };
+    }
+}
+
+/// The default stream answers with an error while a stream that it would wait for is being captured.
+fn is_capturing(stream: CUstream) -> bool {
+    // SAFETY: callers keep their streams alive.
+    (unsafe { result::stream::is_capturing(stream) }) != Ok(sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+}
+
+impl Device {
+    pub fn get(ordinal: usize, cache: Option<&Path>) -> Result<&'static Self> {
+        static OPEN: Mutex<BTreeMap<usize, &'static Device>> = Mutex::new(BTreeMap::new());
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(device) = open.get(&ordinal) {
+            return Ok(device);
+        }
+        let device = Box::leak(Box::new(Self::open(ordinal, cache)?));
+        Ok(open.entry(ordinal).or_insert(device))
+    }
+
+    fn open(ordinal: usize, cache: Option<&Path>) -> Result<Self> {
+        driver::check(ordinal)?;
+        let device = result::device::get(ordinal as i32)?;
+        // SAFETY: every handle comes from the driver just before its use, the image is NVRTC's own output, and
+        // zeros are the pool properties' defaults.
+        unsafe {
+            let attribute = |which| result::device::get_attribute(device, which).map(|value| value as u32);
+            let architecture = 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+                + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+            let image = compile::image(architecture, cache)?;
+            let context = result::primary_ctx::retain(device)?;
+            let _scope = Scope::push(context)?;
+            let module = result::module::load_data(image.as_ptr().cast())?;
+            let kernels = compile::signatures().map(|(name, parameters)| {
+                let function = result::module::get_function(module, CString::new(name).expect("an identifier"))?;
+                Ok((name, (function, parameters)))
+            });
+
+            let mut properties = std::mem::MaybeUninit::<sys::CUmemPoolProps>::zeroed();
+            (&raw mut (*properties.as_mut_ptr()).allocType)
+                .write(sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED);
+            (&raw mut (*properties.as_mut_ptr()).location)
+                .write(sys::CUmemLocation { type_: sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, id: device });
+            let (pool, mut keeps) = (result::mem_pool::create(properties.as_ptr())?, POOL_KEEPS);
+            let threshold = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+            result::mem_pool::set_attribute(pool, threshold, (&raw mut keeps).cast())?;
+
+            let queue =
+                Queue { blas: Blas::new()?, last: result::stream::null(), has_captured: false, garbage: Vec::new() };
+            Ok(Self {
+                ordinal,
+                architecture,
+                multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
+                context,
+                pool,
+                event: result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING)?,
+                kernels: kernels.collect::<Result<_>>()?,
+                queue: Mutex::new(queue),
+            })
+        }
+    }
+
+    /// Sends this thread's work to `stream` while the scope lasts.
+    pub fn enter(&self, stream: CUstream) -> Result<Scope> {
+        let scope = Scope::push(self.context)?;
+        CALL.set(Some(Call { ordinal: self.ordinal, stream, capturing: is_capturing(stream) }));
+        Ok(scope)
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Queue> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The call under way, or else one on the last stream.
+    fn call(&self) -> Result<(Call, Option<Scope>)> {
+        let current = || CALL.get().filter(|call| call.ordinal == self.ordinal);
+        if let Some(call) = current() {
+            return Ok((call, None));
+        }
+        let last = self.lock().last;
+        let scope = self.enter(last)?;
+        Ok((current().expect("the call just entered"), Some(scope)))
+    }
+
+    pub fn is_capturing(&self) -> Result<bool> {
+        Ok(self.call()?.0.capturing)
+    }
+
+    /// Whether a graph may refer to memory that our buffers have outgrown.
+    pub fn has_captured(&self) -> bool {
+        self.lock().has_captured
+    }
+
+    /// Queues something after all our earlier work.
+    pub fn queue<T>(&self, work: impl FnOnce(CUstream, &mut Queue) -> Result<T>) -> Result<T> {
+        let (call, _scope) = self.call()?;
+        let mut queue = self.lock();
+        if call.capturing {
+            queue.has_captured = true;
+        } else if call.stream != queue.last {
+            self.follow(queue.last, call.stream)?;
+            queue.last = call.stream;
+        }
+        work(call.stream, &mut queue)
+    }
+
+    /// Makes `stream` wait for our work so far.
+    pub fn hand_over(&self, stream: CUstream) -> Result<()> {
+        let _scope = Scope::push(self.context)?;
+        let queue = self.lock();
+        if stream == queue.last || is_capturing(stream) { Ok(()) } else { self.follow(queue.last, stream) }
+    }
+
+    /// Needs the queue's lock, which guards the event.
+    fn follow(&self, earlier: CUstream, later: CUstream) -> Result<()> {
+        if !is_capturing(earlier) {
+            // SAFETY: the event is ours, and callers keep their streams alive.
+            unsafe {
+                result::event::record(self.event, earlier)?;
+                result::stream::wait_event(later, self.event, sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn launch(&self, name: &str, blocks: usize, arguments: &[&dyn Argument]) -> Result<()> {
+        let (kernel, parameters) = self.kernels[name];
+        assert_eq!(arguments.len(), parameters, "the arguments of {name}");
+        ensure!(i32::try_from(blocks).is_ok(), Invalid, "this batch is too large for one call on a GPU; split it");
+        if blocks == 0 {
+            return Ok(());
+        }
+        let mut pointers: Vec<_> =
+            arguments.iter().map(|&value| (&raw const *value).cast::<c_void>().cast_mut()).collect();
+        self.queue(|stream, _| {
+            // SAFETY: there is an argument for each parameter, of a record whose size the compiler has checked. The
+            // driver copies them before it returns, and the kernel touches only device memory.
+            Ok(unsafe {
+                result::launch_kernel(kernel, (blocks as u32, 1, 1), (THREADS as u32, 1, 1), 0, stream, &mut pointers)
+            }?)
+        })
+    }
+
+    pub fn allocate(&self, bytes: usize) -> Result<Address> {
+        ensure!(
+            !self.is_capturing()?,
+            Invalid,
+            "a call that is captured in a CUDA graph cannot allocate; make the same call once before the capture, and pass its result as out="
+        );
+        // SAFETY: the pool is ours, and the stream is alive.
+        self.queue(|stream, _| Ok(unsafe { result::mem_pool::alloc_async(self.pool, bytes, stream) }?))
+    }
+
+    /// Any thread may drop memory at any time, also while another stream is being captured.
+    pub fn free(&self, address: Address) -> Result<()> {
+        let _scope = Scope::push(self.context)?;
+        let mut queue = self.lock();
+        queue.garbage.push(address);
+        let last = queue.last;
+        if !is_capturing(last) {
+            let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+            // SAFETY: each address came from `allocate` and is freed once, after all the work that uses it. The
+            // thread's capture mode is put back.
+            unsafe {
+                sys::cuThreadExchangeStreamCaptureMode(&mut mode).result()?;
+                let freed = queue.garbage.drain(..).try_for_each(|address| result::free_async(address, last));
+                sys::cuThreadExchangeStreamCaptureMode(&mut mode).result()?;
+                freed?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for the caller's stream alone.
+    pub fn download<T: Pod>(&self, from: Address, to: &mut [T]) -> Result<()> {
+        let (call, _scope) = self.call()?;
+        ensure!(
+            !call.capturing,
+            Invalid,
+            "a CUDA graph cannot capture a read by the host; do this outside the capture"
+        );
+        self.queue(|_, _| Ok(()))?;
+        // SAFETY: `to` stays borrowed until the copy is over, and any bytes are a valid `T`.
+        unsafe {
+            result::memcpy_dtoh_async(to, from, call.stream)?;
+            Ok(result::stream::synchronize(call.stream)?)
+        }
+    }
+
+    pub fn free_bytes(&self) -> Result<usize> {
+        let _scope = Scope::push(self.context)?;
+        Ok(result::mem_get_info()?.0)
+    }
+
+    pub fn name(&self) -> Result<String> {
+        Ok(result::device::get_name(result::device::get(self.ordinal as i32)?)?)
+    }
+}

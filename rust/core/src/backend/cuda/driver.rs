@@ -1,0 +1,72 @@
+//! Finding the driver and its libraries, and putting their failures in words.
+
+use cudarc::driver::sys::CUresult;
+use cudarc::driver::{DriverError, result, sys};
+
+use super::compile;
+use crate::{Error, Result, ensure};
+
+const OLDEST_CUDA: i32 = 12;
+
+impl From<DriverError> for Error {
+    fn from(DriverError(code): DriverError) -> Self {
+        let advice = match code {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+                "the GPU is out of memory; lower kv_cache_bytes or the batch size, use dtype=\"bfloat16\", or free PyTorch's cache with torch.cuda.empty_cache()"
+            }
+            CUresult::CUDA_ERROR_NO_DEVICE => {
+                "there is no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES, or use device=\"cpu\""
+            }
+            CUresult::CUDA_ERROR_NOT_INITIALIZED => {
+                "CUDA cannot be used after a fork; start processes with the \"spawn\" method"
+            }
+            CUresult::CUDA_ERROR_STUB_LIBRARY => {
+                "libcuda is the toolkit's stub; take its folder out of LD_LIBRARY_PATH"
+            }
+            CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => "the NVIDIA driver is half updated; restart the machine",
+            CUresult::CUDA_ERROR_NOT_SUPPORTED => {
+                "this GPU or its driver lacks memory pools; update the driver, or use device=\"cpu\""
+            }
+            _ => {
+                "CUDA failed, perhaps in earlier work on this GPU; restart the process, with CUDA_LAUNCH_BLOCKING=1 to find where"
+            }
+        };
+        Self::Device(format!("{advice} ({code:?})"))
+    }
+}
+
+/// How many GPUs there are: at least one, or an error that says why not.
+pub fn count() -> Result<usize> {
+    // SAFETY: this only loads NVIDIA's library.
+    let present = unsafe { sys::is_culib_present() };
+    ensure!(present, Device, "no NVIDIA driver (libcuda) was found; install one, or use device=\"cpu\"");
+    result::init()?;
+    match result::device::get_count()? {
+        0 => Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE).into()),
+        count => Ok(count as usize),
+    }
+}
+
+/// Fails unless the GPU exists, and the driver, NVRTC and cuBLAS are there and suit each other. cudarc would panic
+/// at a missing library or function.
+pub(super) fn check(ordinal: usize) -> Result<()> {
+    let count = count()?;
+    ensure!(ordinal < count, Device, "there is no cuda:{ordinal}; use cuda:0 to cuda:{}", count - 1);
+    let (mut driver, [nvrtc, _]) = (0, compile::version()?);
+    // SAFETY: the library is present, and the pointer is to a live integer.
+    unsafe { sys::cuDriverGetVersion(&mut driver) }.result()?;
+    let (major, minor, needed) = (driver / 1000, driver % 1000 / 10, nvrtc.max(OLDEST_CUDA));
+    ensure!(
+        major >= needed,
+        Device,
+        "the NVIDIA driver supports CUDA {major}.{minor}, and {needed}.0 is needed; update the driver{}",
+        if major < OLDEST_CUDA { String::new() } else { format!(", or install PyTorch for CUDA {major}") }
+    );
+    if nvrtc < OLDEST_CUDA {
+        return Err(compile::missing(&format!("NVRTC {OLDEST_CUDA} or later")));
+    }
+    // SAFETY: this only loads NVIDIA's library.
+    unsafe { cudarc::cublas::sys::is_culib_present() }
+        .then_some(())
+        .ok_or_else(|| compile::missing("cuBLAS (libcublas)"))
+}

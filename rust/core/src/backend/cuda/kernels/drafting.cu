@@ -1,0 +1,109 @@
+// The per-slot work of drafting: the copy lookup, the gate's inputs, and the draw.
+
+struct Pick {
+    u32 token, extra, matched;
+    float confidence, peak, scale, total;
+};
+
+INLINE Pick certain(u32 token) { return {token, NO_TOKEN, 0, NOT_A_NUMBER, 0, 0, 0}; }
+
+// A block for each request finds the latest of the longest matches, and then counts those as long.
+KERNEL find_copies(const u32* tokens, const u32* bounds, const Pick* picks, u32 slot, u32 width, Match* matches,
+                   u32* candidates) {
+    u32 start = bounds[blockIdx.x], known = bounds[blockIdx.x + 1] - start, size = known + slot;
+    auto text = [&](u32 at) { return at < known ? tokens[start + at] : picks[blockIdx.x * width + at - known].token; };
+    auto match_length = [&](u32 end) {
+        u32 length = 0;
+        while (length < MAX_MATCH && length <= end && text(end - length) == text(size - 1 - length)) length++;
+        return length;
+    };
+    Match found = {};
+    if (known > 0 && text(size - 1) != NO_TOKEN) {
+        u64 best = 0, counts = 0;
+        for (u32 end = threadIdx.x; end + 1 < size; end += THREADS) best = most(best, (u64)match_length(end) << 32 | end);
+        best = block_reduce(best, Most());
+        u32 length = best >> 32, token = length ? text((u32)best + 1) : NO_TOKEN;
+        if (token != NO_TOKEN) {
+            for (u32 end = threadIdx.x; end + 1 < size; end += THREADS) {
+                if (match_length(end) == length) counts += 1ull << 32 | (text(end + 1) == token);
+            }
+            counts = block_reduce(counts, Sum());
+            found = {token, length, size - 1 - (u32)best, (u32)(counts >> 32), (u32)counts, 0};
+        }
+    }
+    if (threadIdx.x == 0) matches[blockIdx.x] = found, candidates[blockIdx.x] = found.token;
+}
+
+// In one pass over a slot's row: adds the Markov bias to the backbone's logits (without `base`, the row is taken
+// as it stands), masks the ids that the target lacks, mixes in the copy candidate, and surveys the result.
+KERNEL score(Logits logits, View base, View bias, const float* gates) {
+    Tile tile = tile_of(logits.rows.cols);
+    Located at = locate(logits, tile.row);
+    float values[EACH], biases[EACH] = {};
+    u32 live = least(tile.end, logits.vocabulary.live), copied = NO_TOKEN;
+    if (base.data) load_chunk(base, at.row, tile, live, values);
+    else load_chunk(logits.rows, at.row, tile, live, values);
+    if (bias.data) load_chunk(bias, at.row, tile, live, biases);
+    if (logits.matches && logits.matches[at.row].length > 0) {
+        copied = column_of(logits.vocabulary, logits.matches[at.row].token, at.extra);
+    }
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+        values[i] += biases[i];
+        if (own_column(tile, i) == copied) {
+            // Adding odds(g) times the row's mass to one entry makes q = (1 - g)·network + g·candidate.
+            float added = gates ? logits.matches[at.row].log_total + gates[3 * at.row] : 0.0f;
+            values[i] = fmaxf(values[i], added) + log1pf(expf(-fabsf(values[i] - added)));
+        }
+        if (own_column(tile, i) < tile.end) store(logits.rows, at.row, own_column(tile, i), values[i]);
+    }
+    survey_chunk(logits, at, tile, values);
+}
+
+// The copy gate's scalar inputs, from a survey at temperature 1. A warp takes a request.
+KERNEL describe_copies(Logits logits, u32 width, Match* matches, View out) {
+    u32 request = blockIdx.x * WARPS + WARP;
+    if (request >= out.rows) return;
+    Distribution row = distribution_of(logits, request, locate(logits, request).sampling);
+    if (LANE != 0) return;
+    Match found = matches[request];
+    float log_total = row.is_usable() ? row.peak + logf(row.total) : NOT_A_NUMBER, best = row.peak - log_total;
+    matches[request].log_total = log_total;
+    for (u32 feature = 0; feature < out.cols; feature++) store(out, request, feature, feature + 1 == found.length);
+    auto scalar = [&](u32 index, float value) { store(out, request, MAX_MATCH + index, value); };
+    scalar(0, (float)logits.slot / width);
+    scalar(1, best / 2);
+    scalar(2, expf(best));
+    if (found.length == 0) return;
+    u32 column = column_of(logits.vocabulary, found.token);
+    float own = column == NO_TOKEN ? LOG_FLOOR : fmaxf(load(logits.rows, request, column) - log_total, LOG_FLOOR);
+    scalar(3, column == NO_TOKEN);
+    scalar(4, own / 5);
+    scalar(5, expf(own));
+    scalar(6, expf(own - best));
+    scalar(7, logf(least(found.distance, 512u)) / 4);
+    scalar(8, logf(least(found.occurrences, 16u)));
+    scalar(9, (float)found.votes / found.occurrences);
+}
+
+// A block for each request draws its draft from the survey.
+KERNEL draw(Logits logits, u32 width, const float* confidence, const float* gates, Pick* picks, u32* drawn) {
+    u32 request = blockIdx.x;
+    Located at = locate(logits, request);
+    Distribution q = distribution_of(logits, request, at.sampling);
+    Rule rule = rule_of(at.sampling);
+    Pick pick = certain(NO_TOKEN);
+    pick.extra = at.extra, pick.matched = logits.matches ? logits.matches[request].length : 0;
+    if (q.is_usable()) {
+        u32 column = rule == GREEDY    ? q.best
+                     : rule == COUPLED ? q.winner
+                                       : draw_column(q, logits.rows, request, uniform(at.sampling, at.slot, DRAFT));
+        pick.token = token_of(logits.vocabulary, column, at.extra);
+        if (rule != GREEDY) pick.peak = q.peak, pick.scale = q.scale, pick.total = q.total;
+    }
+    if (confidence) {
+        float value = sigmoid(confidence[request] + (gates ? gates[3 * request + (rule == GREEDY ? 1 : 2)] : 0.0f));
+        pick.confidence = value != value || !q.is_usable() || at.sampling.temperature < 0 ? 0.0f : value;
+    }
+    if (threadIdx.x == 0) picks[request * width + at.slot] = pick, drawn[request] = q.is_usable() ? pick.token : 0;
+}

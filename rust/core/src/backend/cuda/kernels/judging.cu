@@ -1,0 +1,143 @@
+// Ragged verification. The target's rows are surveyed all at once; a block for each request then walks its drafts;
+// and only a row that rejects is read again, for its residual.
+
+struct Drafts {
+    const Pick* picks;
+    // For each slot, [R, columns + 1].
+    const float* const* logits;
+    // Or `q` by token id, with the sum of each chunk: NaN if an entry is negative.
+    View probabilities;
+    float* sums;
+    Vocabulary vocabulary;
+    u32 width, unused;
+};
+
+// A request's first rejection under the rejection rule.
+struct Rejection {
+    // NO_TOKEN if there was none.
+    u32 slot;
+    // What scales the weights of `q` to those of `p`; 0 if the draft counts as certain.
+    float ratio;
+    float peak, floor;
+};
+
+INLINE u32 draft_index(const Drafts& drafts, const Check& check, u32 slot) { return check.block * drafts.width + slot; }
+
+// The weight of a token in the distribution that a draft was drawn from.
+INLINE float draft_weight(const Drafts& drafts, const Check& check, u32 slot, const Pick& pick, u32 token) {
+    const View& given = drafts.probabilities;
+    if (given.data) return token < given.cols ? load(given, draft_index(drafts, check, slot), token) : 0.0f;
+    u32 column = column_of(drafts.vocabulary, token, pick.extra);
+    if (column == NO_TOKEN) return 0;
+    return expf((drafts.logits[slot][(u64)check.block * (drafts.vocabulary.columns + 1) + column] - pick.peak) * pick.scale);
+}
+
+KERNEL sum_probabilities(Logits logits, Drafts drafts) {
+    Tile tile = tile_of(drafts.probabilities.cols);
+    Located at = locate(logits, tile.row);
+    const Check& check = logits.checks[tile.row / logits.slots];
+    if (!at.exists || at.slot >= check.length || rule_of(at.sampling) != REJECTION) return;
+    float values[EACH], sum = 0;
+    load_chunk(drafts.probabilities, draft_index(drafts, check, at.slot), tile, tile.end, values);
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+        if (own_column(tile, i) < tile.end) sum += values[i] < 0 ? NOT_A_NUMBER : values[i];
+    }
+    sum = block_reduce(sum, Sum());
+    if (threadIdx.x == 0) drafts.sums[blockIdx.x] = sum;
+}
+
+// The sum of a draft's weights; 0 where it counts as certain, as it does if its row is no distribution.
+INLINE double draft_total(const Drafts& drafts, u32 index, const Pick& pick, float own) {
+    if (!drafts.probabilities.data) return pick.total;
+    u32 count = div_ceil(drafts.probabilities.cols, CHUNK);
+    double total = 0;
+    for (u32 chunk = LANE; chunk < count; chunk += 32) total += drafts.sums[(u64)index * count + chunk];
+    total = warp_reduce(total, Sum());
+    return total < INF && own > 0 ? total : 0;
+}
+
+KERNEL judge(Logits logits, Drafts drafts, Rejection* rejections, int* results) {
+    const Check& check = logits.checks[blockIdx.x];
+    Sampling sampling = check.sampling;
+    Rule rule = rule_of(sampling);
+    int* out = results + (u64)blockIdx.x * (drafts.width + 2);
+    Rejection rejection = {NO_TOKEN, 0, 0, 0};
+    int accepted = 0;
+    u32 emitted = 0;
+    for (u32 slot = check.slots[0]; slot < check.slots[1]; slot++) {
+        u32 index = blockIdx.x * logits.slots + emitted, token;
+        Distribution p = distribution_of(logits, index, sampling);
+        if (!p.is_usable()) {
+            accepted = -1;
+            break;
+        }
+        Pick pick = slot < check.length ? drafts.picks[draft_index(drafts, check, slot)] : certain(NO_TOKEN);
+        if (rule != REJECTION) {
+            token = rule == GREEDY ? p.best : p.winner;
+        } else if (pick.token == NO_TOKEN) {
+            token = draw_column(p, logits.rows, check.row + emitted, uniform(sampling, slot, RESAMPLE));
+        } else {
+            token = pick.token;
+            float own = drafts.probabilities.data || pick.total > 0 ? draft_weight(drafts, check, slot, pick, token) : 0.0f;
+            double total = draft_total(drafts, index, pick, own), q = total > 0 ? own / total : 1.0;
+            double target = token < logits.rows.cols ? p.weight(load(logits.rows, check.row + emitted, token)) / p.total : 0;
+            // Strict, so that a draft with p = 0 is rejected even by a uniform of exactly 0.
+            if (!(uniform(sampling, slot, ACCEPT) * q < target)) {
+                rejection = {slot, total > 0 ? (float)(p.total / total) : 0.0f, p.peak, p.floor};
+                break;
+            }
+        }
+        emitted++;
+        if (threadIdx.x == 0) out[emitted] = token;
+        if (token != pick.token) break;
+        accepted++;
+    }
+    for (u32 rest = 1 + emitted + threadIdx.x; rest < drafts.width + 2; rest += THREADS) out[rest] = -1;
+    if (threadIdx.x == 0) out[0] = accepted, rejections[blockIdx.x] = rejection;
+}
+
+// A token's weight in max(p - q, 0). The rejected draft has none.
+INLINE float residual(const Drafts& drafts, const Check& check, const Rejection& at, const Pick& pick, u32 token,
+                      float logit) {
+    if (token == pick.token || logit < at.floor) return 0;
+    float weight = expf((logit - at.peak) * (1.0f / check.sampling.temperature));
+    if (at.ratio == 0 || weight == 0) return weight;
+    return fmaxf(fmaf(-at.ratio, draft_weight(drafts, check, at.slot, pick, token), weight), 0.0f);
+}
+
+KERNEL sum_residuals(Logits logits, Drafts drafts, const Rejection* rejections, float* sums) {
+    Tile tile = tile_of(logits.rows.cols);
+    Rejection at = rejections[tile.row];
+    if (at.slot == NO_TOKEN) return;
+    const Check& check = logits.checks[tile.row];
+    Pick pick = drafts.picks[draft_index(drafts, check, at.slot)];
+    float values[EACH], sum = 0;
+    load_chunk(logits.rows, check.row + at.slot - check.slots[0], tile, tile.end, values);
+#pragma unroll
+    for (int i = 0; i < EACH; i++) sum += residual(drafts, check, at, pick, own_column(tile, i), values[i]);
+    sum = block_reduce(sum, Sum());
+    if (threadIdx.x == 0) sums[blockIdx.x] = sum;
+}
+
+KERNEL resample(Logits logits, Drafts drafts, const Rejection* rejections, const float* sums, int* results) {
+    Rejection at = rejections[blockIdx.x];
+    if (at.slot == NO_TOKEN) return;
+    const Check& check = logits.checks[blockIdx.x];
+    Pick pick = drafts.picks[draft_index(drafts, check, at.slot)];
+    u32 count = div_ceil(logits.rows.cols, CHUNK), before = at.slot - check.slots[0], token;
+    sums += (u64)blockIdx.x * count;
+    double total = 0, noise = uniform(check.sampling, at.slot, RESAMPLE);
+    for (u32 chunk = LANE; chunk < count; chunk += 32) total += sums[chunk];
+    total = warp_reduce(total, Sum());
+    if (total > 0) {
+        token = invert_row(
+            logits.rows.cols, noise * total, [&](u32 chunk) { return sums[chunk]; },
+            [&](u32 column) { return residual(drafts, check, at, pick, column, load(logits.rows, check.row + before, column)); });
+    } else {
+        // Where rounding leaves no residual, p and q are equal, and p is the right law.
+        Distribution p = distribution_of(logits, blockIdx.x * logits.slots + before, check.sampling);
+        token = draw_column(p, logits.rows, check.row + before, noise);
+    }
+    if (threadIdx.x == 0) results[(u64)blockIdx.x * (drafts.width + 2) + 1 + before] = token;
+}

@@ -1,0 +1,174 @@
+//! Weights, and their products through cuBLAS.
+
+use cudarc::cublas::result::{self, CublasError};
+use cudarc::cublas::sys;
+use cudarc::driver::sys::CUstream;
+use cudarc::driver::{DriverError, sys::CUresult};
+
+use super::Cuda;
+use super::memory::Buffer;
+use super::records::{Address, Kind, View, records};
+use crate::backend::{Dtype, Finish, HostMatrix};
+use crate::{Error, Result};
+
+/// With at most this many outputs, a product and its epilogue are one kernel of ours.
+const THIN: usize = 4;
+
+records! {
+    Epilogue { bias: Address, finish: u32, cap: f32, add: u32, unused: u32 }
+}
+
+/// Row-major weights, [outputs, inputs], in the type of the backend that made them.
+pub struct Matrix {
+    _weights: Buffer<u8>,
+    bias: Buffer<f32>,
+    finish: Finish,
+    dtype: Dtype,
+    pub(super) view: View,
+}
+
+/// What products work in.
+#[derive(Default)]
+pub(super) struct Scratch {
+    operand: Buffer<u8>,
+    sums: Buffer<f32>,
+    blas: Buffer<u8>,
+}
+
+impl Matrix {
+    pub(super) fn pack(cuda: &Cuda, weights: &HostMatrix, bias: Option<&[f32]>, finish: Finish) -> Result<Self> {
+        let mut stored = Buffer::default();
+        let view = View::contiguous(stored.upload(cuda, weights.bytes())?, weights.dtype, weights.rows, weights.cols);
+        let mut matrix = Self { _weights: stored, bias: Buffer::default(), finish, dtype: weights.dtype, view };
+        if weights.dtype != cuda.dtype {
+            matrix = matrix.select(cuda, 0, weights.rows, finish)?;
+        }
+        matrix.bias.upload(cuda, bias.unwrap_or_default())?;
+        Ok(matrix)
+    }
+
+    /// A copy, without the bias, of the `count` rows listed at `ids`, or of all.
+    pub(super) fn select(&self, cuda: &Cuda, ids: Address, count: usize, finish: Finish) -> Result<Self> {
+        let (mut weights, cols) = (Buffer::default(), self.view.cols as usize);
+        let view = View::contiguous(weights.resize(cuda, count * cols * cuda.dtype.size())?, cuda.dtype, count, cols);
+        cuda.copy_rows(self.view, ids, 1.0, view, 0)?;
+        Ok(Self { _weights: weights, bias: Buffer::default(), finish, dtype: cuda.dtype, view })
+    }
+
+    pub(super) fn outputs(&self) -> usize {
+        self.view.rows as usize / if self.finish.is_gated() { 2 } else { 1 }
+    }
+
+    /// Writes the product to the leading columns of `out`, or adds it to them.
+    pub(super) fn multiply(&self, cuda: &Cuda, scratch: &mut Scratch, x: View, out: View, add: bool) -> Result<()> {
+        assert!(x.cols == self.view.cols && x.rows == out.rows && self.outputs() <= out.cols as usize);
+        let (finish, cap) = match self.finish {
+            Finish::Plain => (0, 0.0),
+            Finish::Silu => (1, 0.0),
+            Finish::Softcap(cap) => (2, cap),
+            Finish::GatedSilu => (3, 0.0),
+            Finish::GatedGelu => (4, 0.0),
+        };
+        let epilogue = Epilogue { bias: self.bias.address(), finish, cap, add: add.into(), unused: 0 };
+        let (rows, sums) = (x.rows as usize, self.view.rows as usize);
+        if sums <= THIN && !self.finish.is_gated() {
+            return cuda.device.launch("thin_product", rows * sums, &[&x, &self.view, &epilogue, &out]);
+        }
+        if self.finish == Finish::Plain && epilogue.bias == 0 && out.kind == Kind::F32.code() {
+            return self.gemm(cuda, scratch, x, out, add);
+        }
+        let (sums, outputs) = (self.sums(cuda, scratch, x)?, self.outputs() as u32);
+        cuda.device.launch("finish", View { cols: outputs, ..out }.tiles(), &[&sums, &epilogue, &outputs, &out])
+    }
+
+    /// The bare product, which lasts until `scratch` is next used.
+    pub(super) fn sums(&self, cuda: &Cuda, scratch: &mut Scratch, x: View) -> Result<View> {
+        let (rows, cols) = (x.rows as usize, self.view.rows as usize);
+        let sums = View::contiguous(scratch.sums.resize(cuda, rows * cols)?, Dtype::F32, rows, cols);
+        self.gemm(cuda, scratch, x, sums, false)?;
+        Ok(sums)
+    }
+
+    fn gemm(&self, cuda: &Cuda, scratch: &mut Scratch, mut x: View, out: View, add: bool) -> Result<()> {
+        let (weights, rows, inputs) = (self.view, x.rows as usize, x.cols as usize);
+        if rows == 0 {
+            return Ok(());
+        }
+        if x.kind != weights.kind || x.stride < inputs as u64 {
+            let address = scratch.operand.resize(cuda, rows * inputs * self.dtype.size())?;
+            let operand = View::contiguous(address, self.dtype, rows, inputs);
+            cuda.copy_rows(x, 0, 1.0, operand, 0)?;
+            x = operand;
+        }
+        // The sizes that NVIDIA recommends. With a workspace of ours, cuBLAS allocates nothing during a capture.
+        let bytes = if cuda.device.architecture >= 90 { 32 << 20 } else { 4 << 20 };
+        let workspace = scratch.blas.resize(cuda, bytes)?;
+        let float = sys::cudaDataType::CUDA_R_32F;
+        let narrow = if self.dtype == Dtype::F32 { float } else { sys::cudaDataType::CUDA_R_16BF };
+        let (alpha, beta) = (1f32, f32::from(add));
+        cuda.device.queue(|stream, queue| {
+            let handle = queue.blas.on(stream, workspace, bytes)?;
+            // SAFETY: the views hold device matrices of these shapes and types, and the scalars are read at once.
+            // cuBLAS is column-major, so it computes outᵀ = weights · xᵀ.
+            Ok(unsafe {
+                result::gemm_ex(
+                    handle,
+                    sys::cublasOperation_t::CUBLAS_OP_T,
+                    sys::cublasOperation_t::CUBLAS_OP_N,
+                    weights.rows as i32,
+                    rows as i32,
+                    inputs as i32,
+                    (&raw const alpha).cast(),
+                    weights.data as _,
+                    narrow,
+                    weights.stride as i32,
+                    x.data as _,
+                    narrow,
+                    x.stride as i32,
+                    (&raw const beta).cast(),
+                    out.data as _,
+                    float,
+                    out.stride as i32,
+                    sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
+                    sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+                )
+            }?)
+        })
+    }
+}
+
+/// A cuBLAS handle, with the stream and the workspace that it was last given.
+pub(super) struct Blas {
+    handle: sys::cublasHandle_t,
+    bound: Option<(CUstream, Address)>,
+}
+
+impl Blas {
+    pub fn new() -> Result<Self> {
+        Ok(Self { handle: result::create_handle()?, bound: None })
+    }
+
+    fn on(&mut self, stream: CUstream, workspace: Address, bytes: usize) -> Result<sys::cublasHandle_t> {
+        if self.bound.take() != Some((stream, workspace)) {
+            // SAFETY: the handle and the stream are alive, and the workspace has that size. Setting the stream
+            // resets the workspace, so it comes first.
+            unsafe {
+                result::set_stream(self.handle, stream.cast())?;
+                sys::cublasSetWorkspace_v2(self.handle, workspace as _, bytes).result()?;
+            }
+        }
+        self.bound = Some((stream, workspace));
+        Ok(self.handle)
+    }
+}
+
+impl From<CublasError> for Error {
+    fn from(CublasError(status): CublasError) -> Self {
+        match status {
+            sys::cublasStatus_t::CUBLAS_STATUS_ALLOC_FAILED => DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY).into(),
+            _ => Self::Device(format!(
+                "cuBLAS failed ({status:?}); check that the GPU has free memory, and that cuBLAS is for the driver's CUDA version"
+            )),
+        }
+    }
+}

@@ -1,0 +1,269 @@
+//! The CUDA backend: cuBLAS for matrix products, and the kernels in `kernels/`, compiled at run time, for the rest.
+
+mod attention;
+mod compile;
+mod device;
+mod driver;
+mod matrix;
+mod memory;
+mod planning;
+mod records;
+mod requests;
+mod sampling;
+mod slots;
+
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use bytemuck::Pod;
+
+pub use compile::compile;
+pub use driver::count;
+pub use memory::Buffer;
+pub use planning::Schedule;
+pub use records::{Kind, Values};
+pub use requests::{Beginning, Intake, Requests, Submitted};
+pub use slots::{Appends, BlockInputs, Contexts};
+
+use self::device::Device;
+use self::matrix::Matrix;
+use self::records::{Address, View};
+use super::{
+    AttentionArgs, Backend, COPY_FEATURES, Check, Copies, Drafts, DrawArgs, Dtype, Finish, HostMatrix, KvShape, Layout,
+    Pick, Rows, Scores, Slot, Tensor, Texts, Vocabulary,
+};
+use crate::sampling::Filters;
+use crate::{Error, Result, ensure};
+
+/// A GPU, and the type that weights and the inputs of products are kept in. Clones share their working memory.
+#[derive(Clone)]
+pub struct Cuda {
+    device: &'static Device,
+    dtype: Dtype,
+    workspace: Arc<Mutex<Workspace>>,
+}
+
+/// Memory that an operation uses only while it runs.
+#[derive(Default)]
+struct Workspace {
+    products: matrix::Scratch,
+    splits: Buffer<f32>,
+    sampling: sampling::Scratch,
+}
+
+impl Cuda {
+    /// By default the type is bf16 where the GPU has it. Compiled kernels are kept in the folder `cache`.
+    pub fn new(ordinal: usize, dtype: Option<Dtype>, cache: Option<&Path>) -> Result<Self> {
+        let device = Device::get(ordinal, cache)?;
+        let narrowest = if device.architecture >= 80 { Dtype::Bf16 } else { Dtype::F32 };
+        let dtype = dtype.unwrap_or(narrowest);
+        ensure!(
+            [Dtype::F32, narrowest].contains(&dtype),
+            Unsupported,
+            "this GPU (sm_{}) has no {dtype:?} products; use dtype=\"float32\"",
+            device.architecture
+        );
+        Ok(Self { device, dtype, workspace: Arc::default() })
+    }
+
+    pub fn ordinal(&self) -> usize {
+        self.device.ordinal
+    }
+
+    pub fn name(&self) -> Result<String> {
+        self.device.name()
+    }
+
+    pub fn free_bytes(&self) -> Result<usize> {
+        self.device.free_bytes()
+    }
+
+    /// Runs `work` with this thread's operations queued on `stream`, a `CUstream` that outlives them. Outside of
+    /// this they go to the stream that was used last.
+    pub fn on_stream<T, E: From<Error>>(&self, stream: usize, work: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+        let _scope = self.device.enter(stream as _)?;
+        work()
+    }
+
+    /// Makes another stream wait for all that has been queued.
+    pub fn hand_over(&self, stream: usize) -> Result<()> {
+        self.device.hand_over(stream as _)
+    }
+
+    fn workspace(&self) -> MutexGuard<'_, Workspace> {
+        self.workspace.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// `out[i, column..] = scale · x[ids[i]]`, or `x[i]` with no `ids`.
+    fn copy_rows(&self, x: View, ids: Address, scale: f32, out: View, column: u32) -> Result<()> {
+        assert!(column + x.cols <= out.cols);
+        self.device.launch("gather", View { cols: x.cols, ..out }.tiles(), &[&x, &ids, &scale, &out, &column])
+    }
+}
+
+impl Backend for Cuda {
+    type Buffer<T: Pod + Send + Sync> = Buffer<T>;
+    type Matrix = Matrix;
+    type KvStore = attention::KvStore;
+
+    fn operand_dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    fn resize<T: Pod + Send + Sync>(&self, buffer: &mut Buffer<T>, len: usize) -> Result<()> {
+        buffer.resize(self, len).map(drop)
+    }
+
+    fn upload<T: Pod + Send + Sync>(&self, from: &[T], to: &mut Buffer<T>) -> Result<()> {
+        to.upload(self, from).map(drop)
+    }
+
+    fn download<T: Pod + Send + Sync>(&self, from: &Buffer<T>) -> Result<Vec<T>> {
+        from.download(self, from.len())
+    }
+
+    fn clear(&self, tensor: &mut Tensor<Self>) -> Result<()> {
+        tensor.data.zeroed(self, tensor.data.len()).map(drop)
+    }
+
+    fn address(buffer: &Buffer<f32>) -> (*const u8, usize) {
+        (buffer.address() as _, buffer.len())
+    }
+
+    fn pack(&self, weights: &HostMatrix, bias: Option<&[f32]>, finish: Finish) -> Result<Matrix> {
+        Matrix::pack(self, weights, bias, finish)
+    }
+
+    fn select(&self, matrix: &Matrix, rows: &[u32], finish: Finish) -> Result<Matrix> {
+        matrix.select(self, self.buffer(rows)?.address(), rows.len(), finish)
+    }
+
+    fn lookup(&self, matrix: &Matrix, ids: &Buffer<u32>, scale: f32, out: &mut Tensor<Self>) -> Result<()> {
+        out.reshape(self, ids.len(), matrix.view.cols as usize)?;
+        self.copy_rows(matrix.view, ids.address(), scale, out.record(), 0)
+    }
+
+    fn linear(&self, x: Rows<Self>, matrix: &Matrix, out: &mut Tensor<Self>) -> Result<()> {
+        out.reshape(self, x.rows(), matrix.outputs())?;
+        matrix.multiply(self, &mut self.workspace().products, x.into(), out.record(), false)
+    }
+
+    fn linear_add(&self, x: Rows<Self>, matrix: &Matrix, out: &mut Tensor<Self>) -> Result<()> {
+        matrix.multiply(self, &mut self.workspace().products, x.into(), out.record(), true)
+    }
+
+    fn gather(&self, x: Rows<Self>, ids: Option<&Buffer<u32>>, out: &mut Tensor<Self>, column: usize) -> Result<()> {
+        assert_eq!(out.rows(), ids.map_or(x.rows(), Buffer::len));
+        self.copy_rows(x.into(), ids.map_or(0, Buffer::address), 1.0, out.record(), column as u32)
+    }
+
+    fn concat(&self, parts: &[Rows<Self>], out: &mut Tensor<Self>) -> Result<()> {
+        assert!(parts.len() <= 4 && parts.iter().all(|part| part.rows() == parts[0].rows()));
+        out.reshape(self, parts[0].rows(), parts.iter().map(Rows::cols).sum())?;
+        let [a, b, c, d] = std::array::from_fn(|index| parts.get(index).map_or(View::default(), |&part| part.into()));
+        self.device.launch("concat", out.record().tiles(), &[&a, &b, &c, &d, &out.record()])
+    }
+
+    fn norm(&self, x: &Tensor<Self>, weight: &Buffer<f32>, eps: f32, out: &mut Tensor<Self>) -> Result<()> {
+        assert_eq!(weight.len(), x.cols());
+        out.reshape(self, x.rows(), x.cols())?;
+        self.device.launch("rms_norm", x.rows(), &[&x.record(), &weight.address(), &eps, &out.record()])
+    }
+
+    fn add_scaled(&self, x: &mut Tensor<Self>, y: &Tensor<Self>, scale: f32) -> Result<()> {
+        assert_eq!((x.rows(), x.cols()), (y.rows(), y.cols()));
+        self.device.launch("add_scaled", x.record().tiles(), &[&x.record(), &y.record(), &scale])
+    }
+
+    fn kv_store(&self, shape: KvShape) -> Self::KvStore {
+        Self::KvStore::new(shape)
+    }
+
+    fn grow(&self, store: &mut Self::KvStore, pages: usize) -> Result<()> {
+        store.grow(self, pages)
+    }
+
+    fn rotary(
+        &self,
+        layout: &Layout<Self>,
+        frequencies: &Buffer<f32>,
+        scale: f32,
+        out: &mut Tensor<Self>,
+    ) -> Result<()> {
+        out.reshape(self, layout.places.len(), 2 * frequencies.len())?;
+        self.device.launch(
+            "rotary",
+            out.rows(),
+            &[&layout.places.address(), &frequencies.address(), &scale, &out.record()],
+        )
+    }
+
+    fn store_kv(&self, qkv: &mut Tensor<Self>, args: &AttentionArgs<Self>, store: &mut Self::KvStore) -> Result<()> {
+        store.write(self, qkv.record(), args)
+    }
+
+    fn attend(
+        &self,
+        qkv: &Tensor<Self>,
+        args: &AttentionArgs<Self>,
+        store: &Self::KvStore,
+        out: &mut Tensor<Self>,
+    ) -> Result<()> {
+        out.reshape(self, qkv.rows(), args.query_heads * args.rotary.cols())?;
+        store.attend(self, &mut self.workspace().splits, qkv.record(), args, out.record())
+    }
+
+    fn gate(&self, gate: &Tensor<Self>, embedded: &Tensor<Self>, z: &mut Tensor<Self>) -> Result<()> {
+        z.reshape(self, gate.rows(), gate.cols())?;
+        self.device.launch("gate", z.record().tiles(), &[&gate.record(), &embedded.record(), &z.record()])
+    }
+
+    fn recur(&self, joint: &Tensor<Self>, state: &mut Tensor<Self>, z: &mut Tensor<Self>) -> Result<()> {
+        z.reshape(self, state.rows(), state.cols())?;
+        self.device.launch("recur", z.record().tiles(), &[&joint.record(), &state.record(), &z.record()])
+    }
+
+    fn find_copies(&self, texts: &Texts<Self>, picks: &Buffer<Pick>, slot: Slot, out: &mut Copies<Self>) -> Result<()> {
+        let requests = texts.bounds.len() - 1;
+        let (tokens, bounds, index, width) =
+            (texts.tokens.address(), texts.bounds.address(), slot.index as u32, slot.width as u32);
+        let (matches, candidates) = (out.matches.resize(self, requests)?, out.tokens.resize(self, requests)?);
+        self.device.launch(
+            "find_copies",
+            requests,
+            &[&tokens, &bounds, &picks.address(), &index, &width, &matches, &candidates],
+        )
+    }
+
+    fn describe_copies(
+        &self,
+        scores: &Scores<Self>,
+        (vocabulary, slot): (&Vocabulary<Self>, Slot),
+        logits: &mut Tensor<Self>,
+        copies: &mut Copies<Self>,
+        out: &mut Tensor<Self>,
+    ) -> Result<()> {
+        out.reshape(self, logits.rows(), COPY_FEATURES)?;
+        self.workspace().describe_copies(self, (scores, vocabulary, slot), logits.record(), copies, out.record())
+    }
+
+    fn draw(
+        &self,
+        args: &DrawArgs<Self>,
+        logits: &mut Tensor<Self>,
+        picks: &mut Buffer<Pick>,
+        drawn: &mut Buffer<u32>,
+    ) -> Result<()> {
+        self.workspace().draw(self, args, logits.record(), picks, drawn)
+    }
+
+    fn verify(
+        &self,
+        drafts: &Drafts<Self>,
+        checks: (&Buffer<Check>, Filters),
+        logits: Rows<Self>,
+        out: &mut Buffer<i32>,
+    ) -> Result<()> {
+        self.workspace().sampling.verify(self, drafts, checks, logits.into(), out)
+    }
+}

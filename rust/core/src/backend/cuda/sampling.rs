@@ -1,0 +1,158 @@
+//! The launches that draw drafts and judge them.
+
+use super::memory::Buffer;
+use super::records::{Address, CHUNK, THREADS, View, WARPS, records};
+use super::{Cuda, Workspace};
+use crate::Result;
+use crate::backend::{self, Check, Copies, DrawArgs, Pick, Scores, Slot};
+use crate::sampling::Filters;
+
+records! {
+    Vocabulary { tokens: Address, columns: u32, live: u32 }
+    Chunk { best: u64, winner: u64, sum: f32, floor: f32 }
+    Logits {
+        rows: View, chunks: Address, checks: Address, sampling: Address, matches: Address, vocabulary: Vocabulary,
+        slots: u32, slot: u32,
+    }
+    Cut { needed: u64, prefix: u32, floor: f32 }
+    Search { cuts: Address, histograms: Address, previous: i32, step: i32, turn: i32, unused: i32 }
+    Drafts {
+        picks: Address, logits: Address, probabilities: View, sums: Address, vocabulary: Vocabulary, width: u32,
+        unused: u32,
+    }
+    Rejection { slot: u32, ratio: f32, peak: f32, floor: f32 }
+}
+
+impl From<&backend::Vocabulary<Cuda>> for Vocabulary {
+    fn from(vocabulary: &backend::Vocabulary<Cuda>) -> Self {
+        let tokens = vocabulary.tokens.as_ref().map_or(0, Buffer::address);
+        Self { tokens, columns: vocabulary.columns as u32, live: vocabulary.live as u32 }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Scratch {
+    chunks: Buffer<Chunk>,
+    cuts: Buffer<Cut>,
+    histograms: Buffer<u64>,
+    slots: Buffer<Address>,
+    sums: Buffer<f32>,
+    residuals: Buffer<f32>,
+    rejections: Buffer<Rejection>,
+}
+
+impl Scratch {
+    /// Applies the filters that any request may have to `count` surveyed rows.
+    fn filter(&mut self, cuda: &Cuda, logits: Logits, count: usize, filters: Filters) -> Result<()> {
+        if filters == Filters::default() {
+            return Ok(());
+        }
+        let blocks = count * (logits.rows.cols as usize).div_ceil(CHUNK);
+        let mut search = Search { previous: -1, ..Search::default() };
+        if filters.top_k || filters.top_p {
+            search.cuts = self.cuts.resize(cuda, 2 * count)?;
+            search.histograms = self.histograms.zeroed(cuda, 3 * THREADS * count)?;
+        }
+        for step in (0..8).filter(|&step| if step < 4 { filters.top_k } else { filters.top_p }) {
+            cuda.device.launch("narrow", blocks, &[&logits, &Search { step, ..search }])?;
+            (search.previous, search.turn) = (step, search.turn + 1);
+        }
+        cuda.device.launch("survey_filtered", blocks, &[&logits, &search])
+    }
+}
+
+impl Workspace {
+    /// Fills and surveys one slot's rows.
+    fn score(&mut self, cuda: &Cuda, scores: Option<&Scores<Cuda>>, logits: Logits, gates: Address) -> Result<Logits> {
+        assert_eq!(logits.rows.cols, logits.vocabulary.columns + 1);
+        let base = scores.map_or(View::default(), |scores| scores.base.into());
+        let bias = match scores.and_then(|scores| scores.bias) {
+            Some((z, matrix)) => matrix.sums(cuda, &mut self.products, z.into())?,
+            None => View::default(),
+        };
+        let logits = Logits { chunks: self.sampling.chunks.resize(cuda, logits.rows.tiles())?, ..logits };
+        cuda.device.launch("score", logits.rows.tiles(), &[&logits, &base, &bias, &gates])?;
+        Ok(logits)
+    }
+
+    pub(super) fn describe_copies(
+        &mut self,
+        cuda: &Cuda,
+        (scores, vocabulary, slot): (&Scores<Cuda>, &backend::Vocabulary<Cuda>, Slot),
+        rows: View,
+        copies: &mut Copies<Cuda>,
+        out: View,
+    ) -> Result<()> {
+        let logits = Logits { rows, vocabulary: vocabulary.into(), slot: slot.index as u32, ..Logits::default() };
+        let logits = self.score(cuda, Some(scores), logits, 0)?;
+        let (blocks, width) = ((rows.rows as usize).div_ceil(WARPS), slot.width as u32);
+        cuda.device.launch("describe_copies", blocks, &[&logits, &width, &copies.matches.address(), &out])
+    }
+
+    pub(super) fn draw(
+        &mut self,
+        cuda: &Cuda,
+        args: &DrawArgs<Cuda>,
+        rows: View,
+        picks: &mut Buffer<Pick>,
+        drawn: &mut Buffer<u32>,
+    ) -> Result<()> {
+        let (requests, width) = (rows.rows as usize, args.slot.width as u32);
+        assert!(picks.len() == requests * args.slot.width && args.sampling.len() == requests);
+        let [confidence, gates] = [args.confidence, args.gate].map(|tensor| tensor.map_or(0, |t| t.data().address()));
+        let logits = Logits {
+            rows,
+            sampling: args.sampling.address(),
+            matches: args.copies.map_or(0, |copies| copies.matches.address()),
+            vocabulary: args.vocabulary.into(),
+            slot: args.slot.index as u32,
+            ..Logits::default()
+        };
+        let logits = self.score(cuda, args.scores, logits, gates)?;
+        self.sampling.filter(cuda, logits, requests, args.filters)?;
+        let drawn = drawn.resize(cuda, requests)?;
+        cuda.device.launch("draw", requests, &[&logits, &width, &confidence, &gates, &picks.address(), &drawn])
+    }
+}
+
+impl Scratch {
+    pub(super) fn verify(
+        &mut self,
+        cuda: &Cuda,
+        drafts: &backend::Drafts<Cuda>,
+        (checks, filters): (&Buffer<Check>, Filters),
+        rows: View,
+        out: &mut Buffer<i32>,
+    ) -> Result<()> {
+        let (device, requests, slots) = (cuda.device, checks.len(), drafts.width + 1);
+        let (results, chunks) = (out.resize(cuda, requests * (slots + 1))?, (rows.cols as usize).div_ceil(CHUNK));
+        let logits = Logits {
+            rows,
+            chunks: self.chunks.resize(cuda, requests * slots * chunks)?,
+            checks: checks.address(),
+            slots: slots as u32,
+            ..Logits::default()
+        };
+        device.launch("survey", requests * slots * chunks, &[&logits])?;
+        self.filter(cuda, logits, requests * slots, filters)?;
+
+        let probabilities = drafts.probabilities.map_or(View::default(), View::from);
+        let given_chunks = requests * slots * (probabilities.cols as usize).div_ceil(CHUNK);
+        let addresses: Vec<_> = drafts.logits.iter().map(|slot| slot.data().address()).collect();
+        let drafts = Drafts {
+            picks: drafts.picks.address(),
+            logits: self.slots.upload(cuda, &addresses)?,
+            probabilities,
+            sums: self.sums.resize(cuda, given_chunks)?,
+            vocabulary: drafts.vocabulary.into(),
+            width: drafts.width as u32,
+            unused: 0,
+        };
+        device.launch("sum_probabilities", given_chunks, &[&logits, &drafts])?;
+        let (rejections, residuals) =
+            (self.rejections.resize(cuda, requests)?, self.residuals.resize(cuda, requests * chunks)?);
+        device.launch("judge", requests, &[&logits, &drafts, &rejections, &results])?;
+        device.launch("sum_residuals", requests * chunks, &[&logits, &drafts, &rejections, &residuals])?;
+        device.launch("resample", requests, &[&logits, &drafts, &rejections, &residuals, &results])
+    }
+}

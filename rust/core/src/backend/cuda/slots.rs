@@ -1,0 +1,154 @@
+//! A drafter's contexts, kept wholly on the device, so that a graph can replay the calls that change them.
+
+use super::Cuda;
+use super::memory::Buffer;
+use super::records::{Address, THREADS, Values, records};
+use super::requests::{Beginning, Intake, Requests};
+use crate::backend::{Layout, PAGE, Texts};
+use crate::checkpoint::DrafterConfig;
+use crate::{Result, ensure};
+
+records! {
+    Sequence { cells: u32, text: u32, next: u32, pages: u32, failed: u32, claims: u32 }
+    Slots {
+        sequences: Address, tables: Address, pool: Address, positions: Address, tokens: Address, count: u32,
+        table_width: u32, max_positions: u32, block: u32,
+    }
+    Span { slot: u32, start: u32, offset: u32, count: u32, cell: u32, position: u32 }
+    Extension { inputs: [Values; 5], spans: Address, requests: u32, rows: u32, capacity: u32, vocab: u32 }
+    Blocks {
+        slots: Values, places: Address, ids: Address, bounds: Address, mask_token: u32, window: u32, window_moves: u32,
+        sees_later_slots: u32,
+    }
+}
+
+/// Rows of features for some slots.
+pub struct Appends {
+    pub requests: usize,
+    /// Each [requests]; `starts` and `positions` may be none.
+    pub slots: Values,
+    pub counts: Values,
+    pub starts: Values,
+    pub positions: Values,
+    /// One for each row of features, or none.
+    pub tokens: Values,
+    /// The sum of the counts if the host knows it. Otherwise they must not add up to more than there are rows.
+    pub total: Option<usize>,
+}
+
+/// Where a block's inputs are put.
+pub struct BlockInputs<'a> {
+    pub layout: &'a mut Layout<Cuda>,
+    pub ids: &'a mut Buffer<u32>,
+    pub texts: &'a mut Texts<Cuda>,
+}
+
+/// The page tables live in the [`Layout`] that it was made with, which every call must be given.
+pub struct Contexts {
+    slots: Slots,
+    cells: usize,
+    _sequences: Buffer<Sequence>,
+    _arrays: [Buffer<u32>; 3],
+    spans: Buffer<Span>,
+    intake: Intake,
+}
+
+impl Contexts {
+    /// The most pages that one context can need.
+    pub fn pages_for_one(config: &DrafterConfig) -> usize {
+        (config.shape.max_positions + config.block_size).div_ceil(PAGE)
+    }
+
+    pub fn new(
+        cuda: &Cuda,
+        config: &DrafterConfig,
+        count: usize,
+        pages: usize,
+        layout: &mut Layout<Cuda>,
+    ) -> Result<Self> {
+        let (table_width, cells) = (Self::pages_for_one(config).min(pages), pages * PAGE);
+        ensure!(
+            (count * table_width).max(cells) < 1 << 30,
+            Invalid,
+            "{count} slots and {pages} pages are too many to index; lower max_requests or kv_cache_bytes"
+        );
+        let (mut sequences, [mut pool, mut positions, mut tokens]) = <(Buffer<_>, [Buffer<u32>; 3])>::default();
+        let free: Vec<u32> = [pages as u32].into_iter().chain((0..pages as u32).rev()).collect();
+        let slots = Slots {
+            sequences: sequences.zeroed(cuda, count)?,
+            tables: layout.pages.resize(cuda, count * table_width)?,
+            pool: pool.upload(cuda, &free)?,
+            positions: positions.resize(cuda, cells)?,
+            tokens: tokens.resize(cuda, cells)?,
+            count: count as u32,
+            table_width: table_width as u32,
+            max_positions: config.shape.max_positions as u32,
+            block: config.block_size as u32,
+        };
+        let (_arrays, spans, intake) = ([pool, positions, tokens], Buffer::default(), Intake::default());
+        Ok(Self { slots, cells, _sequences: sequences, _arrays, spans, intake })
+    }
+
+    /// Finds cells for the new rows, and lists in `ids` which of `rows` rows of features each is.
+    pub fn extend(
+        &mut self,
+        cuda: &Cuda,
+        appends: &Appends,
+        [rows, vocab]: [usize; 2],
+        layout: &mut Layout<Cuda>,
+        ids: &mut Buffer<u32>,
+    ) -> Result<usize> {
+        let capacity = appends.total.unwrap_or(rows);
+        ensure!(rows.max(capacity) < 1 << 30, Invalid, "features has too many rows for one call; split it");
+        let extension = Extension {
+            inputs: [appends.slots, appends.counts, appends.starts, appends.positions, appends.tokens],
+            spans: self.spans.resize(cuda, appends.requests)?,
+            requests: appends.requests as u32,
+            rows: rows as u32,
+            capacity: capacity as u32,
+            vocab: vocab as u32,
+        };
+        let (places, ids) = (layout.places.resize(cuda, capacity)?, ids.resize(cuda, capacity)?);
+        cuda.device.launch("open_spans", 1, &[&self.slots, &extension])?;
+        cuda.device.launch("place_spans", capacity.div_ceil(THREADS), &[&self.slots, &extension, &places, &ids])?;
+        Ok(capacity)
+    }
+
+    /// Lays out a block after the context of each of `slots`, [requests].
+    pub fn open_blocks(
+        &mut self,
+        cuda: &Cuda,
+        config: &DrafterConfig,
+        (requests, slots): (&Requests, Values),
+        mut begin: Beginning,
+        inputs: BlockInputs,
+    ) -> Result<()> {
+        let (count, rows) = (requests.count, requests.count * config.block_size);
+        let ((options, calls), start) = (self.intake.record(cuda, requests)?, begin.record(cuda, count)?);
+        let blocks = Blocks {
+            slots,
+            places: inputs.layout.places.resize(cuda, rows)?,
+            ids: inputs.ids.resize(cuda, rows)?,
+            bounds: inputs.texts.bounds.resize(cuda, count + 1)?,
+            mask_token: config.mask_token,
+            window: config.shape.window.unwrap_or(usize::MAX).min(1 << 30) as u32,
+            window_moves: config.window_moves.into(),
+            sees_later_slots: config.sees_later_slots.into(),
+        };
+        cuda.device.launch("open_blocks", 1, &[&self.slots, &options, &calls, &start, &blocks])?;
+        if config.copy_head.is_some() {
+            let texts = inputs.texts.tokens.resize(cuda, self.cells + self.slots.count as usize)?;
+            cuda.device.launch(
+                "gather_texts",
+                count,
+                &[&self.slots, &slots, &blocks.bounds, &start.previous, &texts],
+            )?;
+        }
+        Ok(())
+    }
+
+    /// `slots` is [requests].
+    pub fn release(&mut self, cuda: &Cuda, slots: Values, requests: usize) -> Result<()> {
+        cuda.device.launch("release_slots", requests.min(1), &[&self.slots, &slots, &(requests as u32)])
+    }
+}

@@ -1,0 +1,94 @@
+//! Drafting on a GPU for someone else's engine. The host reads no per-request input, so each call can be captured
+//! in a graph, and bad input fails its own request at verification.
+
+use std::sync::Arc;
+
+use super::slots::{check_features, check_slot_count};
+use super::{Draft, Drafter, HeadScratch, Network, NetworkDrafter};
+use crate::backend::cuda::{Appends, Beginning, BlockInputs, Contexts, Cuda, Intake, Requests, Values};
+use crate::backend::{Backend, Rows};
+use crate::{Result, ensure};
+
+/// The counterpart of [`super::SlotDrafter`].
+pub struct ResidentDrafter {
+    drafter: NetworkDrafter<Cuda>,
+    contexts: Contexts,
+}
+
+impl ResidentDrafter {
+    /// The device hands out the pages, so all are allocated now: by default, in a tenth of the free memory.
+    pub fn new(cuda: &Cuda, network: Arc<Network<Cuda>>, slots: usize, kv_bytes: Option<usize>) -> Result<Self> {
+        check_slot_count(slots)?;
+        let mut drafter = NetworkDrafter::new(cuda, network.clone(), cuda.operand_dtype())?;
+        let (bytes, page_bytes) = (kv_bytes.unwrap_or(cuda.free_bytes()? / 10), drafter.info().page_bytes);
+        ensure!(bytes >= page_bytes, Invalid, "kv_cache_bytes must be at least {page_bytes}, one page; got {bytes}");
+        let pages = (bytes / page_bytes).min(slots * Contexts::pages_for_one(&network.config));
+        let contexts = Contexts::new(cuda, &network.config, slots, pages, &mut drafter.pass.layout)?;
+        drafter.pass.grow(pages)?;
+        Ok(Self { drafter, contexts })
+    }
+
+    pub fn extend(&mut self, features: Rows<Cuda>, appends: &Appends) -> Result<()> {
+        let NetworkDrafter { network, pass, ids, .. } = &mut self.drafter;
+        check_features(&network.config, features.cols())?;
+        if appends.requests == 0 {
+            return Ok(());
+        }
+        let sizes = [features.rows(), network.config.shape.vocab];
+        let rows = self.contexts.extend(&pass.backend, appends, sizes, &mut pass.layout, ids)?;
+        self.drafter.store_context(features, rows)
+    }
+
+    /// `slots` and `anchors` are [requests].
+    pub fn propose(&mut self, requests: &Requests, [slots, anchors]: [Values; 2], out: &mut Draft<Cuda>) -> Result<()> {
+        let NetworkDrafter { network, pass, ids, scratch, .. } = &mut self.drafter;
+        let (config, HeadScratch { previous, texts, filters, .. }) = (&network.config, scratch);
+        *filters = requests.filters();
+        let (vocab, always_greedy) = (config.shape.vocab, config.always_greedy);
+        let begin = Beginning { anchors, vocab, always_greedy, sampling: &mut out.sampling, previous };
+        let inputs = BlockInputs { layout: &mut pass.layout, ids, texts };
+        self.contexts.open_blocks(&pass.backend, config, (requests, slots), begin, inputs)?;
+        self.drafter.draft_blocks(out)
+    }
+
+    /// `slots` is [requests].
+    pub fn release(&mut self, slots: Values, requests: usize) -> Result<()> {
+        self.contexts.release(&self.drafter.pass.backend, slots, requests)
+    }
+}
+
+/// The sequential head alone.
+pub struct ResidentHead {
+    cuda: Cuda,
+    network: Arc<Network<Cuda>>,
+    scratch: HeadScratch<Cuda>,
+    intake: Intake,
+}
+
+impl ResidentHead {
+    pub fn new(cuda: &Cuda, network: Arc<Network<Cuda>>) -> Self {
+        Self { cuda: cuda.clone(), network, scratch: HeadScratch::new(cuda), intake: Intake::default() }
+    }
+
+    /// `hidden` and `base` have a row for every slot of every block. `anchors` is [requests], and so is `positions`
+    /// if given.
+    pub fn sample(
+        &mut self,
+        [hidden, base]: [Rows<Cuda>; 2],
+        requests: &Requests,
+        [anchors, positions]: [Values; 2],
+        out: &mut Draft<Cuda>,
+    ) -> Result<()> {
+        let Self { cuda, network, scratch, intake } = self;
+        let (vocab, always_greedy) = (network.config.shape.vocab, network.config.always_greedy);
+        let begin =
+            Beginning { anchors, vocab, always_greedy, sampling: &mut out.sampling, previous: &mut scratch.previous };
+        intake.start_head(cuda, requests, begin, positions)?;
+        scratch.filters = requests.filters();
+        if network.config.copy_head.is_some() {
+            cuda.upload(&vec![0; requests.count + 1], &mut scratch.texts.bounds)?;
+        }
+        cuda.concat(&[hidden], &mut out.hidden)?;
+        network.head.walk(cuda, base, scratch, out)
+    }
+}

@@ -1,0 +1,206 @@
+//! Where work runs: the two backends behind one Python class.
+
+use std::any::Any;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use dspark_core::backend::cpu::Cpu;
+use dspark_core::backend::cuda::{self, Cuda};
+use dspark_core::backend::{Backend, Dtype};
+use dspark_core::{Error, ensure};
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+
+use crate::errors::{Result, invalid};
+
+/// Where memory is.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Place {
+    Host,
+    Cuda(usize),
+}
+
+impl std::fmt::Display for Place {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Host => write!(f, "cpu"),
+            Self::Cuda(ordinal) => write!(f, "cuda:{ordinal}"),
+        }
+    }
+}
+
+/// PyTorch's current stream if it uses CUDA, and otherwise the default one, which is 0.
+pub fn current_stream(py: Python, ordinal: usize) -> PyResult<usize> {
+    static CURRENT_STREAM: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    CURRENT_STREAM.import(py, "dspark._cuda", "current_stream")?.call1((ordinal,))?.extract()
+}
+
+/// Loads NVIDIA's libraries, and returns the folder for compiled kernels.
+fn prepare_cuda(py: Python) -> PyResult<Option<PathBuf>> {
+    static PREPARE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    PREPARE.import(py, "dspark._cuda", "prepare")?.call0()?.extract()
+}
+
+/// A backend with working memory of its own.
+pub fn open_cuda(py: Python, ordinal: usize, dtype: Option<Dtype>) -> Result<Cuda> {
+    // With no driver there is no need to load the rest.
+    let cache = py.detach(cuda::count).map(|_| prepare_cuda(py))??;
+    Ok(py.detach(|| Cuda::new(ordinal, dtype, cache.as_deref()))?)
+}
+
+/// One pool of threads for everything that does not ask for its own.
+pub fn shared_cpu() -> Result<Cpu> {
+    static SHARED: Mutex<Option<Cpu>> = Mutex::new(None);
+    let mut shared = SHARED.lock();
+    let backend = shared.take().map_or_else(|| Cpu::new(None), Ok)?;
+    Ok(shared.insert(backend).clone())
+}
+
+/// A backend, as a Python caller uses it.
+pub trait Home: Backend {
+    fn place(&self) -> Place;
+    /// Runs `work` without the GIL, and on a GPU on the caller's stream.
+    fn run<T: Send>(&self, py: Python, work: impl FnOnce() -> Result<T> + Send) -> Result<T>;
+}
+
+impl Home for Cpu {
+    fn place(&self) -> Place {
+        Place::Host
+    }
+
+    fn run<T: Send>(&self, py: Python, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        py.detach(work)
+    }
+}
+
+impl Home for Cuda {
+    fn place(&self) -> Place {
+        Place::Cuda(self.ordinal())
+    }
+
+    fn run<T: Send>(&self, py: Python, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        let stream = current_stream(py, self.ordinal())?;
+        py.detach(|| self.on_stream(stream, work))
+    }
+}
+
+/// Something that has a form for each backend.
+#[derive(Clone)]
+pub enum On<C, G> {
+    Cpu(C),
+    Cuda(G),
+}
+
+/// Runs the same code on either form.
+macro_rules! on {
+    ($value:expr, |$form:pat_param| $body:expr) => {
+        match $value {
+            $crate::device::On::Cpu($form) => $body,
+            $crate::device::On::Cuda($form) => $body,
+        }
+    };
+}
+pub(crate) use on;
+
+/// Weights on either backend.
+#[derive(Clone)]
+pub struct Held {
+    place: Place,
+    weights: Arc<dyn Any + Send + Sync>,
+}
+
+impl Held {
+    pub fn new(backend: &impl Home, weights: impl Any + Send + Sync) -> Self {
+        Self { place: backend.place(), weights: Arc::new(weights) }
+    }
+
+    /// Fails unless they are where `backend` is.
+    pub fn get<T: Any + Send + Sync>(&self, backend: &impl Home, what: &str) -> Result<Arc<T>> {
+        let (own, wanted) = (self.place, backend.place());
+        let weights = self.weights.clone().downcast().ok().filter(|_| own == wanted);
+        weights.ok_or_else(|| {
+            invalid(format!("{what} is on {own}, and is needed on {wanted}; load it with device=\"{wanted}\""))
+        })
+    }
+}
+
+/// A backend, and the type that KV caches are kept in.
+#[pyclass(module = "dspark._core", frozen)]
+pub struct Device {
+    pub backend: On<Cpu, Cuda>,
+    pub kv_dtype: Dtype,
+}
+
+#[pymethods]
+impl Device {
+    /// `device` is "cpu" or "cuda:N".
+    #[new]
+    fn new(py: Python, device: &str, dtype: &str, threads: Option<usize>) -> Result<Self> {
+        ensure!(
+            ["auto", "float32", "bfloat16"].contains(&dtype),
+            Invalid,
+            "dtype must be \"auto\", \"float32\" or \"bfloat16\", got {dtype:?}"
+        );
+        let dtype = (dtype != "auto").then_some(if dtype == "float32" { Dtype::F32 } else { Dtype::Bf16 });
+        if device == "cpu" {
+            let cpu = threads.map_or_else(shared_cpu, |threads| Ok(Cpu::new(Some(threads))?))?;
+            return Ok(Self { backend: On::Cpu(cpu), kv_dtype: dtype.unwrap_or(Dtype::F32) });
+        }
+        let ordinal = device.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).ok_or_else(|| {
+            Error::Unsupported(format!(
+                "dspark has no backend for device {device:?}; use \"cpu\", \"cuda\" or \"cuda:N\""
+            ))
+        })?;
+        let cuda = open_cuda(py, ordinal, dtype)?;
+        Ok(Self { kv_dtype: cuda.operand_dtype(), backend: On::Cuda(cuda) })
+    }
+
+    #[getter]
+    fn name(&self) -> String {
+        on!(&self.backend, |backend| backend.place().to_string())
+    }
+
+    #[getter]
+    fn dtype(&self) -> &'static str {
+        if self.kv_dtype == Dtype::F32 { "float32" } else { "bfloat16" }
+    }
+
+    /// The instruction set and the threads, or the GPU's name.
+    #[getter]
+    fn details(&self) -> Result<String> {
+        match &self.backend {
+            On::Cpu(cpu) => Ok(format!("{}, {} threads", cpu.level().name(), cpu.threads())),
+            On::Cuda(cuda) => Ok(cuda.name()?),
+        }
+    }
+
+    /// A GPU's free memory; None for the CPU.
+    fn free_bytes(&self) -> Result<Option<usize>> {
+        match &self.backend {
+            On::Cpu(_) => Ok(None),
+            On::Cuda(cuda) => Ok(Some(cuda.free_bytes()?)),
+        }
+    }
+
+    /// The seconds that the fastest of `passes` reads of that much host memory takes.
+    fn time_reading(&self, py: Python, size: usize, passes: usize) -> Result<f64> {
+        let On::Cpu(cpu) = &self.backend else {
+            return Err(invalid("only the CPU's reading can be timed here".into()));
+        };
+        Ok(py.detach(|| cpu.time_reading(size, passes))?)
+    }
+
+    /// How many GPUs there are: at least one, or an error that says why not.
+    #[staticmethod]
+    fn count_gpus(py: Python) -> Result<usize> {
+        Ok(py.detach(cuda::count)?)
+    }
+
+    /// Compiles the CUDA kernels for an architecture such as 90, and returns the compiler's report. It needs no GPU.
+    #[staticmethod]
+    fn compile_kernels(py: Python, architecture: u32) -> Result<String> {
+        prepare_cuda(py)?;
+        Ok(py.detach(|| cuda::compile(architecture))?.1)
+    }
+}

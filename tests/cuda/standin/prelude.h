@@ -1,0 +1,55 @@
+// What CUDA C++ has built in, for a host compiler.
+#include <math.h>
+#include <string.h>
+
+#include <tuple>
+
+#include "standin.h"
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(threads, blocks)
+#define __grid_constant__
+#define __shared__ static
+#define threadIdx standin_thread
+#define blockIdx standin_block
+
+template <class To, class From> To standin_cast(From from) {
+    To to{};
+    memcpy(&to, &from, sizeof(To) < sizeof(From) ? sizeof(To) : sizeof(From));
+    return to;
+}
+
+inline float __uint_as_float(unsigned bits) { return standin_cast<float>(bits); }
+inline unsigned __float_as_uint(float value) { return standin_cast<unsigned>(value); }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+#define sinpif(x) ((float)sin(M_PI * (x)))
+#define cospif(x) ((float)cos(M_PI * (x)))
+
+inline void __syncthreads() { standin_sync_block(); }
+inline void __syncwarp() { standin_exchange(0, 0); }
+
+template <class T> T __shfl_xor_sync(unsigned, T value, unsigned offset) {
+    return standin_cast<T>(standin_exchange(standin_cast<uint64_t>(value), threadIdx.x % 32 ^ offset));
+}
+
+template <class T> T __shfl_up_sync(unsigned, T value, unsigned offset) {
+    unsigned lane = threadIdx.x % 32;
+    return standin_cast<T>(standin_exchange(standin_cast<uint64_t>(value), lane < offset ? lane : lane - offset));
+}
+
+template <class T> T atomicAdd(T* address, T value) { return (*address += value) - value; }
+
+template <class... Parameters> Work standin_bind(void (*kernel)(Parameters...), void** arguments) {
+    std::tuple<Parameters...> copies{*(Parameters*)*arguments++...};
+    return [=] { std::apply(kernel, copies); };
+}
+
+// The shared variables are the module's only ones without an initial value.
+extern "C" __attribute__((visibility("hidden"))) char __bss_start[], _end[];
+inline void standin_poison() { memset(__bss_start, 0xff, _end - __bss_start); }
+
+#define STANDIN_KERNEL(name)                   \
+    EXPORT const Kernel standin_kernel_##name; \
+    const Kernel standin_kernel_##name = {#name, [](void** arguments) { return standin_bind(name, arguments); }, standin_poison};

@@ -1,0 +1,82 @@
+"""Whole generations on a GPU."""
+
+import pytest
+import torch
+from toys import FIXTURES, FLAT_COST, TableTarget, greedy
+
+import dspark
+from dspark import SamplingParams
+
+DRAFTER = FIXTURES / "qwen3-markov"
+PROMPTS = [[5, 9, 5, 9, 5, 9], list(range(20, 57)), [7]]
+ON_GPU = {"device": "cuda", "dtype": "float32", "runtime": "native", "cost": FLAT_COST}
+
+
+def tokens(llm, params):
+    return [answer.token_ids for answer in llm.generate(PROMPTS, params)]
+
+
+def logprobs(llm, prompt):
+    (answer,) = llm.generate(prompt, greedy(2, logprobs=160))
+    return torch.tensor([[row[token] for token in range(160)] for row in answer.logprobs])
+
+
+@pytest.mark.parametrize(
+    ("kind", "heads", "kv_heads", "head_dim", "changes"),
+    [
+        ("llama", 3, 1, 6, {"attention_bias": True, "mlp_bias": True, "intermediate_size": 2051}),
+        ("llama", 10, 1, 128, {}),
+        ("qwen3", 2, 2, 130, {}),
+        ("qwen3", 6, 2, 260, {}),
+        ("qwen2", 4, 2, 12, {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
+    ],
+)
+def test_the_native_model_matches_the_cpu_at_awkward_sizes(tiny, tmp_path, kind, heads, kv_heads, head_dim, changes):
+    shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim, "hidden_size": 60}
+    tiny(kind, num_hidden_layers=2, **shape, **changes).save_pretrained(tmp_path)
+    ours, theirs = dspark.LLM(tmp_path, drafter=None, **ON_GPU), dspark.LLM(tmp_path, drafter=None, device="cpu")
+    for prompt in ([1], list(range(101))):
+        torch.testing.assert_close(logprobs(ours, prompt), logprobs(theirs, prompt), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("drafter", "schedule"), [(None, "auto"), ("copy", "fixed:7"), (DRAFTER, "auto")])
+def test_generation_writes_what_the_cpu_writes(tiny_folder, drafter, schedule):
+    params = [
+        greedy(10),
+        SamplingParams(max_tokens=10, seed=1, top_p=0.9),
+        SamplingParams(max_tokens=10, seed=2, temperature=0.3, frequency_penalty=0.5),
+    ]
+    llm = dspark.LLM(tiny_folder, drafter=drafter, schedule=schedule, **ON_GPU)
+    assert tokens(llm, params) == tokens(dspark.LLM(tiny_folder, drafter=None, device="cpu"), params)
+    assert llm.engine.usage()["pages_in_use"] == 0
+
+
+def test_auto_chooses_the_gpu_in_bfloat16_and_learns_its_cost(tiny_folder):
+    llm = dspark.LLM(tiny_folder, drafter=DRAFTER, runtime="native")
+    assert (llm.device, llm.dtype) == ("cuda:0", "bfloat16") and llm.engine.cost is not None
+    expected = logprobs(dspark.LLM(tiny_folder, drafter=None, device="cpu"), PROMPTS[1])[0]
+    assert (logprobs(llm, PROMPTS[1])[0] - expected).abs().mean() < 0.1
+
+
+def test_a_drafter_must_be_on_the_models_device(tiny_folder):
+    with pytest.raises(ValueError, match='load it with device="cuda:0"'):
+        dspark.LLM(tiny_folder, drafter=dspark.Drafter.load(DRAFTER), **ON_GPU)
+
+
+def test_a_target_that_returns_device_tensors(gpu):
+    class OnGpu(TableTarget):
+        def forward(self, segments, layer_ids):
+            return tuple(gpu.put(part.copy()) for part in super().forward(segments, layer_ids))
+
+    table, params = torch.randn(60, 60).numpy(), SamplingParams(max_tokens=30, seed=0, temperature=0.2)
+    llm = dspark.LLM(OnGpu(table), drafter="copy", schedule="fixed:7", device="cuda")
+    assert tokens(llm, params) == tokens(dspark.LLM(TableTarget(table), drafter=None), params)
+
+
+def test_a_torch_model_on_a_real_gpu(gpu, tiny):
+    if not gpu.is_real:
+        pytest.skip("PyTorch cannot run on the stand-in")
+    model = tiny("llama")
+    expected = tokens(dspark.LLM(model, drafter=None), greedy(12))
+    llm = dspark.LLM(model.cuda(), drafter=DRAFTER, schedule="fixed:3")
+    assert llm._device.name == "cuda:0" and tokens(llm, greedy(12)) == expected
