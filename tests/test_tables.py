@@ -41,7 +41,7 @@ def test_lagged_tells_its_budget_before_the_round():
 def test_version_one_files_are_read_and_written(tmp_path):
     path = tmp_path / "file.json"
     stored = {
-        Calibration: {"format_version": 1, "temperatures": [1.5, 0.75]},
+        Calibration: {"format_version": 1, "temperatures": [1.5, 0.75], "sts_temperatures": [1.5, 0.75]},
         CostTable: {
             "format_version": 1,
             "tokens": [1, 8],
@@ -86,3 +86,41 @@ def test_a_bad_file_is_named(tmp_path, kind, content, message):
     (tmp_path / "bad.json").write_text(content)
     with pytest.raises(dspark.Error, match=f"bad.json.*{message}"):
         kind.load(tmp_path / "bad.json")
+
+
+def test_sglangs_plain_table_is_read_by_floor_and_written_back(tmp_path):
+    theirs = {"sample_batch_tokens": [4, 5, 16], "sample_steps_per_sec": [64, 32, 8], "max_batch_tokens": 40}
+    (tmp_path / "sps.json").write_text(json.dumps(theirs))
+    table = CostTable.load(tmp_path / "sps.json")
+    assert [1 / table.step_seconds(rows) for rows in (1, 4, 5, 15, 16, 99)] == [64, 64, 32, 32, 8, 8]
+    table.save(tmp_path / "sps.json", format="sglang")
+    assert json.loads((tmp_path / "sps.json").read_text()) == theirs
+
+
+def test_sglangs_additive_table_is_read_whole(tmp_path):
+    alpha, theta = ([1, 4, 8], [0.002, -0.001, 0.004]), ([2, 10, 50], [0, 0.004, 0.03])
+    keys = ("bs_probes", "alpha_seconds", "m_probes", "theta_seconds")
+    (tmp_path / "t.json").write_text(json.dumps(dict(zip(keys, alpha + theta, strict=True), bias_seconds=0.01)))
+    CostTable.load(tmp_path / "t.json").save(tmp_path / "t.json")
+    table = CostTable.load(tmp_path / "t.json")
+    for requests, rows in [(1, 1), (2, 7), (4, 10), (7, 33), (20, 200)]:
+        expected = 0.01 + np.interp(requests, *alpha) + np.interp(rows, *theta)
+        assert table.step_seconds(rows, requests=requests) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ({"sample_batch_tokens": [], "sample_steps_per_sec": []}, "sample_batch_tokens must be"),
+        ({"sample_batch_tokens": [2, 1], "sample_steps_per_sec": [1, 1]}, "increasing"),
+        ({"sample_batch_tokens": [1], "sample_steps_per_sec": [0]}, "positive"),
+        (
+            {"bias_seconds": 1, "bs_probes": [1], "alpha_seconds": [-2], "m_probes": [1], "theta_seconds": [0]},
+            "no time",
+        ),
+    ],
+)
+def test_a_broken_sglang_table_is_named(tmp_path, table, message):
+    (tmp_path / "sps.json").write_text(json.dumps(table))
+    with pytest.raises(ValueError, match=f"sps.json.*{message}"):
+        CostTable.load(tmp_path / "sps.json")

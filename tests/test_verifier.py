@@ -61,6 +61,11 @@ def test_a_filtered_draft_is_judged_by_the_filtered_q(tmp_path):
     assert not follows(first_tokens(p, q, params, drawn_from=[4 / 7, 3 / 7, 0, 0]), np.array(p))
 
 
+def test_a_draft_that_could_not_be_drawn_shows_as_a_certain_one(tmp_path):
+    draft = drafted(tmp_path, torch.full((3,), torch.nan), SamplingParams(), 1)
+    assert (draft.tokens.tolist(), draft.logits.softmax(-1).tolist()) == ([[0]], [[[1, 0, 0]]])
+
+
 def test_each_request_has_its_own_filter_and_length():
     p, pairs = [0.6, 0.3, 0.1], 5000
     draft = Draft(np.random.default_rng(0).integers(3, size=(2 * pairs, 3)), np.full((2 * pairs, 3, 3), 1 / 3, "f"))

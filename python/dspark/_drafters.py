@@ -2,7 +2,9 @@
 
 import os
 import warnings
+from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import numpy as np
@@ -23,6 +25,32 @@ _PUBLISHED = {
 Choice = _core.Network | Literal["copy"] | None
 
 
+@dataclass(frozen=True)
+class Layout:
+    """A drafter's config, with the conventions of its format made explicit."""
+
+    is_gemma: bool
+    vocab: int
+    layer_ids: list[int]
+    target_layers: int | None
+    target_name: str | None
+    block_size: int
+    num_drafts: int
+    mask_token: int
+    head: str | None
+    confidence_reads_markov: bool | None
+    """None without a confidence head."""
+    window: int | None
+    sliding: list[bool]
+    window_moves: bool
+    sees_later_slots: bool
+    always_greedy: bool
+
+    @classmethod
+    def read(cls, folder: Path) -> "Layout":
+        return cls(**_core.Network.describe(folder))
+
+
 def choose(drafter: Any, loaded: _targets.Loaded) -> tuple[Choice, str | None]:
     """What the engine drafts with, and its name."""
     device, real_tokens = loaded.backend, len(loaded.tokenizer.pieces) if loaded.tokenizer else None
@@ -36,7 +64,7 @@ def choose(drafter: Any, loaded: _targets.Loaded) -> tuple[Choice, str | None]:
         raise InvalidArgument(
             f"drafter must be 'auto', 'copy', None, a folder, a hub id or a Drafter; got {drafter!r:.100}"
         )
-    folder = _find(drafter)
+    folder = find(drafter)
     try:
         _core.Network.check(folder, loaded.target, real_tokens)
     except InvalidArgument:
@@ -59,7 +87,7 @@ def load_network(path: StrPath, target: Any, where: object, dtype: str) -> tuple
     """The weights for `Drafter.load`. Only the tensors that the drafter borrows are read from the target."""
     if not isinstance(path, str | os.PathLike):
         raise InvalidArgument(f"path must be a folder, a hub id or 'auto', got {path!r:.100}")
-    device, folder = _devices.open_backend("cpu" if where is None else where, dtype), _find(path)
+    device, folder = _devices.open_backend("cpu" if where is None else where, dtype), find(path)
     _core.Network.check(folder, None, None)
     borrows, tables, real_tokens = _core.Network.borrows(folder), None, None
     if target is None and path == "auto":
@@ -81,7 +109,13 @@ def load_network(path: StrPath, target: Any, where: object, dtype: str) -> tuple
     return network, device
 
 
-def _find(drafter: StrPath) -> Path:
+def check_sizes(folder: Path, vocab: int, hidden: int, layers: int) -> None:
+    """Fails unless the drafter fits a model of these sizes."""
+    sizes = SimpleNamespace(vocab_size=vocab, hidden_size=hidden, num_layers=layers, max_positions=0, token_bytes=0)
+    _core.Network.check(folder, sizes, None)
+
+
+def find(drafter: StrPath) -> Path:
     return BUNDLED if drafter == "auto" else _hub.resolve(drafter, "drafter")
 
 

@@ -160,7 +160,8 @@ def test_bad_slots_and_anchors_on_the_device(gpu):
     drafter.extend([0, 1, 2, 3], gpu.put(random(4, 144)), [1] * 4)
     draft = drafter.propose(gpu.put([0, 1, 1, 2, 3, 4, 8, -5]), gpu.put([1, 1, 1, 160, -1, 1, 1, 1]))
     assert failures(gpu, draft) == [False] + [True] * 7
-    assert gpu.get(draft.tokens).max() < 160 and not gpu.get(draft.confidence)[1:].any()
+    assert not gpu.get(draft.confidence)[1:].any()
+    assert gpu.get(draft.logits).softmax(-1).gather(-1, gpu.get(draft.tokens)[..., None])[1:].eq(1).all()
 
 
 def test_a_full_cache_fails_the_requests_that_do_not_fit_and_every_page_comes_back(gpu):

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from dspark import __version__
-from dspark._cli import bench, evaluate, generate, train
+from dspark._cli import bench, evaluate, export, generate, train
 from dspark.errors import Error
 
 
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="dspark", description="DSpark speculative decoding: faster generation, unchanged output.")
     parser.add_argument("--version", action="version", version=f"dspark {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (generate, evaluate, bench, train):
+    for module in (generate, evaluate, bench, train, export):
         module.register(commands)
     args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -17,17 +17,6 @@ from dspark._progress import Progress
 from dspark._requests import Request
 from dspark.errors import InvalidArgument, Unsupported
 
-_SAMPLE_PROMPTS = [
-    "Explain how a hash table works, and when it is slow.",
-    "Write a Python function that merges two sorted lists.",
-    "A train travels 180 km in 2.5 hours. How far does it go in 4 hours? Reason step by step.",
-    "Write a short letter thanking a neighbour for watering your plants.",
-    "What are the main causes of inflation?",
-    "Write a Python class for a bank account with deposits and withdrawals.",
-    "A shop sells pens at 3 for $2. How much do 18 pens cost? Reason step by step.",
-    "Suggest a three-day plan for a first visit to Lisbon.",
-]
-
 
 def register(commands: Any) -> None:
     parser = options.command(commands, "bench", run_bench, "compare schedules under load")
@@ -122,7 +111,7 @@ def _contenders(args: options.Args, users: int) -> tuple[Mapping[str, _core.Engi
     """An engine for each schedule, the request of each index, and a label that says what ran."""
     params = replace(options.params(args), ignore_eos=True)
     cost = _core.CostTable.load(args.simulate) if args.simulate else None
-    conversations = options.conversations(args) if args.prompts else _SAMPLE_PROMPTS
+    conversations = options.conversations(args)
     # Prompts repeat, and must not be free the second time.
     llm = options.llm(args, schedule="fixed:0", prefix_cache=False, max_batch=args.max_batch or users)
     prompts = options.encode(llm, conversations, args, enable_thinking=False)

@@ -17,15 +17,30 @@ from dspark.errors import InvalidArgument
 Parser = argparse.ArgumentParser
 Args = argparse.Namespace
 
+_SAMPLE_PROMPTS = [
+    "Explain how a hash table works, and when it is slow.",
+    "Write a Python function that merges two sorted lists.",
+    "A train travels 180 km in 2.5 hours. How far does it go in 4 hours? Reason step by step.",
+    "Write a short letter thanking a neighbour for watering your plants.",
+    "What are the main causes of inflation?",
+    "Write a Python class for a bank account with deposits and withdrawals.",
+    "A shop sells pens at 3 for $2. How much do 18 pens cost? Reason step by step.",
+    "Suggest a three-day plan for a first visit to Lisbon.",
+]
+"""For commands that measure, and were given no prompts."""
 
-def command(commands: Any, name: str, run: Callable[[Args], int | None], summary: str) -> Parser:
+
+def command(
+    commands: Any, name: str, run: Callable[[Args], int | None], summary: str, model: str | None = BUNDLED_TARGET
+) -> Parser:
     parser: Parser = commands.add_parser(
         name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
     )
     parser.set_defaults(run=run)
     parser.add_argument("--json", action="store_true", help="print JSON Lines")
     add = parser.add_argument_group("model").add_argument
-    add("--model", default=BUNDLED_TARGET, help="a Hugging Face id or a folder (default: %(default)s)")
+    default = model or "the one that the drafter names"
+    add("--model", default=model, help=f"a Hugging Face id or a folder (default: {default})")
     add("--runtime", help="auto, native or torch")
     add("--device", help="auto, cpu, cuda, cuda:N, or another torch device")
     add("--dtype", help="auto, float32 or bfloat16")
@@ -89,7 +104,9 @@ def params(args: Args) -> SamplingParams:
 
 
 def conversations(args: Args) -> list[Any]:
-    return read_prompts(args.prompts)[: optional_integer("--limit", args.limit, 1)]
+    return list(read_prompts(args.prompts) if args.prompts else _SAMPLE_PROMPTS)[
+        : optional_integer("--limit", args.limit, 1)
+    ]
 
 
 def encode(model: LLM, prompts: list[Any], args: Args, **template_options: Any) -> list[list[int]]:

@@ -53,15 +53,20 @@ impl PyCostTable {
         self.0.step_seconds(Load { requests, rows, context: requests * context, row_context: rows * context })
     }
 
-    /// Reads a JSON file that `save` or `dspark profile` wrote.
+    /// Reads a JSON file from `save`, from `dspark profile`, or in either of SGLang's forms.
     #[staticmethod]
     fn load(path: PathBuf) -> Result<Self> {
         Ok(Self(CostTable::load(&path)?))
     }
 
-    /// Writes a JSON file. A failure leaves any old one whole.
-    fn save(&self, path: PathBuf) -> Result<()> {
-        Ok(self.0.save(&path)?)
+    /// Writes a JSON file in the format "dspark" or "sglang". A failure leaves any old one whole.
+    #[pyo3(signature = (path, *, format="dspark"))]
+    fn save(&self, path: PathBuf, format: &str) -> Result<()> {
+        match format {
+            "dspark" => Ok(self.0.save(&path)?),
+            "sglang" => Ok(self.0.save_for_sglang(&path)?),
+            _ => Err(invalid(format!("format must be \"dspark\" or \"sglang\", got {format:?}"))),
+        }
     }
 
     fn __repr__(&self) -> String {

@@ -251,7 +251,7 @@ impl PyDraft {
                 py,
                 drawn,
                 |drawn| shape(drawn.vocab),
-                |drawn, out| drawn.backend.show_logits(&drawn.draft.view(), drawn.vocab, out),
+                |drawn, out| drawn.backend.show_logits(&drawn.draft.view(), &drawn.draft.sampling, drawn.vocab, out),
             )?,
         }))
     }

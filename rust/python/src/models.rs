@@ -163,6 +163,12 @@ impl PyNetwork {
         Ok(check_fit(&config, describe(target)?, real_tokens.unwrap_or(usize::MAX))?)
     }
 
+    /// The fields of a `dspark._drafters.Layout`.
+    #[staticmethod]
+    fn describe(py: Python<'_>, folder: PathBuf) -> Result<Bound<'_, PyAny>> {
+        Ok(crate::results::to_python(py, &DrafterConfig::read(&folder)?.describe())?)
+    }
+
     /// Whether the checkpoint leaves out tensors that its target must lend.
     #[staticmethod]
     fn borrows(folder: PathBuf) -> Result<bool> {

@@ -136,6 +136,28 @@ impl DrafterConfig {
         self.block_size - self.first_slot
     }
 
+    /// Its conventions by name, for code outside this crate that rewrites or wraps a checkpoint.
+    pub fn describe(&self) -> serde_json::Value {
+        let shape = &self.shape;
+        serde_json::json!({
+            "is_gemma": shape.family != Family::Llama,
+            "vocab": shape.vocab,
+            "layer_ids": self.layer_ids,
+            "target_layers": self.target_layers,
+            "target_name": self.target_name,
+            "block_size": self.block_size,
+            "num_drafts": self.num_drafts(),
+            "mask_token": self.mask_token,
+            "head": self.markov.map(|(kind, _)| format!("{kind:?}").to_lowercase()),
+            "confidence_reads_markov": self.confidence,
+            "window": shape.window.filter(|_| shape.sliding.contains(&true)),
+            "sliding": shape.sliding,
+            "window_moves": self.window_moves,
+            "sees_later_slots": self.sees_later_slots,
+            "always_greedy": self.always_greedy,
+        })
+    }
+
     /// The width of a position's features.
     pub fn feature_width(&self) -> usize {
         self.layer_ids.len() * self.shape.hidden

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::Result;
-use crate::backend::{Backend, Drafts, Pick, Tensor, Vocabulary};
+use crate::backend::{Backend, Drafts, NO_TOKEN, Pick, Tensor, Vocabulary};
 use crate::sampling::Sampling;
 
 /// A block of `width` drafts for each of `requests`. Proposing into it again reuses its memory.
@@ -72,7 +72,8 @@ impl<B: Backend> Draft<B> {
         }
     }
 
-    /// The logits of `q` by token id, [requests, width, vocab], on the host.
+    /// The logits of `q` by token id, [requests, width, vocab], on the host. Where nothing could be drawn,
+    /// token 0 is certain.
     pub fn dense_logits(&self, backend: &B, vocab: usize) -> Result<Vec<f32>> {
         let mut dense = vec![f32::NEG_INFINITY; self.requests * self.width * vocab];
         let (picks, columns) = (self.picks(backend)?, self.vocabulary.columns);
@@ -83,6 +84,10 @@ impl<B: Backend> Draft<B> {
         for (slot, logits) in self.logits.iter().enumerate() {
             for (request, row) in backend.download(logits.data())?.chunks_exact(columns + 1).enumerate() {
                 let index = request * self.width + slot;
+                if picks[index].token == NO_TOKEN {
+                    dense[index * vocab] = 0.0;
+                    continue;
+                }
                 for (&token, &logit) in tokens.iter().chain([&picks[index].extra]).zip(row) {
                     if (token as usize) < vocab {
                         dense[index * vocab + token as usize] = logit;

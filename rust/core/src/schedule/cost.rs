@@ -1,13 +1,8 @@
 //! What a round costs.
 
-use std::path::Path;
-
 use serde::{Deserialize, Serialize};
 
-use crate::checkpoint::{Json, check_version, write_json};
-use crate::{Error, Result, ensure};
-
-const FORMAT_VERSION: u32 = 1;
+use crate::{Result, ensure};
 
 /// The work in one pass.
 #[derive(Clone, Copy, Debug, Default)]
@@ -82,6 +77,8 @@ pub struct CostTable {
     pub(super) rows: Vec<usize>,
     pub(super) seconds: Vec<f64>,
     pub terms: Terms,
+    /// More time at some numbers of requests, interpolated between them and flat outside.
+    pub(super) by_requests: Vec<(usize, f64)>,
 }
 
 impl CostTable {
@@ -102,7 +99,12 @@ impl CostTable {
             Invalid,
             "seconds cannot be negative, got {terms:?}"
         );
-        Ok(Self { rows, seconds: steps_per_second.iter().map(|rate| rate.recip()).collect(), terms })
+        Ok(Self {
+            rows,
+            seconds: steps_per_second.iter().map(|rate| rate.recip()).collect(),
+            terms,
+            by_requests: Vec::new(),
+        })
     }
 
     pub fn rows(&self) -> &[usize] {
@@ -143,32 +145,26 @@ impl CostTable {
     pub fn step_seconds(&self, load: Load) -> f64 {
         let Terms { per_request, per_context_token, per_row_and_context_token, .. } = self.terms;
         self.row_seconds(load.rows)
+            + self.request_seconds(load.requests)
             + per_request * load.requests as f64
             + per_context_token * load.context as f64
             + per_row_and_context_token * load.row_context as f64
     }
 
+    fn request_seconds(&self, requests: usize) -> f64 {
+        let (below, above) =
+            self.by_requests.split_at(self.by_requests.partition_point(|&(count, _)| count <= requests));
+        match (below.last(), above.first()) {
+            (Some(&(from, low)), Some(&(to, high))) => {
+                low + (high - low) * (requests - from) as f64 / (to - from) as f64
+            }
+            (below, above) => below.or(above).map_or(0.0, |&(_, seconds)| seconds),
+        }
+    }
+
     pub fn draft_seconds(&self, load: Load) -> f64 {
         let Terms { draft, draft_per_request, draft_per_context_token, .. } = self.terms;
         draft + draft_per_request * load.requests as f64 + draft_per_context_token * load.context as f64
-    }
-
-    pub fn load(path: &Path) -> Result<Self> {
-        let json = Json::read(path)?;
-        check_version(&json, FORMAT_VERSION)?;
-        let rates: Vec<f64> = json.required("steps_per_second")?;
-        Self::new(json.required("tokens")?, &rates, json.or("seconds", Terms::default())?)
-            .map_err(|e| Error::Checkpoint(format!("{}: {e}", json.place)))
-    }
-
-    pub fn save(&self, path: &Path) -> Result<()> {
-        let json = serde_json::json!({
-            "format_version": FORMAT_VERSION,
-            "tokens": self.rows,
-            "steps_per_second": self.steps_per_second(),
-            "seconds": self.terms,
-        });
-        write_json(path, &json)
     }
 }
 
@@ -209,6 +205,7 @@ impl RoundCost<'_> {
             rows: (requests..=requests + drafts).collect(),
             seconds: curve.map(|(added, seconds)| self.fixed() + seconds + added as f64 * attention).collect(),
             terms: Terms::default(),
+            by_requests: Vec::new(),
         }
     }
 }

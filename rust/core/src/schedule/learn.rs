@@ -33,7 +33,7 @@ impl CostLearner {
         let (rows, seconds): (Vec<_>, Vec<_>) = steps.iter().map(|&(rows, seconds)| (rows, seconds.max(1e-9))).unzip();
         let (first, last) = (seconds[0], rows.len() - 1);
         let per_row = seconds[last] / rows[last].max(8) as f64;
-        let probed = CostTable { rows, seconds, terms: Terms::default() };
+        let probed = CostTable { rows, seconds, terms: Terms::default(), by_requests: Vec::new() };
         let draft = draft.max(1e-3 * first);
         // Attention is taken to cost as much as the weights at some thousands of tokens, until steps show better.
         let terms = [per_row / 50.0, first / 8000.0, per_row / 6000.0, 0.4 * draft, 0.6 * draft, draft / 4000.0];
@@ -49,7 +49,12 @@ impl CostLearner {
             0.04 + (0.02 + 0.1 * unprobed) * (-octaves / 2.0).exp() + 0.001 * same
         };
         let covariance = Box::new(std::array::from_fn(|i| std::array::from_fn(|j| mean[i] * mean[j] * relative(i, j))));
-        let table = CostTable { rows: KNOTS.to_vec(), seconds: vec![0.0; TERMS], terms: Terms::default() };
+        let table = CostTable {
+            rows: KNOTS.to_vec(),
+            seconds: vec![0.0; TERMS],
+            terms: Terms::default(),
+            by_requests: Vec::new(),
+        };
         let mut learner = Self { mean, covariance, scale: mean, table };
         learner.publish();
         learner

@@ -1,6 +1,7 @@
 //! Stage 3: choose how many of each request's drafts are worth verifying. Numbers in, numbers out.
 
 mod cost;
+mod files;
 mod learn;
 mod planner;
 mod policy;

@@ -57,7 +57,7 @@ pub struct Planner {
 impl Planner {
     /// Without a `cost`, call [`Planner::learn_cost`] before planning with a policy that uses one.
     pub fn new(policy: Policy, calibration: Calibration, cost: Option<CostTable>) -> Self {
-        let flat = || CostTable { rows: vec![1], seconds: vec![1.0], terms: Terms::default() };
+        let flat = || CostTable { rows: vec![1], seconds: vec![1.0], terms: Terms::default(), by_requests: Vec::new() };
         Self {
             scheduler: Scheduler::new(policy),
             width: calibration.temperatures().len(),

@@ -101,8 +101,13 @@ impl Calibration {
         Self::new(json.required(key)?).map_err(|e| crate::Error::Checkpoint(format!("{}: {e}", json.place)))
     }
 
+    /// SGLang reads the first list, and TensorRT-LLM the second.
     pub fn save(&self, path: &Path) -> Result<()> {
-        write_json(path, &serde_json::json!({"format_version": FORMAT_VERSION, "temperatures": self.temperatures}))
+        let each = &self.temperatures;
+        write_json(
+            path,
+            &serde_json::json!({"format_version": FORMAT_VERSION, "temperatures": each, "sts_temperatures": each}),
+        )
     }
 }
 

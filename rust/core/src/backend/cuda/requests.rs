@@ -163,7 +163,13 @@ impl Cuda {
     }
 
     /// Writes the logits of `q` by token id: f32, [requests · width, vocab].
-    pub fn show_logits(&self, drafts: &Drafts<Self>, vocab: usize, out: Values) -> Result<()> {
+    pub fn show_logits(
+        &self,
+        drafts: &Drafts<Self>,
+        sampling: &Buffer<Sampling>,
+        vocab: usize,
+        out: Values,
+    ) -> Result<()> {
         let (vocabulary, picks) = (Vocabulary::from(drafts.vocabulary), drafts.picks.address());
         let (width, vocab) = (drafts.width as u32, vocab as u32);
         drafts.logits.iter().zip(0u32..).try_for_each(|(logits, slot)| {
@@ -171,7 +177,7 @@ impl Cuda {
             self.device.launch(
                 "show_logits",
                 blocks,
-                &[&logits.record(), &vocabulary, &picks, &slot, &width, &vocab, &out],
+                &[&logits.record(), &vocabulary, &picks, &sampling.address(), &slot, &width, &vocab, &out],
             )
         })
     }

@@ -77,13 +77,16 @@ KERNEL show_drafts(const Pick* picks, u32 count, u32 width, Values tokens, Value
     if (confidence.data) element<float>(confidence, index / width, index % width) = picks[index].confidence;
 }
 
-// One slot's logits by token id, into `out`: [R · width, vocab].
-KERNEL show_logits(View logits, Vocabulary vocabulary, const Pick* picks, u32 slot, u32 width, u32 vocab, Values out) {
+// One slot's logits by token id, into `out`: [R · width, vocab]. A draft that was not drawn from its row is certain.
+KERNEL show_logits(View logits, Vocabulary vocabulary, const Pick* picks, const Sampling* sampling, u32 slot, u32 width,
+                   u32 vocab, Values out) {
     Tile tile = tile_of(vocab);
     u32 index = tile.row * width + slot;
+    bool was_drawn = picks[index].token != NO_TOKEN && !has_failed(sampling[tile.row]);
     for (u32 token = tile.first + threadIdx.x; token < tile.end; token += THREADS) {
         u32 column = column_of(vocabulary, token, picks[index].extra);
-        element<float>(out, index, token) = column == NO_TOKEN ? -INF : load(logits, tile.row, column);
+        float logit = column == NO_TOKEN ? -INF : load(logits, tile.row, column);
+        element<float>(out, index, token) = was_drawn ? logit : token == shown(picks[index]) ? 0.0f : -INF;
     }
 }
 

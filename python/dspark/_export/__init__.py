@@ -1,0 +1,1 @@
+"""Writing a drafter as a stock checkpoint, for other engines."""

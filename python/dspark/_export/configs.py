@@ -1,0 +1,94 @@
+"""What each stock format can hold, and its `config.json`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dspark._drafters import Layout
+from dspark.errors import Unsupported
+
+Json = dict[str, Any]
+
+_DRAFTER_KEYS = {
+    *("architectures", "auto_map", "dspark", "dflash_config", "draft_vocab_size", "sample_from_anchor", "block_size"),
+    *("mask_token_id", "target_layer_ids", "num_target_layers", "num_anchors", "markov_rank", "markov_head_type"),
+    *("enable_confidence_head", "confidence_head_with_markov", "transformers_version"),
+}
+"""The keys of a flat config that do not describe its layers."""
+
+
+def losses(form: str, source: Json, layout: Layout) -> list[str]:
+    """What the format lacks and the drafter can do without. It refuses what would make a wrong drafter."""
+    ours = source.get("dspark") or {}
+    if form == "deepspec":
+        is_reduced = (source.get("draft_vocab_size") or layout.vocab) < layout.vocab
+        other, faults = (
+            "speculators",
+            {
+                "a block whose first slot proposes nothing": layout.num_drafts < layout.block_size,
+                "sliding windows": layout.window and not ours.get("context_window"),
+                "a reduced vocabulary without a vanilla Markov head": is_reduced and layout.head != "vanilla",
+            },
+        )
+    else:
+        other, faults = (
+            "deepspec",
+            {
+                "Gemma layers": layout.is_gemma,
+                "a window that moves with the slot": layout.window and layout.window_moves,
+            },
+        )
+    if found := [name for name, has in faults.items() if has]:
+        advice = "serve it as it is" if layout.window_moves and layout.window else f"use --format {other}"
+        raise Unsupported(f"the {form} format cannot hold {' or '.join(found)}; {advice}")
+    lost = {
+        "the copy term": ours.get("copy_head_size"),
+        f"the context window, so it will draft worse beyond {layout.window} tokens": form == "deepspec"
+        and layout.window,
+    }
+    return [name for name, has in lost.items() if has]
+
+
+def write(form: str, source: Json, layout: Layout, sizes: Mapping[str, int], target: Json) -> Json:
+    """`sizes` gives the exported `rank` and `draft_vocab`; `target` its `name_or_path` and `architectures`."""
+    layers = {
+        key: value for key, value in source.get("transformer_layer_config", source).items() if key not in _DRAFTER_KEYS
+    }
+    heads: Json = {
+        "block_size": layout.block_size,
+        "mask_token_id": layout.mask_token,
+        "markov_rank": sizes["rank"],
+        "enable_confidence_head": layout.confidence_reads_markov is not None,
+        "confidence_head_with_markov": bool(layout.confidence_reads_markov),
+    }
+    if layout.head:
+        heads["markov_head_type"] = layout.head
+    if not layout.is_gemma:
+        layers |= _attention(layout, slides=form == "speculators" and bool(layout.window))
+    if form == "deepspec":
+        heads["architectures"] = ["Gemma4DSparkModel" if layout.is_gemma else "Qwen3DSparkModel"]
+        kept = {key: source[key] for key in ("num_target_layers", "num_anchors") if key in source}
+        return layers | heads | kept | {"target_layer_ids": layout.layer_ids}
+    method = {"proposal_type": "greedy", "speculative_tokens": layout.num_drafts}
+    return heads | {
+        "architectures": ["DSparkDraftModel"],
+        "speculators_model_type": "dspark",
+        "speculators_config": {
+            "algorithm": "dspark",
+            "default_proposal_method": "greedy",
+            "proposal_methods": [method],
+            "verifier": target,
+        },
+        "transformer_layer_config": layers,
+        "aux_hidden_state_layer_ids": [layer + 1 for layer in layout.layer_ids],
+        "draft_vocab_size": sizes["draft_vocab"],
+        "sample_from_anchor": layout.num_drafts == layout.block_size,
+        "sliding_window_non_causal": layout.sees_later_slots,
+    }
+
+
+def _attention(layout: Layout, *, slides: bool) -> Json:
+    kinds = ["sliding_attention" if slides and sliding else "full_attention" for sliding in layout.sliding]
+    keys: Json = {"model_type": "qwen3", "tie_word_embeddings": False, "layer_types": kinds}
+    keys |= {"use_sliding_window": slides, "sliding_window": layout.window if slides else None}
+    # vLLM and llama.cpp read this, and not speculators' own key.
+    return keys | ({"is_causal": False} if slides and layout.sees_later_slots else {})

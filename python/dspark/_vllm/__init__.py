@@ -1,0 +1,15 @@
+"""The vLLM plugin. vLLM calls `register` in every process, and imports the rest only if the method is chosen."""
+
+METHOD = "dspark_rust"
+"""vLLM's own implementation has the name "dspark"."""
+
+SUPPORTED = "0.35"
+
+
+def register() -> None:
+    try:
+        from vllm.v1.worker.gpu.spec_decode.speculator_config import register_speculative_method
+    except ImportError:
+        # An older vLLM has no such hook, and must still start.
+        return
+    register_speculative_method(METHOD, f"{__name__}.config.RustSpeculatorConfig")

@@ -1,0 +1,58 @@
+"""What vLLM must know of our speculator before it builds one."""
+
+import copy
+import warnings
+from typing import Any
+
+import vllm
+from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
+
+from dspark import _drafters
+from dspark._vllm import METHOD, SUPPORTED
+from dspark.errors import InvalidArgument
+
+
+class RustSpeculatorConfig(SpeculatorConfig):
+    """The drafter keeps its own weights and cache, so to vLLM it is no draft model."""
+
+    speculator_class = "dspark._vllm.speculator.RustSpeculator"
+    supported_options = frozenset({"speculator_options"})
+    uses_target_hidden_states = True
+    adaptive_verification_uses_draft_logits = False
+
+    @classmethod
+    def default_model(cls, spec: Any) -> str:
+        return "auto"
+
+    @classmethod
+    def configure(cls, spec: Any) -> None:
+        if not vllm.__version__.startswith(f"{SUPPORTED}."):
+            warnings.warn(f"dspark's plugin supports vLLM {SUPPORTED}, and this is {vllm.__version__}", stacklevel=1)
+        super().configure(spec)
+        spec.model = spec.model or cls.default_model(spec)
+        layout = _drafters.Layout.read(_drafters.find(spec.model))
+        spec.num_speculative_tokens = spec.num_speculative_tokens or layout.num_drafts
+        _check(spec, layout)
+        # vLLM reads here which hidden states the target must return, numbered as in transformers.
+        spec.draft_model_config = draft = copy.copy(spec.target_model_config)
+        draft.hf_config = copy.copy(draft.hf_config)
+        draft.hf_config.eagle_aux_hidden_state_layer_ids = [layer + 1 for layer in layout.layer_ids]
+
+    @property
+    def uses_aux_hidden_states(self) -> bool:
+        return True
+
+    def hash_factors(self) -> list[Any]:
+        return [self.spec_config.draft_model_config.hf_config.eagle_aux_hidden_state_layer_ids]
+
+
+def _check(spec: Any, layout: _drafters.Layout) -> None:
+    target = spec.target_model_config
+    sizes = (target.get_vocab_size(), target.get_hidden_size(), target.get_total_num_hidden_layers())
+    _drafters.check_sizes(_drafters.find(spec.model), *sizes)
+    if spec.num_speculative_tokens > layout.num_drafts:
+        raise InvalidArgument(f"this drafter proposes {layout.num_drafts} tokens; lower num_speculative_tokens")
+    if spec.enable_adaptive_verification and layout.confidence_reads_markov is None:
+        raise InvalidArgument("this drafter has no confidence head; leave out enable_adaptive_verification")
+    if unknown := set(spec.speculator_options or {}) - {"kv_cache_bytes"}:
+        raise InvalidArgument(f"{METHOD} has the option kv_cache_bytes, and not {', '.join(sorted(unknown))}")
