@@ -57,5 +57,5 @@ def _orthogonalize(update: Tensor) -> Tensor:
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    x = x.reshape(wide.shape) * (0.2 * wide.shape[1] ** 0.5)
-    return x.T if is_tall else x
+    x = x.reshape(wide.shape).mul(0.2 * wide.shape[1] ** 0.5)
+    return x.mT if is_tall else x
