@@ -38,7 +38,8 @@ def warm(llm: dspark.LLM, names: Any, prompts: list[list[int]]) -> dict[str, Any
 
 
 def throughputs(engines: dict[str, Any], users: int, count: int, request: Callable[[int], Request]) -> dict[str, float]:
-    return {row["schedule"]: row["throughput"] for row in load.compare(engines, load.Traffic(count, users), request)}
+    rows = load.compare(engines, load.Traffic(count, users, drains=False), request)
+    return {row["schedule"]: row["throughput"] for row in rows}
 
 
 def report(label: str, speeds: dict[str, float]) -> None:
@@ -61,7 +62,7 @@ def main() -> None:
     parser = timing.parser(__doc__, limit=3)
     parser.add_argument("--users", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32])
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.set_defaults(max_tokens=64)
+    parser.set_defaults(max_tokens=48)
     args = parser.parse_args()
     timing.announce()
     llm = dspark.LLM(drafter=args.drafter)
@@ -73,7 +74,8 @@ def main() -> None:
     if "loads" in args.parts:
         engines = warm(llm, SCHEDULES, prompts)
         for (name, params), users in itertools.product({"seeded": seeded, "unseeded": unseeded}.items(), args.users):
-            count = len(prompts) + users
+            # With few users the schedules are close, so it takes more text to tell them apart.
+            count = len(prompts) * (2 if users <= 2 else 1) + users - 1
             report(f"{name}, {users} users", throughputs(engines, users, count, requests(prompts, params)))
     if "useless" in args.parts:
         with tempfile.TemporaryDirectory() as folder:

@@ -22,6 +22,8 @@ class Traffic:
     count: int
     users: int | None = None
     rate: float | None = None
+    drains: bool = True
+    """Whether a closed loop runs on once a user has left. That changes every figure but throughput."""
 
 
 @dataclass
@@ -56,6 +58,8 @@ class Trial:
                 for arrived in itertools.takewhile(lambda time: time <= self.now, arrivals[len(self._visits) :]):
                     self._visits[mailbox.add([self._request(len(self._visits))])[0]] = _Visit(arrived)
                 is_loaded = mailbox.unfinished == traffic.users
+                if not (is_loaded or traffic.drains):
+                    return
                 started = self._engine._now()
                 deltas = mailbox.receive()
                 spent = self._engine._now() - started

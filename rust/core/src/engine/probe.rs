@@ -9,6 +9,8 @@ use crate::schedule::CostLearner;
 
 /// No further step is begun that would take the probe past this many seconds.
 const BUDGET: f64 = 0.6;
+/// Drafting is timed for one request, and for this many.
+const BATCH: usize = 4;
 /// No request has this id.
 const PROBE_ID: u64 = 0;
 
@@ -41,21 +43,21 @@ impl<B: Backend> Engine<B> {
         steps.sort_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
         steps.dedup_by_key(|&mut (rows, _)| rows);
 
-        let mut draft = None;
+        let mut drafts = [f64::INFINITY; 2];
         if let Some((drafter, _)) =
             self.drafter.as_mut().filter(|(_, info)| info.block_size <= room.min(info.max_positions))
         {
             let sampling = Sampling { position: 1, ..Sampling::default() };
-            for _ in 0..2 {
-                let start = clock();
-                drafter.propose(
-                    &[Context { pages, cells: 0, positions: None, text: Some(&[]), anchor: 0, sampling }],
-                    &mut self.draft,
-                )?;
+            let context = || Context { pages, cells: 0, positions: None, text: Some(&[]), anchor: 0, sampling };
+            for which in [1, 0, 1, 0] {
+                let (contexts, start): (Vec<_>, _) =
+                    (std::iter::repeat_with(context).take([1, BATCH][which]).collect(), clock());
+                drafter.propose(&contexts, &mut self.draft)?;
                 self.draft.picks(&self.backend)?;
-                draft = Some(clock() - start);
+                drafts[which] = drafts[which].min(clock() - start);
             }
         }
-        Ok(CostLearner::new(&steps, draft.unwrap_or(0.0)))
+        let [one, batch] = drafts.map(|seconds| if seconds.is_finite() { seconds } else { 0.0 });
+        Ok(CostLearner::new(&steps, [one, (batch - one) / (BATCH - 1) as f64]))
     }
 }

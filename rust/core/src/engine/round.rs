@@ -58,8 +58,11 @@ impl<B: Backend> Engine<B> {
                 limits.push(limit);
             }
         }
+        let mode = self.planner.mode(base, self.load(drafting.iter().map(|part| &**part)));
+        if let Mode::Probe(chosen) = mode {
+            (drafting, limits) = (vec![drafting.swap_remove(chosen)], vec![limits[chosen]]);
+        }
         let drafted = self.load(drafting.iter().map(|part| &**part));
-        let mode = self.planner.mode(base, drafted);
         let Some((drafter, _)) = self.drafter.as_mut().filter(|_| mode != Mode::Skip) else {
             return Ok(Proposal::default());
         };

@@ -173,7 +173,7 @@ pub struct RoundCost<'a> {
     pub table: &'a CostTable,
     /// The pass with no drafts in it.
     pub base: Load,
-    /// Time already spent, on drafting.
+    /// Time already spent, on drafting, less any of the pass's time that should not count.
     pub spent: f64,
     /// Each request's context length; empty if unknown.
     pub contexts: &'a [usize],

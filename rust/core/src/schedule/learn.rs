@@ -28,15 +28,17 @@ pub struct CostLearner {
 }
 
 impl CostLearner {
-    /// Starts from a probe: (rows, seconds) of one request's steps from 1 row up, and the time of its draft.
-    pub fn new(steps: &[(usize, f64)], draft: f64) -> Self {
+    /// Starts from a probe: (rows, seconds) of one request's steps from 1 row up; and the time of its draft, with
+    /// what each further request adds to that.
+    pub fn new(steps: &[(usize, f64)], [draft, further]: [f64; 2]) -> Self {
         let (rows, seconds): (Vec<_>, Vec<_>) = steps.iter().map(|&(rows, seconds)| (rows, seconds.max(1e-9))).unzip();
         let (first, last) = (seconds[0], rows.len() - 1);
         let per_row = seconds[last] / rows[last].max(8) as f64;
         let probed = CostTable { rows, seconds, terms: Terms::default(), by_requests: Vec::new() };
         let draft = draft.max(1e-3 * first);
+        let further = further.clamp(0.01 * draft, 0.9 * draft);
         // Attention is taken to cost as much as the weights at some thousands of tokens, until steps show better.
-        let terms = [per_row / 50.0, first / 8000.0, per_row / 6000.0, 0.4 * draft, 0.6 * draft, draft / 4000.0];
+        let terms = [per_row / 50.0, first / 8000.0, per_row / 6000.0, draft - further, further, draft / 4000.0];
         let mean: [f64; SIZE] =
             std::array::from_fn(|i| KNOTS.get(i).map_or_else(|| terms[i - TERMS], |&rows| probed.row_seconds(rows)));
         let relative = |i: usize, j: usize| {

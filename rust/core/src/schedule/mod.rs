@@ -2,6 +2,7 @@
 
 mod cost;
 mod files;
+mod forecast;
 mod learn;
 mod planner;
 mod policy;

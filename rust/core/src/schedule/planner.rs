@@ -1,5 +1,6 @@
 //! Scheduling over time: whether to draft at all, and learning from each round.
 
+use super::forecast::Forecast;
 use super::{Candidates, CostLearner, CostTable, Load, Policy, RoundCost, Scheduler, Terms};
 use crate::Result;
 use crate::backend::{NO_TOKEN, Pick};
@@ -7,17 +8,15 @@ use crate::sampling::Rule;
 use crate::survival::{Calibration, Estimator};
 
 /// While drafting is paused, probes may take this share of the time.
-const PROBE_SHARE: f64 = 0.015;
-/// The weight of one request's round in the running gain.
-const GAIN_RATE: f64 = 0.04;
+const PROBE_SHARE: f64 = 0.0075;
 
 /// What a round does about drafting. It depends on past rounds only.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mode {
     Skip,
     Draft,
-    /// Draft, and verify one request at full length, to see whether drafting pays again.
-    Probe,
+    /// Draft for just this request, and verify it at full length, to see whether drafting pays again.
+    Probe(usize),
 }
 
 /// A round's drafts, and its load without them.
@@ -45,10 +44,7 @@ pub struct Planner {
     estimator: Estimator,
     width: usize,
     cost: Cost,
-    /// The running ratio of expected speed with drafting to speed without.
-    gain: f64,
-    /// How many requests drafted when the gain was last updated.
-    gain_requests: usize,
+    forecast: Forecast,
     /// Seconds saved up for the next probe.
     credit: f64,
     probes: usize,
@@ -61,10 +57,9 @@ impl Planner {
         Self {
             scheduler: Scheduler::new(policy),
             width: calibration.temperatures().len(),
+            forecast: Forecast::new(calibration.temperatures().len()),
             estimator: Estimator::new(calibration),
             cost: Cost::Fixed(cost.unwrap_or_else(flat)),
-            gain: 1.25,
-            gain_requests: 0,
             credit: 0.0,
             probes: 0,
         }
@@ -90,21 +85,30 @@ impl Planner {
         match self.policy() {
             _ if drafted.requests == 0 => return Mode::Skip,
             Policy::Fixed(0) => return Mode::Skip,
-            Policy::Auto if self.gain < 1.0 => {}
+            Policy::Auto if !self.would_pay(base, drafted) => {}
             _ => return Mode::Draft,
         }
         let table = self.cost();
-        let plain = table.step_seconds(base);
-        let probe =
-            table.draft_seconds(drafted) + table.step_seconds(Load { rows: base.rows + self.width, ..base }) - plain;
-        self.credit += PROBE_SHARE * plain;
-        // A lighter load may have made drafting worthwhile, so do not wait for the credit.
-        if self.credit < probe && 3 * drafted.requests > 2 * self.gain_requests {
+        let one = Load { requests: 1, context: drafted.context / drafted.requests, ..Load::default() };
+        let probe = table.draft_seconds(one) + added_seconds(table, base, drafted, self.width as f64);
+        self.credit += PROBE_SHARE * decoding_seconds(table, base, drafted);
+        if self.credit < probe {
             return Mode::Skip;
         }
-        self.credit = 0.0;
+        (self.credit, self.probes) = (0.0, self.probes + 1);
         self.estimator.doubt();
-        Mode::Probe
+        self.forecast.fade(0.6);
+        Mode::Probe(self.probes % drafted.requests)
+    }
+
+    /// Whether drafts like the recent ones would make this round faster for each token.
+    fn would_pay(&self, base: Load, drafted: Load) -> bool {
+        let (table, requests) = (self.cost(), drafted.requests as f64);
+        let token_seconds = decoding_seconds(table, base, drafted) / base.requests as f64;
+        self.forecast.choices().any(|[verified, accepted]| {
+            let cost = table.draft_seconds(drafted) + added_seconds(table, base, drafted, requests * verified);
+            requests * accepted * token_seconds > cost
+        })
     }
 
     /// The length of each request, and the survival that it was chosen by.
@@ -123,28 +127,17 @@ impl Planner {
             Cost::Fixed(table) => table,
             Cost::Learned(learner) => learner.table(),
         };
-        let cost =
-            RoundCost { table, base: round.base, spent: table.draft_seconds(round.drafted), contexts: round.contexts };
+        let prompts = table.step_seconds(round.base) - decoding_seconds(table, round.base, round.drafted);
+        let spent = table.draft_seconds(round.drafted) - prompts;
+        let cost = RoundCost { table, base: round.base, spent, contexts: round.contexts };
         let may_search = !round.rules.contains(&Rule::Rejection);
         let candidates =
             Candidates { survival: &survival, width: self.width, limits: &limits, others: round.others, may_search };
-        let mut lengths = self.scheduler.plan(candidates, &cost)?;
-
-        // Rounds that also read a prompt are not typical of those to come.
-        if round.base.rows == round.base.requests {
-            let emitting = (limits.len() + round.others) as f64;
-            let accepted: f32 =
-                survival.chunks(self.width).zip(&lengths).flat_map(|(row, &length)| &row[..length]).sum();
-            let gain = (1.0 + f64::from(accepted) / emitting) * table.step_seconds(round.base) / cost.seconds(&lengths);
-            let rate = if mode == Mode::Probe { 0.5 } else { (GAIN_RATE * limits.len() as f64).min(0.25) };
-            self.gain += rate * (gain.min(2.0) - self.gain);
-        }
-        self.gain_requests = limits.len();
-        if mode == Mode::Probe {
-            self.probes += 1;
-            let chosen = self.probes % limits.len();
-            lengths[chosen] = limits[chosen];
-        }
+        let lengths = match mode {
+            Mode::Probe(_) => limits,
+            _ => self.scheduler.plan(candidates, &cost)?,
+        };
+        survival.chunks(self.width).for_each(|block| self.forecast.learn(block));
         Ok((lengths, survival))
     }
 
@@ -162,4 +155,20 @@ impl Planner {
             }
         }
     }
+}
+
+/// The step's time if it read no prompts. Those must be read anyway, so they do not make a draft worth more.
+fn decoding_seconds(table: &CostTable, base: Load, drafted: Load) -> f64 {
+    table.step_seconds(if base.rows == base.requests {
+        base
+    } else {
+        Load { requests: base.requests, rows: base.requests, ..drafted }
+    })
+}
+
+/// What that many drafts add to the step, at the mean context length.
+fn added_seconds(table: &CostTable, base: Load, drafted: Load, drafts: f64) -> f64 {
+    let [below, above] = [0, 1].map(|more| table.row_seconds(base.rows + drafts as usize + more));
+    let attention = table.terms.per_row_and_context_token * drafted.context as f64 / drafted.requests as f64;
+    below + (above - below) * drafts.fract() - table.row_seconds(base.rows) + drafts * attention
 }

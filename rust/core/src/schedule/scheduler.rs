@@ -171,14 +171,15 @@ impl<'a> Walk<'a> {
 
     /// The best number of candidates of all.
     fn search(&self, ranked: &[Ranked]) -> usize {
-        let (mut at, mut best) = (self.start, self.start);
+        let rate = |at: Progress| at.tokens / (at.seconds + self.curve[at.admitted]);
+        let (mut at, mut best) = (self.start, (rate(self.start), 0));
         for candidate in ranked {
             at = self.admit(at, candidate.survival(), candidate.request());
-            if self.is_faster(at, best) {
-                best = at;
+            if rate(at) > best.0 {
+                best = (rate(at), at.admitted);
             }
         }
-        best.admitted
+        best.1
     }
 
     /// Admits while Θ strictly rises. Where it does not, the cost may only have taken a step: the candidates

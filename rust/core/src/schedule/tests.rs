@@ -142,7 +142,7 @@ fn the_learner_finds_the_true_cost_through_noise_stalls_and_a_change_of_speed() 
     let mut truth = table(&[1, 6, 2048], |rows| 0.0015 * rows.max(6) as f64);
     truth.terms =
         Terms { per_context_token: 2e-6, per_row_and_context_token: 5e-7, draft_per_request: 1e-3, ..Terms::default() };
-    let (mut rng, mut learner) = (Rng::with_seed(3), CostLearner::new(&[(1, 0.012), (8, 0.013)], 0.003));
+    let (mut rng, mut learner) = (Rng::with_seed(3), CostLearner::new(&[(1, 0.012), (8, 0.013)], [0.003, 0.0018]));
     let random_load = |rng: &mut Rng| {
         let (mut load, context) = (Load::default(), rng.usize(50..3000));
         (0..1 << rng.usize(..5)).for_each(|_| load.add(rng.usize(1..=8), context));

@@ -1,10 +1,15 @@
-//! Verification of one request's drafts. Rows after the first rejection are never read.
+//! Verification. Rows well past a request's first rejection are never read.
 
 use std::cell::RefCell;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI32, AtomicUsize};
 
 use super::{Cpu, Level, vector};
 use crate::backend::{Check, Drafts, NO_TOKEN, Pick, Rows, Vocabulary};
 use crate::sampling::{self, Distribution, Purpose, Rule, Sampling};
+
+/// Rows narrower than this are not worth sharing out.
+const WIDE: usize = 4096;
 
 thread_local!(static SCRATCH: RefCell<[Vec<f32>; 4]> = RefCell::default());
 
@@ -16,67 +21,78 @@ enum Q<'a> {
     Weights(&'a [f32], f64),
 }
 
-pub(super) fn judge(level: Level, drafts: &Drafts<Cpu>, check: &Check, logits: Rows<Cpu>, out: &mut [i32]) {
-    out.fill(-1);
-    let (block, sampling) = (check.block as usize, &check.sampling);
-    let mut accepted = 0;
-    SCRATCH.with_borrow_mut(|[widened, widened_q, spare, sums]| {
-        for (index, slot) in (check.slots[0] as usize..check.slots[1] as usize).enumerate() {
-            let row = logits.row(check.row as usize + index, widened);
-            let pick = (slot < check.length as usize).then(|| drafts.picks[block * drafts.width + slot]);
-            let pick = pick.filter(|pick| pick.token != NO_TOKEN);
-            let token = match sampling.rule() {
-                Rule::Greedy => sampling::argmax(level, row),
-                rule => Distribution::with(|p| {
-                    p.fill(level, row, sampling)?;
-                    Some(match (rule, pick) {
-                        (Rule::Coupled, _) => p.race(level, sampling.gumbel(slot), |column| column as u32),
-                        (_, Some(pick)) => {
-                            let q = Q::of(level, drafts, (block, slot), widened_q, sums);
-                            Trial { level, sampling, slot, pick, q }.run(p, spare, sums)
-                        }
-                        (_, None) => p.invert(sampling.uniform(slot, Purpose::Resample)),
-                    })
-                }),
-            };
-            let Some(token) = token else {
-                accepted = -1;
-                return;
-            };
-            out[1 + index] = token as i32;
-            if pick.is_none_or(|pick| pick.token as usize != token) {
-                return;
+/// A slot's outcome does not depend on the others', so threads that would idle take a request's slots in turn.
+pub(super) fn verify(cpu: &Cpu, drafts: &Drafts<Cpu>, checks: &[Check], logits: Rows<Cpu>, out: &mut [i32]) {
+    let (stride, is_wide) = (drafts.width + 2, logits.cols() >= WIDE);
+    let ways = if is_wide { (cpu.threads() / checks.len().max(1)).clamp(1, drafts.width + 1) } else { 1 };
+    // For each request, how many of its slots count.
+    let ends: Vec<_> =
+        checks.iter().map(|check| AtomicUsize::new((check.slots[1] - check.slots[0]) as usize)).collect();
+    let tokens: Vec<_> = out.iter().map(|_| AtomicI32::new(-1)).collect();
+    cpu.pool.rows(&mut vec![(); checks.len() * ways], 1, checks.len() * logits.cols() * ways * ways, |task, _| {
+        let (request, check) = (task / ways, &checks[task / ways]);
+        for index in (task % ways..).step_by(ways).take_while(|&index| index < ends[request].load(Relaxed)) {
+            let token = judge(cpu.level, drafts, check, logits, index).map_or(-1, |token| token as i32);
+            tokens[request * stride + index].store(token, Relaxed);
+            if !is_draft(drafts, check, index, token) {
+                ends[request].fetch_min(index + 1, Relaxed);
             }
-            accepted += 1;
         }
     });
-    out[0] = accepted;
+    for (request, (out, check)) in out.chunks_exact_mut(stride).zip(checks).enumerate() {
+        let end = ends[request].load(Relaxed);
+        out.fill(-1);
+        out[1..=end].iter_mut().zip(&tokens[request * stride..]).for_each(|(to, token)| *to = token.load(Relaxed));
+        if out[end] >= 0 {
+            out[0] = end as i32 - i32::from(!is_draft(drafts, check, end - 1, out[end]));
+        }
+    }
+}
+
+/// The draft in the check's slot of that index, if it is verified.
+fn pick_at(drafts: &Drafts<Cpu>, check: &Check, index: usize) -> Option<Pick> {
+    let slot = check.slots[0] as usize + index;
+    let pick = (slot < check.length as usize).then(|| drafts.picks[check.block as usize * drafts.width + slot]);
+    pick.filter(|pick| pick.token != NO_TOKEN)
+}
+
+fn is_draft(drafts: &Drafts<Cpu>, check: &Check, index: usize, token: i32) -> bool {
+    pick_at(drafts, check, index).is_some_and(|pick| pick.token == token as u32)
+}
+
+/// The token that the check's slot of that index emits if it is reached; `None` if its row is unusable.
+fn judge(level: Level, drafts: &Drafts<Cpu>, check: &Check, logits: Rows<Cpu>, index: usize) -> Option<usize> {
+    let (slot, sampling) = (check.slots[0] as usize + index, &check.sampling);
+    SCRATCH.with_borrow_mut(|[widened, widened_q, spare, sums]| {
+        let row = logits.row(check.row as usize + index, widened);
+        match sampling.rule() {
+            Rule::Greedy => sampling::argmax(level, row),
+            rule => Distribution::with(|p| {
+                p.fill(level, row, sampling)?;
+                Some(match (rule, pick_at(drafts, check, index)) {
+                    (Rule::Coupled, _) => p.race(level, sampling.gumbel(slot), |column| column as u32),
+                    (_, Some(pick)) => {
+                        let q = Q::of(level, drafts, (check.block as usize, slot), widened_q);
+                        Trial { level, sampling, slot, pick, q }.run(p, spare, sums)
+                    }
+                    (_, None) => p.invert(sampling.uniform(slot, Purpose::Resample)),
+                })
+            }),
+        }
+    })
 }
 
 impl<'a> Q<'a> {
     /// A row that is no distribution gives `Certain`: the draft then counts only if a draw from `p` lands on it.
-    fn of(
-        level: Level,
-        drafts: &'a Drafts<Cpu>,
-        (block, slot): (usize, usize),
-        spare: &'a mut Vec<f32>,
-        sums: &mut Vec<f32>,
-    ) -> Self {
+    fn of(level: Level, drafts: &'a Drafts<Cpu>, (block, slot): (usize, usize), spare: &'a mut Vec<f32>) -> Self {
         let (index, width) = (block * drafts.width + slot, drafts.vocabulary.columns + 1);
         let pick = drafts.picks[index];
         match drafts.probabilities {
             Some(rows) => {
                 let row = rows.row(index, spare);
-                sums.resize(row.len().div_ceil(vector::BLOCK), 0.0);
-                vector::block_sums(level, row, sums);
-                let total: f64 = sums.iter().copied().map(f64::from).sum();
-                let negative = vector::vectorized(
-                    level,
-                    #[inline(always)]
-                    || row.iter().fold(false, |any, &q| any | (q < 0.0)),
-                );
+                let total = vector::mass(level, row);
                 let drawable = row.get(pick.token as usize).is_some_and(|&q| q > 0.0);
-                if total.is_finite() && drawable && !negative { Self::Weights(row, total) } else { Self::Certain }
+                if total.is_finite() && drawable { Self::Weights(row, total) } else { Self::Certain }
             }
             None if pick.total > 0.0 => {
                 Self::Logits(&drafts.logits[slot].data[block * width..][..width], drafts.vocabulary)

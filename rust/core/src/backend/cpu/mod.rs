@@ -302,9 +302,7 @@ impl Backend for Cpu {
         out: &mut Vec<i32>,
     ) -> Result<()> {
         self.resize(out, checks.len() * (drafts.width + 2))?;
-        self.pool.rows(out, drafts.width + 2, checks.len() * logits.cols(), |index, out| {
-            judging::judge(self.level, drafts, &checks[index], logits, out);
-        });
+        judging::verify(self, drafts, checks, logits, out);
         Ok(())
     }
 }

@@ -1,7 +1,7 @@
 //! Vectorised passes over one row of floats.
 
 use super::Level;
-use super::simd::{Isa, dispatch, lanes, lanes_mut};
+use super::simd::{Isa, dispatch, lanes, lanes_mut, prefetch};
 
 /// Values in each partial sum of [`weigh`].
 pub const BLOCK: usize = 256;
@@ -25,6 +25,36 @@ pub(super) fn normalize(level: Level, x: &mut [f32], weight: Option<&[f32]>, eps
     dispatch!(level, |s| kernel(s, x, weight, eps));
 }
 
+/// Asks for the memory one page on, where the processor's own prefetching stops.
+#[inline(always)]
+fn read_ahead<T>(values: &T) {
+    let start = std::ptr::from_ref(values).cast::<u8>();
+    (0..size_of::<T>()).step_by(64).for_each(|offset| prefetch(start.wrapping_add(4096 + offset)));
+}
+
+/// The sum of the weights, or NaN if one is negative.
+pub(super) fn mass(level: Level, weights: &[f32]) -> f64 {
+    #[inline(always)]
+    fn kernel<S: Isa>(s: S, weights: &[f32]) -> f64 {
+        let (eights, _) = S::as_simd_f32s(weights).0.as_chunks::<8>();
+        let rest = &weights[eights.len() * 8 * S::F32_LANES..];
+        let (mut total, mut least) = (rest.iter().copied().map(f64::from).sum::<f64>(), s.splat_f32s(0.0));
+        for run in eights.chunks(8) {
+            let mut sums = [s.splat_f32s(0.0); 2];
+            for eight in run {
+                read_ahead(eight);
+                for &[a, b] in eight.as_chunks().0 {
+                    (sums, least) =
+                        ([s.add_f32s(sums[0], a), s.add_f32s(sums[1], b)], s.min_f32s(least, s.min_f32s(a, b)));
+                }
+            }
+            total += f64::from(s.reduce_sum_f32s(s.add_f32s(sums[0], sums[1])));
+        }
+        if lanes::<S>(&least).iter().chain(rest).any(|&weight| weight < 0.0) { f64::NAN } else { total }
+    }
+    dispatch!(level, |s| kernel(s, weights))
+}
+
 /// The largest value, or NaN if there is one.
 pub fn peak(level: Level, x: &[f32]) -> f32 {
     #[inline(always)]
@@ -34,6 +64,7 @@ pub fn peak(level: Level, x: &[f32]) -> f32 {
         let mut peaks = [s.splat_f32s(f32::NEG_INFINITY); 4];
         let mut nans = [s.splat_f32s(0.0); 4];
         for four in fours {
+            read_ahead(four);
             for i in 0..4 {
                 peaks[i] = s.max_f32s(peaks[i], four[i]);
                 nans[i] = s.select_f32s(s.equal_f32s(four[i], four[i]), nans[i], four[i]);
