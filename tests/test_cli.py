@@ -65,7 +65,7 @@ def test_eval(cli, prompts, drafter, least):
 
 def test_calibrate_keeps_a_fit_only_if_it_helps(cli, prompts, tmp_path):
     folder = shutil.copytree(BUNDLED, tmp_path / "drafter")
-    dspark.Calibration([50] * 7).save(folder / "calibration.json")
+    dspark.Calibration([0.02] * 7).save(folder / "calibration.json")
     command = ["calibrate", "--drafter", folder, "--prompts", prompts, "--temperature", 0, "--max-tokens", 64, "--json"]
     (first,) = lines(cli(*command)[1])
     assert first["kept"] and first["ece_after"] < first["ece_before"]
@@ -143,6 +143,8 @@ class EmptyHub(BaseHTTPRequestHandler):
         self.send_header("X-Error-Code", "RepoNotFound")
         self.end_headers()
 
+    do_HEAD = do_GET
+
     def log_message(self, *_):
         pass
 
@@ -151,7 +153,7 @@ class EmptyHub(BaseHTTPRequestHandler):
 def test_an_unknown_model_and_no_network_each_get_one_message(tmp_path, reachable, message):
     with HTTPServer(("127.0.0.1", 0), EmptyHub) as hub:
         if reachable:
-            threading.Thread(target=hub.handle_request, daemon=True).start()
+            threading.Thread(target=hub.serve_forever, daemon=True).start()
         else:
             hub.server_close()
         environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
@@ -159,6 +161,8 @@ def test_an_unknown_model_and_no_network_each_get_one_message(tmp_path, reachabl
         done = subprocess.run(
             [sys.executable, "-m", "dspark", "generate", "Hi"], env=environment, capture_output=True, text=True
         )
+        if reachable:
+            hub.shutdown()
     assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
     assert message in done.stderr
 

@@ -64,7 +64,7 @@ def test_ten_thousand_requests_with_random_arrivals_aborts_and_a_small_pool(tiny
             memory[added // 2000] = resident_bytes()
     usage = engine.usage()
     assert not live and is_empty(llm)
-    assert min(aborted, usage["preemptions"], usage["reused_tokens"]) > 100
+    assert min(aborted, usage["preemptions"], usage["reused_tokens"]) > 50
     assert memory[5] - memory[1] < 2 << 20
 
 

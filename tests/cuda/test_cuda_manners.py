@@ -154,7 +154,7 @@ def test_results_outlive_their_maker_and_nothing_leaks(stand_in):
 def test_torch_inputs_give_torch_results(gpu, monkeypatch):
     logits = gpu.put(torch.eye(3)[[1, 2]])
     if not gpu.is_real:
-        logits.__torch_function__ = None
+        logits.__torch_function__, logits.is_neg = None, lambda: False
         monkeypatch.setattr(torch, "empty", lambda shape, dtype, device: gpu.put(torch.zeros(shape, dtype=dtype)))
     verdict = Verifier().verify(Draft([[1]]), [1], logits, greedy())
     assert type(verdict.tokens) is type(logits) and gpu.get(verdict.tokens).tolist() == [[1, 2]]
