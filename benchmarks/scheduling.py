@@ -98,7 +98,7 @@ def main() -> None:
             )
     if "simulation" in args.parts:
         names = ("plain", "fixed:1", "fixed:7", "auto")
-        table, simulation = profile(llm, 20, 1000, lambda _: None), Simulation(llm, prompts, seeded)
+        table, simulation = profile(llm, 20, 1000, lambda *_: None), Simulation(llm, prompts, seeded)
         real = {name: llm._new_engine(SCHEDULES[name], prefix_cache=False) for name in names}
         simulated = {name: simulation.engine(table, SCHEDULES[name], llm.max_batch) for name in names}
         for users in (1, 4, 16):

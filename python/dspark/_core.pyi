@@ -45,6 +45,7 @@ class Drafter:
         dtype: str = "float32",
         max_requests: int = 256,
         kv_cache_bytes: int | None = None,
+        without: Sequence[str] | None = None,
     ) -> Drafter: ...
     @property
     def layer_ids(self) -> list[int]: ...
@@ -245,7 +246,9 @@ class Tables:
 
 @final
 class Network:
-    def __new__(cls, device: Device, folder: StrPath, target: Tables | None, real_tokens: int | None) -> Network: ...
+    def __new__(
+        cls, device: Device, folder: StrPath, target: Tables | None, real_tokens: int | None, without: Sequence[str]
+    ) -> Network: ...
     @staticmethod
     def check(folder: StrPath, target: object, real_tokens: int | None) -> None: ...
     @staticmethod

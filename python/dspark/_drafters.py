@@ -1,7 +1,9 @@
 """Choosing a drafter for a target, and loading it."""
 
 import os
+import tempfile
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +12,8 @@ from typing import Any, Literal
 import numpy as np
 
 from dspark import _core, _devices, _hub, _targets
-from dspark._files import StrPath
+from dspark._checks import choice
+from dspark._files import StrPath, write_json
 from dspark._text import Tokenizer
 from dspark.errors import InvalidArgument
 
@@ -30,7 +33,20 @@ class Layout:
     """A drafter's config, with the conventions of its format made explicit."""
 
     is_gemma: bool
+    keys_are_values: bool
     vocab: int
+    draft_vocab: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    eps: float
+    attention_bias: bool
+    mlp_bias: bool
+    rope_frequencies: list[float]
+    rope_scale: float
+    softcap: float | None
     layer_ids: list[int]
     target_layers: int | None
     target_name: str | None
@@ -38,6 +54,10 @@ class Layout:
     num_drafts: int
     mask_token: int
     head: str | None
+    rank: int
+    compact_markov: bool
+    copy_head: int | None
+    """The copy gate's width."""
     confidence_reads_markov: bool | None
     """None without a confidence head."""
     window: int | None
@@ -49,6 +69,12 @@ class Layout:
     @classmethod
     def read(cls, folder: Path) -> "Layout":
         return cls(**_core.Network.describe(folder))
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> "Layout":
+        with tempfile.TemporaryDirectory() as folder:
+            write_json(Path(folder, "config.json"), config)
+            return cls.read(Path(folder))
 
 
 def choose(drafter: Any, loaded: _targets.Loaded) -> tuple[Choice, str | None]:
@@ -78,15 +104,20 @@ def choose(drafter: Any, loaded: _targets.Loaded) -> tuple[Choice, str | None]:
         )
         return "copy", "copy"
     tables = loaded.target.tables(device) if _core.Network.borrows(folder) else None
-    network = _core.Network(device, folder, tables, real_tokens)
+    network = _core.Network(device, folder, tables, real_tokens, [])
     _warn_of_other_weights(network, tables, device)
     return network, "bundled" if drafter == "auto" else os.fspath(drafter)
 
 
-def load_network(path: StrPath, target: Any, where: object, dtype: str) -> tuple[_core.Network, _core.Device]:
+def load_network(
+    path: StrPath, target: Any, where: object, dtype: str, without: Any
+) -> tuple[_core.Network, _core.Device]:
     """The weights for `Drafter.load`. Only the tensors that the drafter borrows are read from the target."""
     if not isinstance(path, str | os.PathLike):
         raise InvalidArgument(f"path must be a folder, a hub id or 'auto', got {path!r:.100}")
+    parts = list(without) if isinstance(without, list | tuple | set) else [] if without is None else [without]
+    for part in parts:
+        choice("each of without", part, "copying", "sequential")
     device, folder = _devices.open_backend("cpu" if where is None else where, dtype), find(path)
     _core.Network.check(folder, None, None)
     borrows, tables, real_tokens = _core.Network.borrows(folder), None, None
@@ -104,7 +135,7 @@ def load_network(path: StrPath, target: Any, where: object, dtype: str) -> tuple
         real_tokens = described.vocab_size
         _core.Network.check(folder, described, None)
         tables = described.tables(device) if borrows else None
-    network = _core.Network(device, folder, tables, real_tokens)
+    network = _core.Network(device, folder, tables, real_tokens, parts)
     _warn_of_other_weights(network, tables, device)
     return network, device
 

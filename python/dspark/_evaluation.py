@@ -1,5 +1,8 @@
 """How well a drafter does in real decoding, and calibration from the same rounds."""
 
+import itertools
+import math
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +20,7 @@ WHOLE_BLOCK = "fixed:64"
 """A schedule that verifies every draft of any drafter."""
 
 _BATCH = 8
+_LEAST_TOKENS = 24
 _REPEAT = 8
 
 
@@ -35,7 +39,11 @@ class Recording:
         return [each for each in rounds if each.verified == len(each.drafts) and each.emitted > each.accepted]
 
 
-def record(engine: _core.Engine, prompts: Iterable[Sequence[int]], params: SamplingParams) -> Recording:
+def record(
+    engine: _core.Engine, prompts: Iterable[Sequence[int]], params: SamplingParams, *, seconds: float = math.inf
+) -> Recording:
+    """After `seconds`, requests are cut short, and none but the first two is started."""
+    deadline = time.monotonic() + seconds
     recording = Recording([], [], [], Stats())
     started: list[Sequence[int]] = []
 
@@ -43,9 +51,14 @@ def record(engine: _core.Engine, prompts: Iterable[Sequence[int]], params: Sampl
         # Under one seed every prompt would meet the same noise.
         seed = None if params.seed is None else (params.seed + len(started)) % 2**64
         started.append(prompt)
-        return Request(prompt, replace(params, seed=seed))
 
-    finished = Mailbox(engine, trace=True).run(map(request, prompts), _BATCH)
+        def is_late(tokens: list[int]) -> bool:
+            return len(tokens) >= len(prompt) + _LEAST_TOKENS and time.monotonic() > deadline
+
+        return Request(prompt, replace(params, seed=seed), is_late if seconds < math.inf else None)
+
+    timely = itertools.takewhile(lambda _: len(started) < 2 or time.monotonic() < deadline, prompts)
+    finished = Mailbox(engine, trace=True).run(map(request, timely), _BATCH)
     for index, deltas in sorted(finished, key=lambda pair: pair[0]):
         if deltas[-1].error:
             raise Error(f"prompt {index + 1} failed: {deltas[-1].error}")

@@ -1,5 +1,6 @@
 """Generating text."""
 
+import copy
 import os
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from numbers import Integral
@@ -78,7 +79,7 @@ class LLM:
         }
         threads = optional_integer("threads", threads, 1, 1024)
         loaded = _targets.load(model, tokenizer, runtime=runtime, device=str(device), dtype=dtype, threads=threads)
-        self._device = loaded.backend
+        self._loaded, self._device = loaded, loaded.backend
         chosen, self.drafter = _drafters.choose(drafter, loaded)
         self.model, self.runtime, self.device, self.dtype = (
             loaded.name,
@@ -153,6 +154,15 @@ class LLM:
         if schedule is None:
             return _core.Engine(self._device, self._target, None, settings | {"schedule": "auto", "calibration": None})
         return _core.Engine(self._device, self._target, self._drafter, settings)
+
+    def _with_drafter(self, drafter: Any, schedule: Schedule) -> "LLM":
+        """Another `LLM` on the same weights."""
+        other = copy.copy(self)
+        other._drafter, other.drafter = _drafters.choose(drafter, self._loaded)
+        other._calibration, other.schedule = getattr(other._drafter, "calibration", None), schedule
+        other._settings = self._settings | {"calibration": None}
+        other.engine = other._new_engine(schedule)
+        return other
 
     @property
     def _text(self) -> Tokenizer:

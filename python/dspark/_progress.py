@@ -2,29 +2,49 @@
 
 import sys
 import time
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 class Progress:
-    """Rewrites one line on a terminal, and elsewhere prints a line now and then."""
+    """A bar on a terminal or in a notebook, and elsewhere a line now and then. Short work shows nothing."""
 
-    def __init__(self) -> None:
-        self._live = sys.stderr.isatty()
+    def __init__(self, *, quiet: bool = False) -> None:
+        self._quiet, self._live = quiet, sys.stderr.isatty() or "ipykernel" in sys.modules
         self._shown = time.monotonic()
+        self._bar: Any = None
 
-    def update(self, text: str) -> None:
-        if time.monotonic() - self._shown >= (0.2 if self._live else 30):
-            self._shown = time.monotonic()
-            print(
-                f"\r\x1b[K{text}" if self._live else text,
-                end="" if self._live else "\n",
-                file=sys.stderr,
-                flush=True,
-            )
+    def update(self, text: str, done: float) -> None:
+        """`done` is the share of the work."""
+        if self._quiet or time.monotonic() - self._shown < ((0.2 if self._bar else 1) if self._live else 30):
+            return
+        self._shown = time.monotonic()
+        if not self._live:
+            print(text, file=sys.stderr, flush=True)
+            return
+        if self._bar is None:
+            from tqdm import tqdm
+
+            self._bar = tqdm(total=1, leave=False, bar_format="{percentage:3.0f}%|{bar:20}| {desc}")
+        self._bar.n = min(done, 1)
+        self._bar.set_description_str(text)
+
+    def counting(self, items: Iterable[T], count: int, noun: str) -> Iterator[T]:
+        try:
+            for number, item in enumerate(items, 1):
+                self.update(f"{noun} {number} of {count}", number / count)
+                yield item
+        finally:
+            self.clear()
 
     def clear(self) -> None:
-        if self._live:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
 
     def say(self, text: str) -> None:
         self.clear()
-        print(text, file=sys.stderr, flush=True)
+        if not self._quiet:
+            print(text, file=sys.stderr, flush=True)

@@ -15,6 +15,8 @@ class Request(NamedTuple):
     token_ids: Any
     params: SamplingParams
     stop_when: Callable[[list[int]], bool] | None = None
+    scored: int = 0
+    """In a mailbox that keeps features: how many of the prompt's last tokens get logprobs too."""
 
 
 class Mailbox:

@@ -10,7 +10,7 @@ from typing import Any
 import tokenizers
 
 from dspark._chat import ChatTemplate, Conversation, as_messages
-from dspark._files import read_json, read_text
+from dspark._files import MAX_LINE, read_json, read_text
 from dspark.errors import InvalidArgument
 
 
@@ -60,6 +60,8 @@ class Tokenizer:
         )
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        if len(text) > MAX_LINE:
+            raise InvalidArgument(f"the prompt has {len(text)} characters, and the limit is {MAX_LINE}; shorten it")
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -73,6 +75,12 @@ class Tokenizer:
             raise InvalidArgument("this model has no chat template; give it plain text, through generate()")
         text = self.template.render(as_messages(conversation), tools, options or {})
         return self.encode(text, add_special_tokens=False)
+
+    def encode_prompt(self, prompt: Conversation, options: Mapping[str, Any] | None = None) -> list[int]:
+        """Through the chat template, unless the prompt is a string and the model has none."""
+        if isinstance(prompt, str) and self.template is None:
+            return self.encode(prompt)
+        return self.encode_chat(prompt, None, options)
 
     @property
     def special_tokens(self) -> list[int]:

@@ -2,25 +2,39 @@
 
 import importlib.util
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from dspark._chat import Conversation
-from dspark._checks import integer, number
+from dspark._checks import optional_integer
 from dspark._files import StrPath
-from dspark._prompts import read_prompts
-from dspark.errors import Error, Unsupported
+from dspark._training.options import Design, Options
+from dspark._training.sources import open_source
+from dspark.errors import Error, InvalidArgument, Unsupported
 
 
 def train(
     model: Any,
     *,
     out: StrPath,
-    prompts: StrPath | Sequence[Conversation] | None = None,
+    prompts: StrPath | Iterable[Any] | None = None,
     minutes: float = 60,
+    dataset_config: str | None = None,
+    dataset_split: str | None = None,
+    keep_answers: bool = False,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    max_tokens: int = 192,
+    init: StrPath | None = None,
+    preset: str | None = None,
+    head: str | None = None,
+    layers: int | None = None,
+    rank: int | None = None,
+    draft_vocab: int | None = None,
+    copying: bool | None = None,
+    learning_rate: float | None = None,
     max_disk_bytes: int = 20 * 10**9,
     seed: int = 0,
+    overwrite: bool = False,
     keep_run: bool = False,
     tokenizer: Any = None,
     runtime: str = "auto",
@@ -30,34 +44,74 @@ def train(
 ) -> dict[str, Any]:
     """Trains a drafter on the model's own answers, writes it to `out`, and returns its held-out figures.
 
-    Calling it again with the same model, prompts and seed resumes. A finished drafter is never overwritten.
+    The same call again resumes. Under `torchrun`, every process makes the same call.
 
     Args:
         model: as for `LLM`, like `tokenizer`, `runtime`, `device`, `dtype` and `threads`.
         out: the drafter's folder. Working files go in `out/run`.
-        prompts: a prompt file, or a list of strings or conversations. Without any, the model writes its own.
-        minutes: the time for the whole job, apart from loading the model.
-        max_disk_bytes: no more prompts are started once the stored answers take this much.
+        prompts: a prompt file, a Hugging Face dataset (its name, its folder or itself), or a list of strings,
+            conversations or records. Without any, the model writes its own.
+        minutes: the time for the whole job, apart from loading the model and first reading the prompts.
+        dataset_config: a named dataset's configuration.
+        dataset_split: its split; by default "train".
+        keep_answers: whether a conversation that ends with an answer is learned as it is, and not answered anew.
+        chat_template_kwargs: as for `LLM.chat`, such as {"enable_thinking": False}.
+        max_tokens: the most in an answer.
+        init: a drafter to go on training: a folder, a hub id, or "auto" for the bundled one. It fixes the design.
+        preset: "quick" (the default), sized to the time, or "paper". The next five change its design.
+        head: "vanilla", "gated", "rnn" or "none".
+        layers: in the backbone.
+        rank: of the sequential head.
+        draft_vocab: how many of the likeliest tokens the network can propose.
+        copying: whether there is a copy gate.
+        learning_rate: the peak.
+        max_disk_bytes: the most that each process's stored answers take at any time.
+        seed: for the answers, the first weights and the order of batches.
+        overwrite: whether to replace a finished drafter in `out`, once the new one is finished.
         keep_run: whether to leave the working files in place at the end.
     """
-    minutes = number("minutes", minutes, 0, above=True)
-    max_disk_bytes, seed = integer("max_disk_bytes", max_disk_bytes, 1, 2**63), integer("seed", seed, 0)
-    conversations = read_prompts(prompts) if isinstance(prompts, str | os.PathLike) else prompts
+    for name, path in {"out": out, "init": "auto" if init is None else init}.items():
+        if not isinstance(path, str | os.PathLike):
+            raise InvalidArgument(f"{name} must be a folder, got {path!r:.100}")
+    if init is not None and Path(init).resolve() == Path(out).resolve():
+        raise InvalidArgument("a run reads init until it ends; choose another folder as out")
+    options = Options(
+        Design(preset, head, layers, rank, draft_vocab, copying),
+        None if init is None else os.fspath(init),
+        minutes,
+        max_tokens,
+        max_disk_bytes,
+        learning_rate,
+        bool(keep_answers),
+        chat_template_kwargs or {},
+        seed,
+        bool(overwrite),
+        bool(keep_run),
+    )
+    threads = optional_integer("threads", threads, 1, 1024)
+    llm_options = {"tokenizer": tokenizer, "runtime": runtime, "device": device, "dtype": dtype, "threads": threads}
     if not all(map(importlib.util.find_spec, ("torch", "safetensors"))):
         raise Unsupported("training needs the train extra: pip install '.[train]' in dspark's folder")
+    source = None
+    if prompts is not None or dataset_split or dataset_config:
+        source = open_source(prompts, split=dataset_split, config=dataset_config, keep_answers=keep_answers, seed=seed)
+
+    import torch
     from safetensors import SafetensorError
 
+    from dspark._training import team
     from dspark._training.job import Job
+    from dspark._training.run import Run
 
-    options = {
-        "tokenizer": tokenizer,
-        "runtime": runtime,
-        "device": device,
-        "dtype": dtype,
-        "threads": threads,
-    }
-    listed = None if conversations is None else list(conversations)
+    run, torch_threads = Run(Path(out)), torch.get_num_threads()
     try:
-        return Job(model, Path(out), listed, minutes, max_disk_bytes, seed, keep_run, options).run()
+        with team.joining(options.minutes) as joined, torch.enable_grad():
+            joined.lead(lambda: run.check(options.overwrite))
+            llm_options = team.own_hardware(joined, llm_options, is_loaded=not isinstance(model, str | os.PathLike))
+            torch.set_num_threads(llm_options["threads"] or torch_threads)
+            return Job(model, llm_options, options, run, joined).run(source)
     except (OSError, SafetensorError) as error:
         raise Error(f"cannot use {out} ({error}); check its space and permissions, and run again to resume") from error
+    finally:
+        run.release()
+        torch.set_num_threads(torch_threads)

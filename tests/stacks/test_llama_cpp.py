@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import dspark
-from dspark._cli import options
+from dspark._prompts import SAMPLE_PROMPTS
 
 SOURCE = Path(os.environ["LLAMA_CPP"])
 TOKENS = 96
@@ -66,7 +66,7 @@ def server(*arguments):
 @pytest.mark.parametrize("form", ["deepspec", "speculators"])
 def test_its_accepted_length_is_ours(smol_folder, exports, tmp_path, form):
     llm = dspark.LLM(drafter=exports[form], schedule="fixed:7")
-    prompts = [llm._text.encode_chat(prompt) for prompt in options._SAMPLE_PROMPTS]
+    prompts = [llm._text.encode_chat(prompt) for prompt in SAMPLE_PROMPTS]
     answers = llm.generate(prompts, dspark.SamplingParams(temperature=0, max_tokens=TOKENS))
     ours = dspark._results.total(answer.stats for answer in answers).accepted_length
 

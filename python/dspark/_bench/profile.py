@@ -13,7 +13,7 @@ from dspark._requests import Mailbox, Request
 from dspark.errors import InvalidArgument
 
 
-def profile(llm: LLM, seconds: float, context: int, report: Callable[[str], None]) -> _core.CostTable:
+def profile(llm: LLM, seconds: float, context: int, report: Callable[[str, float], None]) -> _core.CostTable:
     """Runs batches of every size up to `max_batch` with random draft lengths, and then at long context."""
     if llm.drafter is None:
         raise InvalidArgument("a cost table includes the cost of drafting; choose a drafter")
@@ -31,8 +31,8 @@ def profile(llm: LLM, seconds: float, context: int, report: Callable[[str], None
         (1, longest),
         (min(4, llm.max_batch), longest),
     ]
-    for users, length in loads:
-        report(f"{users} requests at {length} tokens of context")
+    for index, (users, length) in enumerate(loads):
+        report(f"{users} requests at {length} tokens of context", index / len(loads))
         # One request fills the prefix cache for the others.
         params = SamplingParams(max_tokens=63, temperature=0, ignore_eos=True)
         list(Mailbox(engine).run([Request(text[:length], SamplingParams(max_tokens=1, temperature=0))], 1))

@@ -65,11 +65,7 @@ def run_calibrate(args: options.Args) -> None:
 
 
 def _counted(llm: LLM, prompts: list[Any], args: options.Args) -> Iterator[list[int]]:
-    progress = Progress()
-    for number, tokens in enumerate(options.encode(llm, prompts, args, enable_thinking=False), 1):
-        progress.update(f"prompt {number} of {len(prompts)}")
-        yield tokens
-    progress.clear()
+    return Progress().counting(options.encode(llm, prompts, args, enable_thinking=False), len(prompts), "prompt")
 
 
 def show(figures: Mapping[str, Any], as_json: bool) -> None:

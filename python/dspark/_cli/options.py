@@ -3,6 +3,8 @@
 import argparse
 import dataclasses
 import inspect
+import itertools
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,23 +13,11 @@ from dspark._checks import optional_integer
 from dspark._drafters import BUNDLED_TARGET
 from dspark._llm import LLM
 from dspark._params import SamplingParams
-from dspark._prompts import read_prompts
+from dspark._prompts import SAMPLE_PROMPTS, stream_prompts
 from dspark.errors import InvalidArgument
 
 Parser = argparse.ArgumentParser
 Args = argparse.Namespace
-
-_SAMPLE_PROMPTS = [
-    "Explain how a hash table works, and when it is slow.",
-    "Write a Python function that merges two sorted lists.",
-    "A train travels 180 km in 2.5 hours. How far does it go in 4 hours? Reason step by step.",
-    "Write a short letter thanking a neighbour for watering your plants.",
-    "What are the main causes of inflation?",
-    "Write a Python class for a bank account with deposits and withdrawals.",
-    "A shop sells pens at 3 for $2. How much do 18 pens cost? Reason step by step.",
-    "Suggest a three-day plan for a first visit to Lisbon.",
-]
-"""For commands that measure, and were given no prompts."""
 
 
 def command(
@@ -83,6 +73,16 @@ def add_prompts(parser: Parser, *, required: bool) -> None:
     parser.add_argument("--prompts", metavar="FILE", required=required, help="JSON Lines, JSON, CSV, TSV or text")
     parser.add_argument("--limit", type=int, metavar="N", help="use only the first N prompts")
     parser.add_argument("--raw", action="store_true", help="apply no chat template")
+    add_template(parser)
+
+
+def add_template(parser: Parser) -> None:
+    def json_object(text: str) -> dict[str, Any]:
+        return {**json.loads(text)}
+
+    parser.add_argument(
+        "--chat-template-kwargs", type=json_object, metavar="JSON", help="""such as '{"enable_thinking": false}'"""
+    )
 
 
 def given(args: Args, function: Callable[..., Any]) -> dict[str, Any]:
@@ -104,9 +104,8 @@ def params(args: Args) -> SamplingParams:
 
 
 def conversations(args: Args) -> list[Any]:
-    return list(read_prompts(args.prompts) if args.prompts else _SAMPLE_PROMPTS)[
-        : optional_integer("--limit", args.limit, 1)
-    ]
+    prompts = stream_prompts(args.prompts) if args.prompts else SAMPLE_PROMPTS
+    return list(itertools.islice(prompts, optional_integer("--limit", args.limit, 1)))
 
 
 def encode(model: LLM, prompts: list[Any], args: Args, **template_options: Any) -> list[list[int]]:
@@ -114,12 +113,10 @@ def encode(model: LLM, prompts: list[Any], args: Args, **template_options: Any) 
     encoded, room = [], model.engine.max_context
     for number, prompt in enumerate(prompts, 1):
         try:
-            if isinstance(prompt, str) and (args.raw or model._text.template is None):
-                tokens = model._encode(prompt)
-            elif args.raw:
+            if args.raw and not isinstance(prompt, str):
                 raise InvalidArgument("a conversation needs the chat template; leave out --raw")
-            else:
-                tokens = model._text.encode_chat(prompt, None, template_options)
+            options = template_options | (args.chat_template_kwargs or {})
+            tokens = model._encode(prompt) if args.raw else model._text.encode_prompt(prompt, options)
             if len(prompts) > 1 and len(tokens) >= room:
                 raise InvalidArgument(f"its {len(tokens)} tokens fill the context of {room}; shorten or remove it")
         except InvalidArgument as error:

@@ -1,5 +1,7 @@
 """`dspark train`."""
 
+import argparse
+import os
 from typing import Any
 
 from dspark._cli import options
@@ -8,14 +10,39 @@ from dspark._train import train
 
 
 def register(commands: Any) -> None:
-    add = options.command(commands, "train", run, "train a drafter on a model's own answers").add_argument
+    parser = options.command(commands, "train", run, "train a drafter on a model's own answers")
+    add = parser.add_argument
     add("--out", required=True, metavar="DIR", help="the drafter's folder; the same command again resumes")
-    add("--prompts", metavar="FILE", help="without it, the model writes its own")
     add("--minutes", type=float, help="the time for the whole job (default: 60)")
-    add("--max-disk-bytes", type=int, help="for the stored answers (default: 20 GB)")
+    add("--max-disk-bytes", type=int, help="for the answers stored at any time (default: 20 GB)")
+    add("--learning-rate", type=float)
     add("--seed", type=int)
+    add("--overwrite", action="store_true", help="replace a finished drafter in DIR")
     add("--keep-run", action="store_true", help="leave the working files in DIR/run")
+
+    add = parser.add_argument_group("data").add_argument
+    add(
+        "--prompts",
+        metavar="SOURCE",
+        help="a file, or a dataset's name or folder; without it, the model writes its own",
+    )
+    add("--dataset-config", metavar="NAME")
+    add("--dataset-split", metavar="NAME", help="(default: train)")
+    add("--keep-answers", action="store_true", help="learn a conversation's own last answer, and not a new one")
+    add("--max-tokens", type=int, help="in an answer (default: 192)")
+    options.add_template(parser)
+
+    add = parser.add_argument_group("design").add_argument
+    add("--init", metavar="DRAFTER", help="go on training this one: a folder, a Hugging Face id, or auto")
+    add("--preset", help="quick or paper (default: quick)")
+    add("--head", help="vanilla, gated, rnn or none")
+    add("--layers", type=int)
+    add("--rank", type=int, help="of the sequential head")
+    add("--draft-vocab", type=int, metavar="N", help="propose only the N likeliest tokens")
+    add("--copying", action=argparse.BooleanOptionalAction, help="whether there is a copy gate")
 
 
 def run(args: options.Args) -> None:
-    show(train(**options.given(args, train)), args.json)
+    figures = train(**options.given(args, train))
+    if os.environ.get("RANK", "0") == "0":
+        show(figures, args.json)

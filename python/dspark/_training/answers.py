@@ -1,7 +1,7 @@
-"""Training data: the target's own answers, with the features and probabilities that writing them gave."""
+"""Training data: answers, with the features and probabilities that the target gave along them."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,41 +9,80 @@ import numpy as np
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 
 from dspark import _core
 from dspark._files import replacing
 from dspark._params import SamplingParams
 from dspark._requests import Mailbox, Request
 from dspark._results import Delta, join
-from dspark.errors import Error
+from dspark._training.prompts import Example, Feed
+from dspark.errors import Error, InvalidArgument
 
-TOP = 24
-"""How many of the target's likeliest tokens are kept for each position."""
-
-_TEMPERATURES = (1.0, 0.5, 0.0, 0.7, 1.0, 0.3)
-_SHARD_ANSWERS = 64
+_SHARD_BYTES = 32 << 20
+_HEADER_BYTES = 512
+"""At least what an answer adds to its shard's header."""
 _BATCH = 32
+_LEAST_TOKENS = 16
+"""An answer is not cut off for time before it has this many."""
 
 
 @dataclass
-class Answer:
+class Record:
     """A prompt with its answer, of T tokens in all, N of them the answer's."""
 
-    tokens: torch.Tensor  # [T]
-    top_ids: torch.Tensor  # [N, TOP], likeliest first
-    top_probs: torch.Tensor  # [N, TOP]
-    shard: Path
-    index: int
+    tokens: Tensor  # [T]
+    features: Tensor  # [T - 1, m·d]
+    top_ids: Tensor  # [N, top], likeliest first; the answer's own token is always among them
+    top_logprobs: Tensor  # [N, top]
 
     @property
     def start(self) -> int:
         return len(self.tokens) - len(self.top_ids)
 
-    def features(self) -> torch.Tensor:
-        """[T - 1, m·d]. They are nearly all of the data, so they stay on disk."""
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """Where a record is on disk."""
+
+    shard: Path
+    number: int
+    start: int
+    length: int
+
+    def read(self) -> Record:
         with safe_open(self.shard, "pt") as file:
-            features: torch.Tensor = file.get_tensor(f"{self.index}.features")
-        return features.float()
+            return Record(**{name: file.get_tensor(f"{self.number}.{name}") for name in Record.__annotations__})
+
+
+@dataclass
+class Brief:
+    """How answers are written."""
+
+    max_tokens: int
+    seed: int
+    top: int
+    """How many of the target's likeliest tokens are kept for each position."""
+    feature_width: int
+    temperatures: tuple[float, ...] = (1.0, 0.5, 0.0, 0.7, 1.0, 0.3)
+
+    def most_bytes(self, example: Example) -> int:
+        length = len(example.answer) or self.max_tokens
+        return (len(example.prompt) + length) * (4 + 2 * self.feature_width) + length * 6 * self.top + _HEADER_BYTES
+
+    def request(self, example: Example, deadline: float) -> Request:
+        if example.answer:
+            params = SamplingParams(max_tokens=1, temperature=0, logprobs=self.top)
+            return Request(example.prompt + example.answer, params, scored=len(example.answer))
+        params = SamplingParams(
+            max_tokens=self.max_tokens,
+            min_tokens=1,
+            temperature=self.temperatures[example.number % len(self.temperatures)],
+            seed=self.seed << 32 | example.number,
+            logprobs=self.top,
+        )
+        least = len(example.prompt) + _LEAST_TOKENS
+        return Request(example.prompt, params, lambda tokens: len(tokens) >= least and time.monotonic() > deadline)
 
 
 class Store:
@@ -61,37 +100,46 @@ class Store:
     def write(
         self,
         engine: _core.Engine,
-        prompts: Sequence[list[int]],
+        feed: Feed,
+        brief: Brief,
         *,
-        max_tokens: int,
-        seed: int,
-        is_enough: Callable[[float], bool],
+        seconds: float,
+        max_bytes: int,
+        report: Callable[[int, float], None] = lambda *_: None,
     ) -> None:
-        """Answers prompts in order, until they run out or `is_enough(seconds spent)`."""
-        done = {answer.index for answer in self.answers}
-        todo = [index for index in range(len(prompts)) if index not in done]
-        started = time.monotonic() - self.seconds
+        """Answers prompts in order, until they or the time run out, or the next might not fit in `max_bytes`."""
+        done, started = {answer.number for answer in self.answers}, time.monotonic() - self.seconds
+        running: dict[int, Example] = {}
+        pending: dict[str, Tensor] = {}
+
+        def pending_bytes() -> int:
+            return sum(tensor.nbytes + _HEADER_BYTES // 4 for tensor in pending.values())
 
         def requests() -> Iterator[Request]:
-            for index in todo:
-                if is_enough(time.monotonic() - started):
-                    return
-                temperature = _TEMPERATURES[index % len(_TEMPERATURES)]
-                params = SamplingParams(
-                    max_tokens=max_tokens, temperature=temperature, seed=seed << 32 | index, logprobs=TOP
-                )
-                yield Request(prompts[index], params)
+            place = 0
+            while example := feed.next:
+                if example.number not in done:
+                    needed = self.bytes + pending_bytes() + sum(map(brief.most_bytes, [example, *running.values()]))
+                    if needed > max_bytes and not done:
+                        raise InvalidArgument(f"one answer may take {needed} bytes; raise max_disk_bytes")
+                    if needed > max_bytes or (len(done) >= 4 and time.monotonic() > started + seconds):
+                        return
+                    done.add(example.number)
+                    running[place], place = example, place + 1
+                    yield brief.request(example, started + seconds)
+                feed.advance()
 
-        pending: dict[str, torch.Tensor] = {}
-        for count, (place, deltas) in enumerate(Mailbox(engine, keep_features=True).run(requests(), _BATCH), 1):
-            index = todo[place]
-            pending |= {f"{index}.{name}": tensor for name, tensor in _tensors(prompts[index], deltas).items()}
-            if count % _SHARD_ANSWERS == 0:
+        for place, deltas in Mailbox(engine, keep_features=True).run(requests(), _BATCH):
+            example = running.pop(place)
+            record = vars(_record(example, deltas, brief.top))
+            pending |= {f"{example.number}.{name}": tensor for name, tensor in record.items()}
+            if pending_bytes() > _SHARD_BYTES:
                 self._save(pending, time.monotonic() - started)
+            report(len(done) - len(running), time.monotonic() - started)
         if pending:
             self._save(pending, time.monotonic() - started)
 
-    def _save(self, tensors: dict[str, torch.Tensor], seconds: float) -> None:
+    def _save(self, tensors: dict[str, Tensor], seconds: float) -> None:
         shard = self._folder / f"{len(self.answers):08}.safetensors"
         with replacing(shard) as partial:
             save_file(tensors, partial, {"seconds": str(seconds)})
@@ -100,26 +148,27 @@ class Store:
 
     def _read(self, shard: Path) -> None:
         with safe_open(shard, "pt") as file:
-            for index in sorted({int(name.split(".")[0]) for name in file.keys()}):  # noqa: SIM118
-                tokens, ids, probs = (
-                    file.get_tensor(f"{index}.{name}").clone() for name in ("tokens", "top_ids", "top_probs")
-                )
-                self.answers.append(Answer(tokens, ids, probs, shard, index))
+            for number in sorted({int(name.split(".")[0]) for name in file.keys()}):  # noqa: SIM118
+                total, length = (file.get_slice(f"{number}.{name}").get_shape()[0] for name in ("tokens", "top_ids"))
+                self.answers.append(Answer(shard, number, total - length, length))
             self.seconds = float(file.metadata()["seconds"])
         self.bytes += shard.stat().st_size
 
 
-def _tensors(prompt: list[int], deltas: list[Delta]) -> dict[str, torch.Tensor]:
+def _record(example: Example, deltas: list[Delta], top: int) -> Record:
     completion = join(deltas)
     if completion.error:
-        raise Error(f"the target failed to answer a prompt: {completion.error}")
-    tokens = prompt + completion.token_ids
+        raise Error(f"the target failed to answer prompt {example.number + 1}: {completion.error}")
+    answer = example.answer or completion.token_ids
+    tokens = example.prompt + answer
     features = np.concatenate([delta._features for delta in deltas if delta._features is not None])
-    ranked = [sorted(entry.items(), key=lambda item: -item[1])[:TOP] for entry in completion.logprobs or []]
-    top = torch.tensor(ranked, dtype=torch.float64)
-    return {
-        "tokens": torch.tensor(tokens, dtype=torch.int32),
-        "features": torch.from_numpy(features).view(len(tokens) - 1, -1).bfloat16(),
-        "top_ids": top[..., 0].int(),
-        "top_probs": top[..., 1].exp().half(),
-    }
+    rows = features.reshape(len(tokens) - (not example.answer), -1)[: len(tokens) - 1]
+    # An entry starts with the answer's token, and has one too many unless that is among the likeliest.
+    ranked = [sorted(list(entry.items())[:top], key=lambda item: -item[1]) for entry in completion.logprobs or []]
+    likeliest = torch.tensor(ranked[: len(answer)], dtype=torch.float64)
+    return Record(
+        torch.tensor(tokens, dtype=torch.int32),
+        torch.from_numpy(rows).bfloat16(),
+        likeliest[..., 0].int(),
+        likeliest[..., 1].half(),
+    )

@@ -1,32 +1,17 @@
-"""The drafter's backbone in PyTorch, over packed blocks. Its parameters have the checkpoint's names."""
+"""The drafter's backbone in PyTorch, over packed blocks. Its tensors have the checkpoint's names."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-
-@dataclass(frozen=True)
-class Shape:
-    hidden: int
-    features: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    intermediate: int
-    block: int = 7
-    eps: float = 1e-6
-    theta: float = 10_000.0
-    window: int | None = None
-    """How many positions before its anchor a block sees."""
-    branch_scales: tuple[float, ...] = ()
-    """For each layer, a factor on what its attention and MLP add. 1 where none is given."""
+from dspark._drafters import Layout
 
 
 @dataclass
-class Layout:
+class Packing:
     """Several sequences, packed: `lengths[i]` rows of context, and a block at each of `anchors[i]`."""
 
     lengths: Sequence[int]
@@ -36,98 +21,138 @@ class Layout:
 Rotation = tuple[Tensor, Tensor]
 
 
-class Attention(nn.Module):
-    def __init__(self, shape: Shape) -> None:
-        super().__init__()
-        self.shape = shape
-        self.q_proj = nn.Linear(shape.hidden, shape.heads * shape.head_dim, bias=False)
-        self.k_proj = nn.Linear(shape.hidden, shape.kv_heads * shape.head_dim, bias=False)
-        self.v_proj = nn.Linear(shape.hidden, shape.kv_heads * shape.head_dim, bias=False)
-        self.o_proj = nn.Linear(shape.heads * shape.head_dim, shape.hidden, bias=False)
-        self.q_norm = nn.RMSNorm(shape.head_dim, shape.eps)
-        self.k_norm = nn.RMSNorm(shape.head_dim, shape.eps)
+class Norm(nn.RMSNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.float())
 
-    def forward(self, blocks: Tensor, context: Tensor, layout: Layout, rotations: tuple[Rotation, Rotation]) -> Tensor:
-        queries = _rotate(self.q_norm(self._split(self.q_proj(blocks))), rotations[0]) * self.shape.head_dim**-0.5
-        counts = [len(anchors) for anchors in layout.anchors]
+
+class Attention(nn.Module):
+    def __init__(self, layout: Layout, sliding: bool) -> None:
+        super().__init__()
+        self.layout, self.window = layout, layout.window if sliding else None
+        queries, keys, bias = layout.heads * layout.head_dim, layout.kv_heads * layout.head_dim, layout.attention_bias
+        self.q_proj = nn.Linear(layout.hidden, queries, bias)
+        self.k_proj = nn.Linear(layout.hidden, keys, bias)
+        self.v_proj = None if layout.keys_are_values else nn.Linear(layout.hidden, keys, bias)
+        self.o_proj = nn.Linear(queries, layout.hidden, bias)
+        self.q_norm = Norm(layout.head_dim, layout.eps)
+        self.k_norm = Norm(layout.head_dim, layout.eps)
+
+    def forward(self, blocks: Tensor, context: Tensor, packing: Packing, rotations: Sequence[Rotation]) -> Tensor:
+        scale = 1.0 if self.layout.is_gemma else self.layout.head_dim**-0.5
+        queries = rotate(self.q_norm(self._split(self.q_proj(blocks))), rotations[0]) * scale
+        counts = [len(anchors) for anchors in packing.anchors]
         parts = (
             *(torch.split(x, counts) for x in (queries, *self._keys_values(blocks, rotations[0]))),
-            *(torch.split(x, list(layout.lengths)) for x in self._keys_values(context, rotations[1])),
-            layout.anchors,
+            *(torch.split(x, list(packing.lengths)) for x in self._keys_values(context, rotations[1])),
+            packing.anchors,
         )
         output: Tensor = self.o_proj(torch.cat([self._attend(*sequence) for sequence in zip(*parts, strict=True)]))
         return output
 
     def _split(self, x: Tensor) -> Tensor:
-        return x.reshape(*x.shape[:-1], -1, self.shape.head_dim)
+        return x.reshape(*x.shape[:-1], x.shape[-1] // self.layout.head_dim, self.layout.head_dim)
 
     def _keys_values(self, x: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
-        return _rotate(self.k_norm(self._split(self.k_proj(x))), rotation), self._split(self.v_proj(x))
+        keys = self._split(self.k_proj(x))
+        values = keys if self.v_proj is None else self._split(self.v_proj(x))
+        if self.layout.is_gemma:
+            values = functional.rms_norm(values.float(), [self.layout.head_dim], eps=self.layout.eps)
+        return rotate(self.k_norm(keys), rotation), values
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, context_k: Tensor, context_v: Tensor, anchors: Tensor) -> Tensor:
         """One sequence. A block sees itself, and the context before its anchor."""
-        q = q.reshape(*q.shape[:2], self.shape.kv_heads, -1, self.shape.head_dim)
-        distance = anchors[:, None] - torch.arange(len(context_k), device=q.device)
-        unseen = (distance < 1) | (distance > (self.shape.window or len(context_k)))
-        far = torch.einsum("abghd,tgd->gabht", q, context_k).masked_fill(unseen[:, None, None], -torch.inf)
+        q = q.reshape(*q.shape[:2], self.layout.kv_heads, -1, self.layout.head_dim)
+        far = torch.einsum("abghd,tgd->gabht", q, context_k)
         near = torch.einsum("abghd,acgd->gabhc", q, k)
-        far, near = torch.split(torch.cat([far, near], -1).softmax(-1), [len(context_k), self.shape.block], -1)
+        unseen = self._unseen(anchors, len(context_k))
+        weights = torch.cat([far, near], -1).masked_fill_(unseen[:, :, None], -torch.inf).softmax(-1)
+        far, near = torch.split(weights, [len(context_k), self.layout.block_size], -1)
         mixed = torch.einsum("gabht,tgd->abghd", far, context_v) + torch.einsum("gabhc,acgd->abghd", near, v)
         return mixed.flatten(2)
 
+    def _unseen(self, anchors: Tensor, rows: int) -> Tensor:
+        """[A, B, rows + B]: what each slot does not see of the context, and then of its block."""
+        slots = torch.arange(self.layout.block_size, device=anchors.device)
+        back = (anchors[:, None] - torch.arange(rows, device=anchors.device))[:, None].expand(-1, len(slots), -1)
+        ahead = slots - slots[:, None]
+        far, near = back < 1, torch.zeros_like(ahead, dtype=torch.bool)
+        if self.window and self.layout.window_moves:
+            far, near = far | (back + slots[:, None] >= self.window), ahead.abs() >= self.window
+        elif self.window:
+            far, near = far | (back > self.window), near if self.layout.sees_later_slots else ahead > 0
+        return torch.cat([far, near.expand(len(anchors), -1, -1)], -1)
+
 
 class Mlp(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, layout: Layout) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(shape.hidden, shape.intermediate, bias=False)
-        self.up_proj = nn.Linear(shape.hidden, shape.intermediate, bias=False)
-        self.down_proj = nn.Linear(shape.intermediate, shape.hidden, bias=False)
+        self.gate_proj = nn.Linear(layout.hidden, layout.intermediate, layout.mlp_bias)
+        self.up_proj = nn.Linear(layout.hidden, layout.intermediate, layout.mlp_bias)
+        self.down_proj = nn.Linear(layout.intermediate, layout.hidden, layout.mlp_bias)
+        self.activation = nn.GELU("tanh") if layout.is_gemma else nn.SiLU()
 
     def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.down_proj(nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))
+        output: Tensor = self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
         return output
 
 
 class Layer(nn.Module):
-    def __init__(self, shape: Shape, scale: float) -> None:
+    def __init__(self, layout: Layout, sliding: bool) -> None:
         super().__init__()
-        self.scale = scale
-        self.input_layernorm = nn.RMSNorm(shape.hidden, shape.eps)
-        self.self_attn = Attention(shape)
-        self.post_attention_layernorm = nn.RMSNorm(shape.hidden, shape.eps)
-        self.mlp = Mlp(shape)
+        self.input_layernorm = Norm(layout.hidden, layout.eps)
+        self.self_attn = Attention(layout, sliding)
+        self.post_attention_layernorm = Norm(layout.hidden, layout.eps)
+        self.mlp = Mlp(layout)
 
-    def forward(self, x: Tensor, context: Tensor, layout: Layout, rotations: tuple[Rotation, Rotation]) -> Tensor:
-        x = x.add(self.self_attn(self.input_layernorm(x), context, layout, rotations), alpha=self.scale)
-        return x.add(self.mlp(self.post_attention_layernorm(x)), alpha=self.scale)
+    def forward(self, x: Tensor, context: Tensor, packing: Packing, rotations: Sequence[Rotation]) -> Tensor:
+        x = x.add(self.self_attn(self.input_layernorm(x), context, packing, rotations))
+        return x.add(self.mlp(self.post_attention_layernorm(x)))
+
+
+class GemmaLayer(Layer):
+    layer_scalar: Tensor
+
+    def __init__(self, layout: Layout, sliding: bool) -> None:
+        super().__init__(layout, sliding)
+        self.pre_feedforward_layernorm = Norm(layout.hidden, layout.eps)
+        self.post_feedforward_layernorm = Norm(layout.hidden, layout.eps)
+        self.register_buffer("layer_scalar", torch.ones(1))
+
+    def forward(self, x: Tensor, context: Tensor, packing: Packing, rotations: Sequence[Rotation]) -> Tensor:
+        x = x.add(self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), context, packing, rotations)))
+        return x.add(self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))) * self.layer_scalar
 
 
 class Backbone(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, layout: Layout) -> None:
         super().__init__()
-        self.shape = shape
-        self.fc = nn.Linear(shape.features, shape.hidden, bias=False)
-        self.hidden_norm = nn.RMSNorm(shape.hidden, shape.eps)
-        self.layers = nn.ModuleList(Layer(shape, scale) for scale in shape.branch_scales or [1.0] * shape.layers)
-        self.norm = nn.RMSNorm(shape.hidden, shape.eps)
+        self.layout = layout
+        self.fc = nn.Linear(len(layout.layer_ids) * layout.hidden, layout.hidden, bias=False)
+        self.hidden_norm = Norm(layout.hidden, layout.eps)
+        self.layers = nn.ModuleList((GemmaLayer if layout.is_gemma else Layer)(layout, each) for each in layout.sliding)
+        self.norm = Norm(layout.hidden, layout.eps)
 
-    def forward(self, features: Tensor, blocks: Tensor, layout: Layout) -> Tensor:
+    def forward(self, features: Tensor, blocks: Tensor, packing: Packing) -> Tensor:
         """From features [rows, m·d] and embedded blocks [A, B, d] to hidden states [A, B, d]."""
-        context = self.hidden_norm(self.fc(features))
-        slots = torch.cat(list(layout.anchors))[:, None] + torch.arange(self.shape.block, device=blocks.device)
-        rows = torch.cat([torch.arange(length, device=blocks.device) for length in layout.lengths])
-        rotations = (self._rotation(slots), self._rotation(rows))
+        context, layout = self.hidden_norm(self.fc(features)), self.layout
+        slots = torch.cat(list(packing.anchors))[:, None] + torch.arange(layout.block_size, device=blocks.device)
+        rows = torch.cat([torch.arange(length, device=blocks.device) for length in packing.lengths])
+        rotations = (rotation(layout, slots), rotation(layout, rows))
+        blocks = blocks * layout.hidden**0.5 if layout.is_gemma else blocks
         for layer in self.layers:
-            blocks = layer(blocks, context, layout, rotations)
+            blocks = layer(blocks, context, packing, rotations)
         hidden: Tensor = self.norm(blocks)
         return hidden
 
-    def _rotation(self, positions: Tensor) -> Rotation:
-        exponents = torch.arange(0, self.shape.head_dim, 2, device=positions.device) / self.shape.head_dim
-        angles = positions[..., None, None] / self.shape.theta**exponents
-        return angles.cos(), angles.sin()
+
+def rotation(layout: Layout, positions: Tensor) -> Rotation:
+    """The frequencies are no tensor of the module, so that no cast of it can round them."""
+    frequencies = torch.tensor(layout.rope_frequencies, dtype=torch.float32, device=positions.device)
+    angles = positions[..., None, None] * frequencies
+    return angles.cos() * layout.rope_scale, angles.sin() * layout.rope_scale
 
 
-def _rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    (a, b), (cos, sin) = x.chunk(2, -1), rotation
+def rotate(x: Tensor, by: Rotation) -> Tensor:
+    (a, b), (cos, sin) = x.chunk(2, -1), by
     return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)

@@ -3,11 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
+from dspark._drafters import Layout
+from dspark._training.run import Place
 
-def write(target: str, answers: int, tokens: int, steps: int, minutes: float, figures: Mapping[str, Any]) -> str:
+
+def write(layout: Layout, place: Place, init: str | None, figures: Mapping[str, Any]) -> str:
     def show(value: float | None, form: str) -> str:
         return "n/a" if value is None else format(value, form)
 
+    target = layout.target_name
+    minutes = (place.answering_seconds + place.training_seconds + place.chunk_seconds) / 60
     by_position = ", ".join(show(rate, ".2f") for rate in figures["acceptance_by_position"] or [None])
     return f"""---
 base_model: {target}
@@ -19,7 +24,15 @@ tags: [dspark, speculative-decoding]
     dspark generate --model {target} --drafter THIS_FOLDER "Hello"
 
 It changes how fast that model writes, and not what it writes. `dspark train` made it in {minutes:.0f} minutes:
-{steps:,} steps on {answers:,} of the model's own answers, {tokens:,} tokens in all.
+{place.step:,} steps on {place.answers:,} answers, {place.tokens:,} tokens in all.
+
+| Design | Value |
+|---|---|
+| Started from | {init or "random weights"} |
+| Layers | {len(layout.sliding)}, reading the target's {", ".join(map(str, layout.layer_ids))} |
+| Sequential head | {f"{layout.head}, rank {layout.rank}" if layout.head else "none"} |
+| Copy gate | {"yes" if layout.copy_head else "no"} |
+| Drafts in a block | {layout.num_drafts}, from {layout.draft_vocab:,} tokens |
 
 Measured by decoding {figures["prompts"]} held-out prompts at temperature 1, with every draft verified:
 

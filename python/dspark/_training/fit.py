@@ -1,67 +1,82 @@
-"""The training loop, which resumes from its last checkpoint."""
+"""The training loop."""
 
 import json
 import time
-from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
+from torch import Tensor, nn
 
-from dspark._files import replacing
-from dspark._training.batches import Batches
+from dspark._training.batches import Batch, Batches
 from dspark._training.loss import objective
-from dspark._training.network import Network
-from dspark._training.optimizer import Optimizer, learning_rate
+from dspark._training.optimizer import Optimizer
+from dspark._training.run import Place
+from dspark._training.team import Team
 
 _MAX_PASSES = 4
+"""More would only memorise the answers."""
 _CHECKPOINT_SECONDS = 120
 _METRICS_STEPS = 20
 
 
-def fit(network: Network, batches: Batches, run: Path, seconds: float, report: Callable[[str, float], None]) -> int:
-    """Trains for `seconds` in all, or until more passes would only memorise. Returns the steps taken."""
-    optimizer = Optimizer(network)
-    state = {**network.state_dict(), **optimizer.state}
-    checkpoint = run / "checkpoint.safetensors"
-    step, spent = _restore(checkpoint, state) if checkpoint.exists() else (0, 0.0)
-    started, saved = time.monotonic() - spent, spent
-    totals: Counter[str] = Counter()
-    while (progress := max(spent / seconds, step / (_MAX_PASSES * batches.steps_per_pass))) < 1 or step == 0:
-        parts = batches.step(step)
-        anchors = sum(len(batch.label) for batch in parts)
-        for batch in parts:
-            loss, figures = objective(network(batch), batch, progress)
-            torch.autograd.backward(loss * (len(batch.label) / anchors))
-            totals.update({**figures, "batches": 1})
-        optimizer.step(step, learning_rate(step, progress))
-        step, spent = step + 1, time.monotonic() - started
-        if step % _METRICS_STEPS == 0:
-            count = totals.pop("batches")
-            record = {
-                "step": step,
-                "seconds": round(spent, 1),
-                **{name: round(total / count, 4) for name, total in totals.items()},
-            }
-            with (run / "metrics.jsonl").open("a") as file:
+@dataclass
+class Trainer:
+    network: nn.Module
+    optimizer: Optimizer
+    paper: bool
+    team: Team
+    metrics: Path
+    bfloat16: bool = False
+    """Whether matrix products are in bfloat16. The weights themselves stay in float32."""
+
+    def __post_init__(self) -> None:
+        self.state = {**self.network.state_dict(), **self.optimizer.state}
+        self._shared = self.team.wrap(self.network)
+        self._figures: list[dict[str, Tensor]] = []
+
+    def fit(
+        self, batches: Batches, place: Place, seconds: float, save: Callable[[], None], report: Callable[[], None]
+    ) -> None:
+        """Learns from one chunk for `seconds` in all, and moves `place` on."""
+        assert place.end is not None
+        most_steps = _MAX_PASSES * sum(self.team.gather(batches.steps_per_pass)) / self.team.size
+        started, saved = time.monotonic() - place.chunk_seconds, time.monotonic()
+        while True:
+            taken = place.step - place.first_step
+            done = max(self.team.gather(max(place.chunk_seconds / max(seconds, 1e-9), taken / most_steps)))
+            if done >= 1:
+                return
+            progress = place.start + (place.end - place.start) * done
+            rate = self.optimizer.rate(place.step, progress)
+            self._accumulate(batches.step(taken), progress)
+            self.optimizer.step(place.step, rate)
+            place.step, place.chunk_seconds = place.step + 1, time.monotonic() - started
+            if place.step % _METRICS_STEPS == 0:
+                self._record(place, rate)
+            if time.monotonic() - saved > _CHECKPOINT_SECONDS:
+                save()
+                saved = time.monotonic()
+            report()
+
+    def _accumulate(self, batches: list[Batch], progress: float) -> None:
+        anchors = sum(len(batch.label) for batch in batches)
+        for batch in batches:
+            # Gradients are averaged over the processes with the last batch.
+            with nullcontext() if batch is batches[-1] else getattr(self._shared, "no_sync", nullcontext)():
+                with torch.autocast(batch.label.device.type, torch.bfloat16) if self.bfloat16 else nullcontext():
+                    prediction = self._shared(batch)
+                loss, figures = objective(prediction, batch, progress, paper=self.paper)
+                torch.autograd.backward(loss * (len(batch.label) / anchors))
+            self._figures.append(figures)
+
+    def _record(self, place: Place, rate: float) -> None:
+        record = {"step": place.step, "seconds": round(place.training_seconds + place.chunk_seconds, 1), "rate": rate}
+        for name in self._figures[0]:
+            record[name] = round(float(torch.stack([each[name] for each in self._figures]).mean()), 4)
+        self._figures.clear()
+        if self.team.rank == 0:
+            with self.metrics.open("a") as file:
                 print(json.dumps(record), file=file)
-            totals.clear()
-        report(f"training, step {step}", progress)
-        if spent - saved > _CHECKPOINT_SECONDS:
-            _save(checkpoint, state, step, saved := spent)
-    _save(checkpoint, state, step, spent)
-    return step
-
-
-def _save(path: Path, state: dict[str, torch.Tensor], step: int, seconds: float) -> None:
-    with replacing(path) as partial:
-        save_file(state, partial, {"step": str(step), "seconds": str(seconds)})
-
-
-def _restore(path: Path, state: dict[str, torch.Tensor]) -> tuple[int, float]:
-    with safe_open(path, "pt") as file:
-        for name, tensor in state.items():
-            tensor.copy_(file.get_tensor(name))
-        return int(file.metadata()["step"]), float(file.metadata()["seconds"])

@@ -1,165 +1,203 @@
-"""`dspark train`: answer prompts, fit the drafter, calibrate it, and write it out."""
+"""`dspark train`: answer prompts and learn from the answers, chunk by chunk; then calibrate, and write it out."""
 
-import hashlib
-import itertools
-import json
 import shutil
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from dspark import _core, _evaluation
-from dspark._chat import Conversation
+from dspark import _evaluation
+from dspark._drafters import Layout
 from dspark._files import read_json, write_json
 from dspark._llm import LLM
 from dspark._params import SamplingParams
 from dspark._progress import Progress
-from dspark._training import card, checkpoint, prompts, recipe
-from dspark._training.answers import Store
+from dspark._training import card, recipe, weights
+from dspark._training.answers import Brief, Store
 from dspark._training.batches import Batches
-from dspark._training.fit import fit
+from dspark._training.fit import Trainer
+from dspark._training.network import Network
+from dspark._training.optimizer import Optimizer
+from dspark._training.options import Options
+from dspark._training.origins import Origins
+from dspark._training.prompts import Feed, Prompts, write_own
+from dspark._training.run import Place, Run
+from dspark._training.sources import Source
+from dspark._training.team import Team
 from dspark.errors import InvalidArgument
 
-FORMAT_VERSION = 1
-
-_SHARES = {"prompts": 0.05, "answers": 0.37, "training": 0.58, "evaluation": 0.03}
+_SHARES = {"prompts": 0.06, "answers": 0.37, "answers and training": 0.95, "evaluation": 0.03}
 """Of the time. Writing prompts, where that is needed, comes out of the share for answers."""
-_ANSWER_TOKENS = 192
 
 
-@dataclass
 class Job:
-    model: Any
-    out: Path
-    conversations: Sequence[Conversation] | None
-    minutes: float
-    max_disk_bytes: int
-    seed: int
-    keep_run: bool
-    llm_options: dict[str, Any]
-    progress: Progress = field(default_factory=Progress)
+    def __init__(self, model: Any, llm_options: dict[str, Any], options: Options, run: Run, team: Team) -> None:
+        self._options, self._run, self._team = options, run, team
+        self._progress = Progress(quiet=team.rank > 0)
+        self._llm = llm = LLM(model, drafter=None, prefix_cache=False, **llm_options)
+        self._origins = Origins.read(llm, options)
+        lacks_gpu = llm.device.startswith("cuda") and not torch.cuda.is_available()
+        self._device = torch.device("cpu" if lacks_gpu else llm.device)
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device.index or 0)
+        self._plan: recipe.Plan | None = None
+        self._place = Place(cursors=list(range(team.size)))
 
-    @property
-    def folder(self) -> Path:
-        return self.out / "run"
-
-    def run(self) -> dict[str, Any]:
-        if (self.out / "config.json").exists() or ((self.out / "README.md").exists() and not self.folder.exists()):
-            raise InvalidArgument(f"{self.out} already holds a config.json or a README.md; choose another folder")
-        llm = LLM(self.model, drafter=None, **self.llm_options)
-        tables = llm._target.tables(llm._device)
-        target = {
-            "name": llm.model,
-            "sample": tables.sample(llm._device),
-            "layers": llm._target.num_layers,
-            "layer_ids": recipe.layer_ids(llm._target.num_layers),
-            "max_positions": llm._target.max_positions,
-        }
-        store, held_out = self._answer(llm, target)
-        embedding, head = map(torch.from_numpy, tables.arrays(llm._device))
-        del llm, tables
-
-        network = recipe.build(embedding, head, store.answers, self.seed)
-        batches = Batches(store.answers, network.backbone.shape.block, self.seed)
-        if not batches.steps_per_pass:
-            raise InvalidArgument("the model ended every answer at once; check that the prompts suit it")
-        steps = fit(
-            network,
-            batches,
-            self.folder,
-            self._seconds("training"),
-            lambda text, done: self._report("training", text, done),
-        )
-        staged = self.folder / "drafter"
-        shutil.rmtree(staged, ignore_errors=True)
-        checkpoint.save(network, staged, target)
-
-        figures = self._calibrate(staged, held_out)
-        tokens = sum(len(answer.top_ids) for answer in store.answers)
-        (staged / "README.md").write_text(
-            card.write(str(target["name"]), len(store.answers), tokens, steps, self.minutes, figures), "utf-8"
-        )
-        self._publish(staged)
+    def run(self, source: Source | None) -> dict[str, Any]:
+        prompts = source and Prompts.scan(source)
+        name = self._claim(prompts)
+        prompts = prompts or self._own_prompts()
+        team, place = self._team, self._place
+        feed = Feed(prompts, self._llm, self._options, range(place.cursors[team.rank], prompts.count, team.size))
+        trainer = None
+        while True:
+            store = Store(self._run.answers(team.rank, f"{name}-{place.chunk}"))
+            is_new = place.end is None
+            if is_new:
+                self._answer(store, feed, prompts.count)
+            if not all(team.gather(bool(store.answers))):
+                raise InvalidArgument(f"answers are missing from {self._run.folder}; restore them, or delete it")
+            trainer = trainer or self._trainer(store)
+            if is_new:
+                self._save(trainer)
+            self._learn(trainer, store)
+            if place.end == 1:
+                break
+            place.begin_next_chunk()
+            self._save(trainer)
+        self._save(trainer)
+        if feed.passed_over:
+            self._progress.say(f"passed over {feed.passed_over} prompts; the last because {feed.reason}")
+        figures = team.lead(lambda: self._finish(trainer, feed.held_out))
+        self._clear_up()
         return figures
 
-    def _answer(self, llm: LLM, target: dict[str, Any]) -> tuple[Store, list[list[int]]]:
-        conversations, seconds = self.conversations, self._seconds("answers")
-        split = None if conversations is None else prompts.split(llm, conversations)
-        digest = hashlib.sha256(json.dumps(conversations, default=str).encode()).hexdigest()
-        self._claim({"format_version": FORMAT_VERSION, "model": target, "prompts": digest, "seed": self.seed})
-        if split is None:
-            own = self.folder / "prompts.json"
-            if not own.exists():
-                self.progress.say("no prompts were given, so the model writes its own")
-                write_json(own, {"prompts": prompts.write_own(llm, self._seconds("prompts"), self.seed)})
-            split, seconds = prompts.split(llm, read_json(own)["prompts"]), seconds - self._seconds("prompts")
-        store = Store(self.folder / "answers")
-        taken = itertools.count(len(store.answers))
+    def _claim(self, prompts: Prompts | None) -> str:
+        team, target = self._team, self._origins.target
+        identity = self._options.identity() | {
+            "model": [target.name, target.sample],
+            "prompts": prompts and prompts.digest,
+            "init": self._origins.init_digest,
+            "number of processes": team.size,
+        }
+        name, resumes = team.lead(lambda: self._run.claim(identity))
+        if resumes:
+            self._progress.say(f"resuming the run in {self._run.out}")
+        self._plan, self._place = team.lead(self._run.saved) or (None, self._place)
+        return name
 
-        def is_enough(spent: float) -> bool:
-            count = next(taken)
-            self._report("answers", f"answering prompt {count + 1}", spent / seconds)
-            return count >= 4 and (spent >= seconds or store.bytes >= self.max_disk_bytes)
+    def _own_prompts(self) -> Prompts:
+        team, path = self._team, self._run.own_prompts
+        if not team.lead(path.exists):
+            self._progress.say("no prompts were given, so the model writes its own")
+            seed, started = (self._options.seed * team.size + team.rank) % 2**31, time.monotonic()
+            shares = team.gather(write_own(self._llm, self._seconds("prompts"), seed))
+            written = {"seconds": time.monotonic() - started, "prompts": [each for share in shares for each in share]}
+            team.lead(lambda: write_json(path, written))
+        stored = team.lead(lambda: read_json(path))
+        if self._plan is None:
+            self._place.answering_seconds = stored["seconds"]
+        return Prompts.scan(lambda: iter(stored["prompts"]))
 
-        # The vocabulary and the order of batches come from the answers, so none is added once training has begun.
-        if not (self.folder / "checkpoint.safetensors").exists():
-            engine = llm._new_engine(None, layer_ids=target["layer_ids"])
-            store.write(engine, split[0], max_tokens=_ANSWER_TOKENS, seed=self.seed, is_enough=is_enough)
-        return store, split[1]
+    def _answer(self, store: Store, feed: Feed, prompts: int) -> None:
+        """Writes a chunk's answers, and decides what share of the run they are."""
+        options, origins, place, budget = self._options, self._origins, self._place, self._seconds("answers")
+        store.write(
+            self._llm._new_engine(None, layer_ids=origins.layer_ids),
+            feed,
+            Brief(options.max_tokens, options.seed, origins.top, len(origins.layer_ids) * origins.target.hidden),
+            seconds=budget - place.answering_seconds,
+            max_bytes=options.max_disk_bytes,
+            report=lambda count, seconds: self._report(f"answer {place.answers + count * self._team.size}", seconds),
+        )
+        tokens, cursor = sum(answer.length for answer in store.answers), feed.next.number if feed.next else prompts
+        cursors, seconds, answers, tokens_of = zip(
+            *self._team.gather((cursor, store.seconds, len(store.answers), tokens)), strict=True
+        )
+        if not all(answers):
+            raise InvalidArgument(f"too few of the prompts can be used; give more. {feed.reason}")
+        place.cursors, place.answering_seconds = list(cursors), place.answering_seconds + max(seconds)
+        place.answers, place.tokens = place.answers + sum(answers), place.tokens + sum(tokens_of)
+        place.end = min(1.0, max(place.start, place.answering_seconds / budget, max(cursors) / prompts))
 
-    def _claim(self, identity: dict[str, Any]) -> None:
-        """Starts a run, or checks that the one in the folder is this one."""
-        path = self.folder / "run.json"
-        if not path.exists():
-            if self.folder.exists() and any(file.suffix != ".partial" for file in self.folder.iterdir()):
-                raise InvalidArgument(f"{self.folder} exists and is not a training run; choose another folder")
-            self.folder.mkdir(parents=True, exist_ok=True)
-            write_json(path, identity)
-            return
-        stored = read_json(path)
-        if stored.get("format_version") != FORMAT_VERSION:
-            raise InvalidArgument(f"{path} has format version {stored.get('format_version')}; upgrade dspark")
-        if changed := [name for name, value in identity.items() if stored.get(name) != value]:
-            raise InvalidArgument(
-                f"{self.out} holds an unfinished run with a different {' and '.join(changed)}; "
-                "repeat that run's command to resume it, or choose another folder"
+    def _trainer(self, store: Store) -> Trainer:
+        options, origins, team, place, llm = self._options, self._origins, self._team, self._place, self._llm
+        resumes = self._plan is not None
+        if self._plan is None:
+            statistics = recipe.Statistics.pooled(
+                team.gather(recipe.Statistics.of(store.answers, origins.target.vocab))
             )
-        self.progress.say(f"resuming the run in {self.out}")
+            fresh = recipe.config(options.design, origins.target, statistics, place.tokens / (place.end or 1))
+            self._plan = recipe.Plan(origins.init_config or fresh, statistics)
+        tables = list(map(torch.from_numpy, llm._target.tables(llm._device).arrays(llm._device)))
+        network, scales = weights.build(
+            self._plan, tables, origins.init_tensors, paper=origins.paper, seed=options.seed, device=self._device
+        )
+        optimizer = Optimizer(network, scales, options.learning_rate or origins.learning_rate, paper=origins.paper)
+        bfloat16 = self._device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        trainer = Trainer(network, optimizer, origins.paper, team, self._run.metrics, bfloat16)
+        if resumes:
+            team.lead(lambda: self._run.restore(trainer.state, place.step))
+            team.share(trainer.state.values())
+        return trainer
+
+    def _learn(self, trainer: Trainer, store: Store) -> None:
+        place = self._place
+        assert place.end is not None and isinstance(trainer.network, Network)
+        # Later chunks will take as long to answer, for their share, as these have.
+        left = self._seconds("answers and training") - place.training_seconds - place.answering_seconds / place.end
+        seed = (self._options.seed, place.chunk, self._team.rank)
+        trainer.fit(
+            Batches(store.answers, trainer.network.layout, seed, self._device),
+            place,
+            left * (place.end - place.start) / (1 - place.start),
+            lambda: self._save(trainer),
+            lambda: self._report(f"step {place.step}"),
+        )
+
+    def _save(self, trainer: Trainer) -> None:
+        assert self._plan is not None
+        if self._team.rank == 0:
+            self._run.save(self._plan, self._place, trainer.state)
+
+    def _finish(self, trainer: Trainer, held_out: list[list[int]]) -> dict[str, Any]:
+        assert self._plan is not None and isinstance(trainer.network, Network)
+        staged = self._run.folder / "drafter"
+        shutil.rmtree(staged, ignore_errors=True)
+        weights.save(trainer.network, staged, self._plan.config, self._origins.init_tensors)
+        self._progress.say("calibrating on held-out prompts")
+        figures = self._calibrate(staged, held_out)
+        (staged / "README.md").write_text(
+            card.write(Layout.read(staged), self._place, self._options.init, figures), "utf-8"
+        )
+        self._run.publish(staged)
+        self._progress.say(f"wrote the drafter to {self._run.out}")
+        return figures
 
     def _calibrate(self, staged: Path, held_out: list[list[int]]) -> dict[str, Any]:
-        self.progress.say("calibrating on held-out prompts")
-        llm = LLM(self.model, drafter=staged, schedule=_evaluation.WHOLE_BLOCK, **self.llm_options)
-        deadline = time.monotonic() + self._seconds("evaluation")
-        timely = (prompt for index, prompt in enumerate(held_out) if index < 2 or time.monotonic() < deadline)
-        recording = _evaluation.record(
-            llm.engine,
-            timely,
-            SamplingParams(max_tokens=128, min_tokens=16, seed=self.seed, rule="rejection"),
-        )
+        llm = self._llm._with_drafter(staged, _evaluation.WHOLE_BLOCK)
+        params = SamplingParams(max_tokens=128, min_tokens=16, seed=self._options.seed, rule="rejection")
+        recording = _evaluation.record(llm.engine, held_out, params, seconds=self._seconds("evaluation"))
+        figures = _evaluation.figures(recording)
+        if figures["ece_uncalibrated"] is None:
+            return figures
         assert llm._calibration is not None
         fitted = _evaluation.fit_calibration(recording, llm._calibration)
-        chosen: _core.Calibration = fitted.calibration if fitted.helps else llm._calibration
-        chosen.save(staged / "calibration.json")
-        return _evaluation.figures(recording) | {"ece": min(fitted.ece_before, fitted.ece_after)}
+        (fitted.calibration if fitted.helps else llm._calibration).save(staged / "calibration.json")
+        return figures | {"ece": min(fitted.ece_before, fitted.ece_after)}
 
-    def _publish(self, staged: Path) -> None:
-        """`config.json` goes last: with it, the folder is a finished drafter."""
-        for name in ("model.safetensors", "calibration.json", "README.md", "config.json"):
-            (staged / name).replace(self.out / name)
-        if (self.folder / "metrics.jsonl").exists():
-            shutil.copy(self.folder / "metrics.jsonl", self.out)
-        if not self.keep_run:
-            shutil.rmtree(self.folder)
-        self.progress.say(f"wrote the drafter to {self.out}")
+    def _clear_up(self) -> None:
+        if self._options.keep_run:
+            return
+        self._run.release()
+        # On another machine the folder holds only that machine's answers.
+        shutil.rmtree(self._run.folder, ignore_errors=True)
 
     def _seconds(self, phase: str) -> float:
-        return 60 * self.minutes * _SHARES[phase]
+        return 60 * self._options.minutes * _SHARES[phase]
 
-    def _report(self, phase: str, text: str, done: float) -> None:
-        later = list(_SHARES)[list(_SHARES).index(phase) + 1 :]
-        left = self._seconds(phase) * max(1 - done, 0) + sum(map(self._seconds, later))
-        self.progress.update(f"{text}; at most {left / 60:.1f} minutes left")
+    def _report(self, text: str, answering: float = 0.0) -> None:
+        place, whole = self._place, 60 * self._options.minutes
+        spent = min(answering + place.answering_seconds + place.training_seconds + place.chunk_seconds, whole)
+        self._progress.update(f"{text}; at most {(whole - spent) / 60:.1f} minutes left", spent / whole)

@@ -1,71 +1,72 @@
 """The training loss."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from dspark._training.batches import Batch
-from dspark._training.network import Prediction
+from dspark._training.network import RULED_OUT, Prediction
 
 _NETWORK_SHARE = 0.25
 """The share of the loss on the network without copying, which is what other engines run."""
+_PAPER_SHARES = (0.1, 0.9)
+"""Of cross-entropy and of the L1 distance."""
+_PAPER_DECAY = 4.0
 
 
-class Terms(NamedTuple):
-    ce: Tensor
-    l1: Tensor
-    confidence: Tensor
+def objective(
+    prediction: Prediction, batch: Batch, progress: float, *, paper: bool
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The loss, and figures to watch. Beyond the batch's `top_ids`, q and p count as disjoint.
 
-
-def mean(values: Tensor, weights: Tensor) -> Tensor:
-    return (values * weights).sum() / (weights.sum() + 1e-6)
-
-
-def terms(log_q: Tensor, p: Tensor, labels: Tensor, confidence: Tensor) -> Terms:
-    """DeepSpec's three terms, for each slot.
-
-    The last axis lists tokens, all or only the likeliest; on the rest q and p count as disjoint. `labels` is
-    what cross-entropy is taken against: DeepSpec's is the true token, one-hot.
+    The paper's takes cross-entropy against the answer's token, with fixed shares and weights. Ours takes it
+    against p, which learns fastest; moves on to the L1 distance, which is what acceptance is; and weighs a draft by
+    the chance that it is reached.
     """
-    overlap = torch.minimum(log_q.exp(), p).sum(-1)
-    judged = binary_cross_entropy_with_logits(confidence, overlap.detach().clamp(0, 1), reduction="none")
-    return Terms(-(labels * log_q).sum(-1), 2 - 2 * overlap, judged)
-
-
-def objective(prediction: Prediction, batch: Batch, progress: float) -> tuple[Tensor, dict[str, float]]:
-    """The loss, and figures to watch. Cross-entropy learns fastest; the L1 distance is what acceptance is."""
-    p = batch.top_probs
+    p, is_label = batch.top_probs, batch.top_ids == batch.label[..., None]
+    both = torch.stack([prediction.mixture, prediction.network])
     # Tokens that the drafter cannot propose at this slot teach it nothing.
-    alone, mixed = (
-        terms(log_q, p, p * (log_q > -100), confidence)
-        for log_q, confidence in (
-            (prediction.network, prediction.confidence),
-            (prediction.mixture, prediction.sampled_confidence),
-        )
-    )
+    ce = -((is_label if paper else p) * (both > RULED_OUT / 2) * both).sum(-1)
+    overlap = torch.minimum(both.exp(), p).sum(-1)
     hit = (prediction.best_token == batch.top_ids[..., 0]).float()
-    greedy = binary_cross_entropy_with_logits(prediction.greedy_confidence, hit, reduction="none")
 
-    is_label = batch.top_ids == batch.label[..., None]
-    accepted = ((prediction.mixture.detach().exp() / p.clamp(min=1e-6)).clamp(max=1) * is_label).sum(-1)
-    on_path = (prediction.best_token == batch.label).float()
-    weights = _reach((accepted + on_path) / 2, 0.45) * batch.supervised
-    l1_share = 1.5 * progress
-    loss = (
-        mean(torch.lerp(mixed.ce, alone.ce, _NETWORK_SHARE), weights) * (1 - 0.5 * progress)
-        + mean(torch.lerp(mixed.l1, alone.l1, _NETWORK_SHARE), weights) * l1_share
-        + mean(alone.confidence + mixed.confidence, _reach(accepted, 0.05) * batch.supervised) / 2
-        + mean(greedy, _reach(on_path, 0.05) * batch.supervised) / 2
-    )
+    if paper:
+        shares = _PAPER_SHARES
+        weights = sampled_weights = greedy_weights = (-torch.arange(p.shape[1], device=p.device) / _PAPER_DECAY).exp()
+    else:
+        shares = (1 - 0.5 * progress, 1.5 * progress)
+        accepted, on_path = acceptance(prediction, batch), (prediction.best_token == batch.label).float()
+        weights = _reach((accepted + on_path) / 2, 0.45)
+        sampled_weights, greedy_weights = _reach(accepted, 0.05), _reach(on_path, 0.05)
+
+    def mean(values: Tensor, by: Tensor | float = 1.0) -> Tensor:
+        return (values * by * batch.supervised).sum() / ((by * batch.supervised).sum() + 1e-6)
+
+    mixed, alone = shares[0] * ce + shares[1] * (2 - 2 * overlap)
+    loss = mean(torch.lerp(mixed, alone, _NETWORK_SHARE), weights)
+    for logits, chance, by in (
+        (prediction.sampled_confidence, overlap[0], sampled_weights),
+        (prediction.confidence, overlap[1], sampled_weights),
+        (prediction.greedy_confidence, hit, greedy_weights),
+    ):
+        if logits is not None:
+            loss += (
+                mean(binary_cross_entropy_with_logits(logits, chance.detach().clamp(0, 1), reduction="none"), by) / 2
+            )
     figures = {
-        "cross_entropy": mean(mixed.ce, batch.supervised),
-        "first_sampled": 1 - mixed.l1[:, 0].mean() / 2,
+        "loss": loss,
+        "cross_entropy": mean(ce[0]),
+        "first_sampled": overlap[0, :, 0].mean(),
         "first_greedy": hit[:, 0].mean(),
         "greedy_length": 1 + (hit * batch.supervised).cumprod(-1).sum(-1).mean(),
     }
-    return loss, {name: float(value.detach()) for name, value in figures.items()}
+    return loss, {name: value.detach() for name, value in figures.items()}
+
+
+def acceptance(prediction: Prediction, batch: Batch) -> Tensor:
+    """Under the rejection rule, the chance that the answer's token was an accepted draft: min(1, q / p)."""
+    ratios = prediction.mixture.detach().exp() / batch.top_probs.clamp(min=1e-12)
+    return (ratios.clamp(max=1) * (batch.top_ids == batch.label[..., None])).sum(-1)
 
 
 def _reach(accepted: Tensor, floor: float) -> Tensor:

@@ -1,161 +1,127 @@
-"""The drafter being trained, in a form that learns from little data and folds into a stock checkpoint."""
+"""The drafter being trained."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import one_hot, silu
+from torch.utils.checkpoint import checkpoint
 
-from dspark._training.backbone import Backbone, Shape
+from dspark._drafters import Layout
+from dspark._training import copying
+from dspark._training.backbone import Backbone
 from dspark._training.batches import Batch
+from dspark._training.markov import Frozen, SharedMarkov, TableMarkov
 
-MAX_MATCH = 12
-COPY_FEATURES = MAX_MATCH + 10
-_LOG_FLOOR = -20.0
-_RULED_OUT = -1e4
+RULED_OUT = -1e4
+"""The log-probability of a token that cannot be proposed."""
 
-
-@dataclass
-class Frozen:
-    """What the drafter takes from the target and from the data, and does not learn."""
-
-    embedding: Tensor  # [V, d]
-    head: Tensor  # [V, d]
-    vocabulary: Tensor  # [V'], increasing token ids
-    log_unigram: Tensor  # [V']
-    feature_scale: Tensor  # [m·d]
-    mask_token: int
+_CHUNK_LOGITS = {"cpu": 1 << 24, "other": 1 << 27}
+"""The most logits that exist at once."""
 
 
 @dataclass
 class Prediction:
-    """For each slot [A, B]: log-probabilities of the batch's `top_ids`, and confidence logits."""
+    """For each draft [A, K]: log-probabilities of the batch's `top_ids`, and confidence logits if there are any."""
 
     network: Tensor
     mixture: Tensor
-    confidence: Tensor
-    greedy_confidence: Tensor
-    sampled_confidence: Tensor
+    """With copying mixed in."""
     best_token: Tensor
-
-
-class Markov(nn.Module):
-    """The vanilla Markov head, with statistics shared between tokens.
-
-    A token's row of `markov_w1` is a projection of its embedding, plus an MLP of it for the draft vocabulary.
-    `markov_w2` is the target's head times a small matrix. A last, constant column carries a unigram bias.
-    """
-
-    def __init__(self, hidden: int, rank: int, log_unigram: Tensor) -> None:
-        super().__init__()
-        self.embed_proj = nn.Linear(hidden, rank - 1)
-        self.up_proj = nn.Linear(hidden, 4 * rank)
-        self.down_proj = nn.Linear(4 * rank, rank - 1, bias=False)
-        self.out_proj = nn.Linear(rank - 1, hidden, bias=False)
-        self.unigram = nn.Parameter(log_unigram - log_unigram.mean())
-        nn.init.zeros_(self.out_proj.weight)
-
-    def own_rows(self, embedded: Tensor) -> Tensor:
-        rows: Tensor = self.down_proj(silu(self.up_proj(embedded)))
-        return rows
-
-
-class CopyHead(nn.Module):
-    """Gives the copy gate's logit, and corrections to the confidence of greedy and of sampled requests."""
-
-    def __init__(self, inputs: int, width: int) -> None:
-        super().__init__()
-        self.vector_proj = nn.Linear(inputs, width, bias=False)
-        self.scalar_proj = nn.Linear(COPY_FEATURES, width, bias=False)
-        self.bias = nn.Parameter(torch.zeros(width))
-        self.hidden_proj = nn.Linear(width, width)
-        self.output_proj = nn.Linear(width, 3)
-
-    def first_weight(self) -> Tensor:
-        """The few scalars say the most, so they are given a larger scale than the many other inputs."""
-        return torch.cat([self.vector_proj.weight / 4, self.scalar_proj.weight * 3], 1)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        first = silu(nn.functional.linear(inputs, self.first_weight(), self.bias))
-        output: Tensor = self.output_proj(silu(self.hidden_proj(first)))
-        return output
+    confidence: Tensor | None = None
+    sampled_confidence: Tensor | None = None
+    greedy_confidence: Tensor | None = None
 
 
 class Network(nn.Module):
-    def __init__(self, shape: Shape, rank: int, copy_width: int, frozen: Frozen) -> None:
+    def __init__(self, layout: Layout, frozen: Frozen, *, confidence_trains_all: bool) -> None:
         super().__init__()
-        self.frozen = frozen
-        self.backbone = Backbone(shape)
-        self.markov = Markov(shape.hidden, rank, frozen.log_unigram)
-        self.confidence = nn.Linear(shape.hidden + rank, 1)
-        self.copy = CopyHead(shape.hidden + 2 * rank, copy_width)
-        self.columns = torch.full((len(frozen.embedding),), -1)
-        self.columns[frozen.vocabulary] = torch.arange(len(frozen.vocabulary))
-        # Subtracting the mean row shifts every logit alike, and leaves a better-conditioned matrix.
-        head = frozen.head[frozen.vocabulary]
-        self.head = head - head.mean(0)
-        embedded = frozen.embedding[frozen.vocabulary]
-        self.embedding_mean = embedded.mean(0)
-        self.embedding_scale = 1 / float((embedded - self.embedding_mean).std())
-        self.logit_scale = 2 / float(self.head.norm(dim=1).mean())
-        nn.init.zeros_(self.confidence.weight)
-
-    def standardized(self, tokens: Tensor) -> Tensor:
-        return (self.frozen.embedding[tokens] - self.embedding_mean) * self.embedding_scale
-
-    def forward(self, batch: Batch) -> Prediction:
-        block = torch.full_like(batch.previous, self.frozen.mask_token)
-        block[:, 0] = batch.previous[:, 0]
-        hidden = self.backbone(batch.features * self.frozen.feature_scale, self.frozen.embedding[block], batch.layout)
-        candidate = batch.matches[..., 0]
-        previous, copied = self._embed(torch.stack([batch.previous, candidate]))
-        query = (hidden + self.markov.out_proj(previous[..., :-1])) * self.logit_scale
-        log_q = nn.functional.linear(query, self.head, self.markov.unigram).log_softmax(-1)
-
-        columns = self.columns[torch.cat([batch.top_ids, candidate[..., None]], -1)]
-        gathered = log_q.gather(-1, columns.clamp(min=0)).masked_fill(columns < 0, _RULED_OUT)
-        network, own = gathered[..., :-1], gathered[..., -1].detach()
-        best, best_column = log_q.detach().max(-1)
-        scalars = _describe(batch.matches, own.clamp(min=_LOG_FLOOR), best, columns[..., -1] < 0)
-        gate, greedy, sampled = self.copy(torch.cat([hidden, previous, copied, scalars], -1)).unbind(-1)
-        gate = gate.masked_fill(batch.matches[..., 1] == 0, _RULED_OUT)
-        added = torch.where(batch.top_ids == candidate[..., None], gate[..., None], _RULED_OUT)
-        mixture = torch.logaddexp(network, added) - nn.functional.softplus(gate)[..., None]
-
-        confidence = self.confidence(torch.cat([hidden, previous], -1).detach())[..., 0]
-        best_token = torch.where(torch.logaddexp(own, gate) > best, candidate, self.frozen.vocabulary[best_column])
-        return Prediction(
-            network,
-            mixture,
-            confidence,
-            confidence.detach() + greedy,
-            confidence.detach() + sampled,
-            best_token,
+        self.layout, self.frozen, self._confidence_trains_all = layout, frozen, confidence_trains_all
+        self.backbone = Backbone(layout)
+        self.markov_head = (
+            (SharedMarkov if layout.compact_markov else TableMarkov)(layout, frozen) if layout.head else None
+        )
+        self.confidence_head = None
+        if layout.confidence_reads_markov is not None:
+            inputs = layout.hidden + layout.rank * layout.confidence_reads_markov
+            self.confidence_head = nn.ModuleDict({"proj": nn.Linear(inputs, 1)})
+        self.copy_head = (
+            copying.CopyHead(layout.hidden + 2 * layout.rank, layout.copy_head) if layout.copy_head else None
         )
 
-    def _embed(self, tokens: Tensor) -> Tensor:
-        """Rows of `markov_w1`."""
-        distinct, places = torch.unique(tokens, return_inverse=True)
-        embedded = self.standardized(distinct)
-        rows = self.markov.embed_proj(embedded) + self.markov.own_rows(embedded) * (self.columns[distinct, None] >= 0)
-        return nn.functional.embedding(places, nn.functional.pad(rows, (0, 1), value=1.0))
+    def forward(self, batch: Batch) -> Prediction:
+        layout, markov, candidate = self.layout, self.markov_head, batch.matches[..., 0]
+        block = batch.previous.new_full((len(batch.previous), layout.block_size), layout.mask_token)
+        block[:, 0] = batch.previous[:, 0]
+        whole = self.backbone(batch.features, self.frozen.embedding[block], batch.packing)
+        hidden = whole[:, -layout.num_drafts :]
+        wanted = torch.cat([batch.top_ids, candidate[..., None]], -1)
+        if markov is None:
+            rows: tuple[Tensor, ...] = ()
+            log_q, best, best_token = judge(self.frozen, self.frozen.logits, wanted, hidden)
+        else:
+            rows = markov.embed(torch.stack([batch.previous, candidate][: 2 if self.copy_head else 1])).float().unbind()
+            log_q, best, best_token = judge(self.frozen, markov.logits, wanted, hidden, markov.mix(whole, rows[0]))
+        network, own = log_q[..., :-1], log_q[..., -1].detach()
+
+        confidence = None
+        if self.confidence_head is not None:
+            inputs = torch.cat([hidden, rows[0]], -1) if layout.confidence_reads_markov else hidden
+            confidence = self.confidence_head["proj"](inputs if self._confidence_trains_all else inputs.detach())
+            confidence = confidence[..., 0].float()
+        prediction = Prediction(network, network, best_token, confidence, confidence)
+        if self.copy_head is None:
+            return prediction
+
+        scalars = copying.describe(batch.matches, own, best, self.frozen.columns[candidate] < 0)
+        gate, greedy, sampled = self.copy_head(torch.cat([hidden, *rows], -1), scalars).unbind(-1)
+        gate = gate.masked_fill(batch.matches[..., 1] == 0, RULED_OUT)
+        added = gate[..., None].masked_fill(batch.top_ids != candidate[..., None], RULED_OUT)
+        return replace(
+            prediction,
+            mixture=torch.logaddexp(network, added) - nn.functional.softplus(gate)[..., None],
+            best_token=torch.where(torch.logaddexp(own, gate) > best, candidate, best_token),
+            sampled_confidence=None if confidence is None else confidence.detach() + sampled,
+            greedy_confidence=None if confidence is None else confidence.detach() + greedy,
+        )
+
+    @torch.no_grad()
+    def stored(self) -> dict[str, Tensor]:
+        """What it has learned, as a checkpoint holds it."""
+        tensors = dict(self.backbone.state_dict())
+        for prefix, part in self.named_children():
+            if part is not self.backbone:
+                own = getattr(part, "stored", part.state_dict)()
+                tensors |= {f"{prefix}.{name}": tensor for name, tensor in own.items()}
+        return tensors
+
+    def restore(self, stored: Mapping[str, Tensor]) -> None:
+        self.backbone.load_state_dict({name: stored[name] for name in self.backbone.state_dict()})
+        for prefix, part in self.named_children():
+            if part is not self.backbone:
+                own = {name.partition(".")[2]: each.float() for name, each in stored.items() if name.startswith(prefix)}
+                getattr(part, "restore", part.load_state_dict)(own)
 
 
-def _describe(matches: Tensor, own: Tensor, best: Tensor, outside: Tensor) -> Tensor:
-    """The copy head's scalar inputs, as `docs/formats.md` lists them."""
-    _, length, distance, occurrences, votes = matches.unbind(-1)
-    slots = (torch.arange(best.shape[1]) / best.shape[1]).expand_as(best)
-    always = torch.stack([slots, best / 2, best.exp()], -1)
-    if_matched = torch.stack(
-        [
-            outside.float(),
-            own / 5,
-            own.exp(),
-            (own - best).exp(),
-            distance.clamp(1, 512).log() / 4,
-            occurrences.clamp(1, 16).log(),
-            votes / occurrences.clamp(min=1),
-        ],
-        -1,
-    )
-    return torch.cat([one_hot(length, MAX_MATCH + 1)[..., 1:], always, if_matched * (length[..., None] > 0)], -1)
+def judge(frozen: Frozen, logits: Callable[..., Tensor], wanted: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """Under `logits(*inputs)`: the log-probabilities of the `wanted` tokens, and the largest one with its token.
+
+    Many logits are made in chunks, and made again for the gradient.
+    """
+
+    def one(columns: Tensor, *parts: Tensor) -> tuple[Tensor, ...]:
+        log_q = logits(*parts).float().log_softmax(-1)
+        best, column = log_q.detach().max(-1)
+        return (
+            log_q.gather(-1, columns.clamp(min=0)).masked_fill(columns < 0, RULED_OUT),
+            best,
+            frozen.vocabulary[column],
+        )
+
+    budget = _CHUNK_LOGITS.get(wanted.device.type, _CHUNK_LOGITS["other"])
+    blocks = max(1, budget // (len(frozen.vocabulary) * wanted.shape[1]))
+    if blocks >= len(wanted):
+        return one(frozen.columns[wanted], *inputs)
+    chunks = zip(*(torch.split(each, blocks) for each in (frozen.columns[wanted], *inputs)), strict=True)
+    results = [checkpoint(one, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
+    return tuple(map(torch.cat, zip(*results, strict=True)))

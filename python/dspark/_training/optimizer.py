@@ -1,45 +1,59 @@
-"""Muon for matrices and Adam for the rest, with state that is plain tensors.
+"""The paper's AdamW, or Muon for matrices and Adam for the rest. The state is plain float32 tensors.
 
 `torch.optim.Muon` orthogonalises whole matrices in bf16, which on most processors costs more than the rest of
 a step. This one works in f32, on strips.
 """
 
+import math
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 
-_PEAK_RATE = 3e-3
-_WEIGHT_DECAY = 0.1
+from dspark.errors import Error
+
+Scales = Mapping[str, Tensor | float]
+"""For some parameters, the unit that they learn in: one number, or one for each column."""
+
+_MUON_WEIGHT_DECAY = 0.1
 _STRIP = 128
-
-
-def learning_rate(step: int, progress: float) -> float:
-    """A short warm-up, a plateau, and a straight fall to nothing."""
-    return _PEAK_RATE * min((step + 1) / 20, 1.0, max(1 - progress, 0) / 0.7)
+_PAPER_WARM_UP = 0.04
 
 
 class Optimizer:
-    def __init__(self, network: nn.Module) -> None:
-        self._parameters = dict(network.named_parameters())
+    def __init__(self, network: nn.Module, scales: Scales, peak_rate: float, *, paper: bool) -> None:
+        self._parameters, self._peak_rate, self._paper = dict(network.named_parameters()), peak_rate, paper
+        self._scales = {name: torch.as_tensor(scale).to(self._parameters[name]) for name, scale in scales.items()}
         self.state = {
             f"{name}.{moment}": torch.zeros_like(parameter)
             for name, parameter in self._parameters.items()
-            for moment in (("momentum",) if _is_matrix(parameter) else ("momentum", "square"))
+            for moment in (("momentum",) if _is_matrix(parameter) and not paper else ("momentum", "square"))
         }
+
+    def rate(self, step: int, progress: float) -> float:
+        """The paper's warms up and follows a cosine. Ours has a plateau, and then a straight fall to nothing."""
+        if not self._paper:
+            return self._peak_rate * min((step + 1) / 20, 1.0, (1 - progress) / 0.7)
+        fallen = max(progress - _PAPER_WARM_UP, 0) / (1 - _PAPER_WARM_UP)
+        return self._peak_rate * min(progress / _PAPER_WARM_UP, (1 + math.cos(math.pi * fallen)) / 2)
 
     @torch.no_grad()
     def step(self, step: int, rate: float) -> None:
-        nn.utils.clip_grad_norm_(self._parameters.values(), 2.0, error_if_nonfinite=True)
-        for name, parameter in self._parameters.items():
-            gradient, momentum = parameter.grad, self.state[f"{name}.momentum"]
-            assert gradient is not None
-            if _is_matrix(parameter):
-                momentum.lerp_(gradient, 0.07)
-                parameter.mul_(1 - rate * _WEIGHT_DECAY).sub_(_orthogonalize(gradient.lerp(momentum, 0.93)), alpha=rate)
+        gradients = {name: each.grad for name, each in self._parameters.items() if each.grad is not None}
+        for name, scale in self._scales.items():
+            gradients[name] *= scale
+        if not nn.utils.clip_grad_norm_(self._parameters.values(), 1.0 if self._paper else 2.0).isfinite():
+            raise Error(f"training diverged at step {step}; run it again with a lower learning_rate")
+        decay = 0.999 if self._paper else 0.98
+        for name, gradient in gradients.items():
+            parameter, momentum = self._parameters[name], self.state[f"{name}.momentum"]
+            if (square := self.state.get(f"{name}.square")) is None:
+                update = _orthogonalize(gradient.lerp(momentum.lerp_(gradient, 0.07), 0.93))
+                parameter.mul_(1 - rate * _MUON_WEIGHT_DECAY)
             else:
-                momentum.lerp_(gradient, 0.1)
-                square = self.state[f"{name}.square"].lerp_(gradient.square(), 0.02)
-                spread = (square / (1 - 0.98 ** (step + 1))).sqrt() + 1e-8
-                parameter.addcdiv_(momentum, spread, value=-rate / (1 - 0.9 ** (step + 1)))
+                spread = (square.lerp_(gradient.square(), 1 - decay) / (1 - decay ** (step + 1))).sqrt_().add_(1e-8)
+                update = momentum.lerp_(gradient, 0.1) / spread.mul_(1 - 0.9 ** (step + 1))
+            parameter.sub_(update * self._scales[name] if name in self._scales else update, alpha=rate)
             parameter.grad = None
 
 

@@ -1,57 +1,128 @@
-"""The drafter that `dspark train` builds for a given target."""
+"""The config of the drafter that `dspark train` makes for a given target."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dspark._training.answers import Answer
-from dspark._training.backbone import Shape
-from dspark._training.network import Frozen, Network
+from dspark._training.options import Design
 
-_DRAFT_VOCABULARY = 6144
-_MARKOV_RANK = 192
-_COPY_WIDTH = 96
+FORMAT_VERSION = 1
+
+_SIZES = ((40_000, 1, 4096), (5_000_000, 2, 6144), (50_000_000, 3, 16_384), (float("inf"), 5, 32_768))
+"""Up to this many tokens of answers: the layers, and the draft vocabulary."""
 _WINDOW = 256
 """With a window, long input looks like the short answers trained on, and costs no more. Copying has no window."""
+_COPY_WIDTH = 96
 
 
-def layer_ids(layers: int) -> list[int]:
-    """Four layers, evenly spread from the second to the last that may be read."""
-    first = 1 if layers > 5 else -1
-    return sorted({round(first + (layers - 2 - first) * step / 3) for step in range(4)})
+@dataclass
+class Target:
+    name: str
+    sample: list[float]
+    """A few of its weights."""
+    vocab: int
+    hidden: int
+    layers: int
+    max_positions: int
+    config: Mapping[str, Any]
 
 
-def build(embedding: Tensor, head: Tensor, answers: Sequence[Answer], seed: int) -> Network:
-    vocab, hidden = embedding.shape
-    mass = torch.zeros(vocab, dtype=torch.float64)
-    for answer in answers:
-        mass.index_add_(0, answer.top_ids.flatten(), answer.top_probs.flatten().double())
-    vocabulary = mass.topk(min(_DRAFT_VOCABULARY, vocab)).indices.sort().values
-    # The first position is an attention sink, whose activations would swamp the statistics.
-    features = torch.cat([answer.features()[1:] for answer in answers[:32]])
-    frozen = Frozen(
-        embedding=embedding,
-        head=head,
-        vocabulary=vocabulary,
-        log_unigram=(mass[vocabulary] + 1).log().float(),
-        feature_scale=(features.square().mean(0) + 1e-12).rsqrt(),
-        mask_token=int(mass.argmin()),
-    )
-    # With a tied head, a slot's own embedding predicts its own token, so the layers must outweigh it.
-    spread = float(embedding[vocabulary].std(0).mean())
+@dataclass
+class Statistics:
+    """Of the first answers."""
+
+    mass: Tensor  # [V], the target's probabilities summed over positions
+    feature_power: Tensor  # [m·d], each channel's mean square
+
+    @classmethod
+    def of(cls, answers: Sequence[Answer], vocab: int) -> "Statistics":
+        mass = torch.zeros(vocab, dtype=torch.float64)
+        for record in map(Answer.read, answers):
+            mass.index_add_(0, record.top_ids.flatten(), record.top_logprobs.flatten().double().exp())
+        # The first position is an attention sink, whose activations would swamp the statistics.
+        powers = [answer.read().features[1:].float().square().mean(0) for answer in answers[:32]]
+        return cls(mass, torch.stack(powers).mean(0))
+
+    @classmethod
+    def pooled(cls, each: Sequence["Statistics"]) -> "Statistics":
+        return cls(
+            torch.stack([one.mass for one in each]).sum(0), torch.stack([one.feature_power for one in each]).mean(0)
+        )
+
+
+@dataclass
+class Plan:
+    """All that is decided once the first answers are written."""
+
+    config: dict[str, Any]
+    statistics: Statistics
+
+
+def layer_ids(design: Design, layers: int) -> list[int]:
+    """Evenly spread from the second layer: ours four, to the last that may be read, and the paper's five."""
+    count, last = (5, layers - 3) if design.preset == "paper" else (4, layers - 2)
+    first, last = (1, last) if last >= count else (-1, layers - 2)
+    return sorted({round(first + (last - first) * step / (count - 1)) for step in range(count)})
+
+
+def config(design: Design, target: Target, statistics: Statistics, tokens: float) -> dict[str, Any]:
+    """`tokens` is how many the whole run is expected to learn from."""
+    paper, head = design.preset == "paper", design.head or "vanilla"
+    layers, draft_vocab = next(size for most, *size in _SIZES if tokens < most)
+    layers = design.layers or (5 if paper else min(layers, max(1, target.layers // 3)))
+    ours: dict[str, Any] = {} if paper else {"context_window": _WINDOW, "compact_markov": head != "none"}
+    if design.copying or (design.copying is None and not paper and head != "none"):
+        ours["copy_head_size"] = _COPY_WIDTH
+    stock = {
+        "architectures": ["Qwen3DSparkModel"],
+        "model_type": "qwen3",
+        "vocab_size": target.vocab,
+        "draft_vocab_size": min(design.draft_vocab or (target.vocab if paper else draft_vocab), target.vocab),
+        "hidden_size": target.hidden,
+        **_layer_shape(target, paper),
+        "hidden_act": "silu",
+        "num_hidden_layers": layers,
+        "layer_types": ["full_attention"] * layers,
+        "attention_bias": False,
+        "rms_norm_eps": 1e-6,
+        "max_position_embeddings": target.max_positions,
+        "block_size": 7,
+        "mask_token_id": int(statistics.mass.argmin()),
+        "target_layer_ids": layer_ids(design, target.layers),
+        "num_target_layers": target.layers,
+        "markov_rank": 0 if head == "none" else design.rank or (256 if paper else min(192, target.hidden)),
+        **({} if head == "none" else {"markov_head_type": head}),
+        "enable_confidence_head": True,
+        "confidence_head_with_markov": head != "none",
+        "tie_word_embeddings": False,
+    }
+    return for_target(stock | {"dspark": ours}, target)
+
+
+def for_target(source: Mapping[str, Any], target: Target) -> dict[str, Any]:
+    """A config that records which target it was trained for."""
+    ours = {"format_version": FORMAT_VERSION, "target": target.name, "target_sample": target.sample}
+    return {**source, "dspark": (source.get("dspark") or {}) | ours}
+
+
+def _layer_shape(target: Target, paper: bool) -> dict[str, Any]:
+    """The paper's layers are shaped as the target's. Ours are narrower, to draft faster."""
+    hidden, own = target.hidden, target.config
     kv_heads = max(1, hidden // 192)
-    shape = Shape(
-        hidden=hidden,
-        features=features.shape[1],
-        layers=2,
-        heads=2 * kv_heads,
-        kv_heads=kv_heads,
-        head_dim=64,
-        intermediate=max(64, hidden * 16 // 9 // 64 * 64),
-        window=_WINDOW,
-        branch_scales=(4 * spread, 16 * spread),
-    )
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        return Network(shape, min(_MARKOV_RANK, hidden), _COPY_WIDTH, frozen)
+    heads, head_dim, intermediate, theta = 2 * kv_heads, 64, max(64, hidden * 16 // 9 // 64 * 64), 10_000.0
+    if paper:
+        heads = own.get("num_attention_heads") or own.get("n_head") or heads
+        kv_heads, head_dim = own.get("num_key_value_heads") or heads, own.get("head_dim") or hidden // heads
+        intermediate = own["intermediate_size"] if isinstance(own.get("intermediate_size"), int) else 4 * hidden
+        theta = (own.get("rope_parameters") or own).get("rope_theta") or theta
+    return {
+        "intermediate_size": intermediate,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_dim + head_dim % 2,
+        "rope_parameters": {"rope_type": "default", "rope_theta": theta},
+    }

@@ -64,11 +64,11 @@ impl PyDrafter {
     ///
     /// `target` (a folder, a hub id or a loaded model) lends any tensors that the checkpoint leaves out, and
     /// says which token ids exist. On a GPU all of `kv_cache_bytes` is allocated now: by default, a tenth of
-    /// the free memory.
+    /// the free memory. `without` lists parts to switch off, to see what they add: "copying", "sequential".
     #[staticmethod]
-    #[pyo3(signature = (path, *, target=None, device=None, dtype="float32", max_requests=256, kv_cache_bytes=None))]
+    #[pyo3(signature = (path, *, target=None, device=None, dtype="float32", max_requests=256, kv_cache_bytes=None, without=None))]
     #[pyo3(
-        text_signature = "(path, *, target=None, device='cpu', dtype='float32', max_requests=256, kv_cache_bytes=None)"
+        text_signature = "(path, *, target=None, device='cpu', dtype='float32', max_requests=256, kv_cache_bytes=None, without=None)"
     )]
     fn load(
         path: &Bound<PyAny>,
@@ -77,11 +77,12 @@ impl PyDrafter {
         dtype: &str,
         max_requests: i64,
         kv_cache_bytes: Option<i64>,
+        without: Option<&Bound<PyAny>>,
     ) -> Result<Self> {
         ensure!(max_requests > 0, Invalid, "max_requests must be at least 1, got {max_requests}");
         ensure!(kv_cache_bytes.is_none_or(|bytes| bytes > 0), Invalid, "kv_cache_bytes must be positive, or None");
         let (py, max_requests, bytes) = (path.py(), max_requests as usize, kv_cache_bytes.map(|bytes| bytes as usize));
-        let loaded = py.import("dspark._drafters")?.call_method1("load_network", (path, target, device, dtype))?;
+        let loaded = py.import("dspark._drafters")?.call_method1("load_network", (path, target, device, dtype, without))?;
         let (network, device): (Py<PyNetwork>, Py<Device>) = loaded.extract()?;
         let (weights, device) = (network.get(), device.get());
         let state = match &device.backend {

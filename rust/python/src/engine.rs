@@ -187,7 +187,7 @@ impl PyEngine {
     #[pyo3(signature = (token_ids, params=None))]
     fn add(&self, py: Python, token_ids: Bound<PyAny>, params: Option<&Bound<PyAny>>) -> Result<u64> {
         let params = py.import("dspark._params")?.call_method1("for_each", (params, 1))?.get_item(0)?;
-        Ok(self._add(py, PUBLIC, vec![(token_ids, params, None)], false, false)?[0])
+        Ok(self._add(py, PUBLIC, vec![(token_ids, params, None, 0)], false, false)?[0])
     }
 
     /// Runs one round, and returns what is new for the requests that came through `add`.
@@ -228,18 +228,18 @@ impl PyEngine {
         self.with(py, |shared| Ok(on!(&shared.engine, |engine| engine.max_context())))
     }
 
-    /// Queues all of (token_ids, params, stop_when) for a mailbox. After an error the caller closes it.
+    /// Queues all of (token_ids, params, stop_when, scored) for a mailbox. After an error the caller closes it.
     #[allow(clippy::type_complexity)]
     fn _add(
         &self,
         py: Python,
         mailbox: u64,
-        requests: Vec<(Bound<PyAny>, Bound<PyAny>, Option<Py<PyAny>>)>,
+        requests: Vec<(Bound<PyAny>, Bound<PyAny>, Option<Py<PyAny>>, usize)>,
         trace: bool,
         keep_features: bool,
     ) -> Result<Vec<u64>> {
-        let requests = requests.into_iter().map(|(tokens, params, stop_when)| {
-            let options = Options { trace, keep_features, ..request_options(&params, stop_when, &self.interrupt)? };
+        let requests = requests.into_iter().map(|(tokens, params, stop_when, scored)| {
+            let options = Options { trace, keep_features, scored, ..request_options(&params, stop_when, &self.interrupt)? };
             Ok((Array::new("the prompt", &tokens, &["tokens"])?.indices()?, options, params.extract::<Params>()?))
         });
         let requests = requests.collect::<Result<Vec<_>>>()?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use dspark_core::backend::cpu::{Cpu, find_match};
 use dspark_core::backend::{Dtype, PAGE};
 use dspark_core::checkpoint::DrafterConfig;
-use dspark_core::draft::Network;
+use dspark_core::draft::{Network, Without};
 use dspark_core::engine::{Target, TargetInfo, check_fit};
 use dspark_core::model::{Model, NativeTarget, Tables};
 use dspark_core::survival::Calibration;
@@ -146,10 +146,13 @@ impl PyNetwork {
         folder: PathBuf,
         target: Option<&PyTables>,
         real_tokens: Option<usize>,
+        without: Vec<String>,
     ) -> Result<Self> {
+        let lacks = |part| without.iter().any(|name| name == part);
+        let without = Without { copying: lacks("copying"), sequential: lacks("sequential") };
         on!(&device.backend, |backend| backend.run(py, || {
             let tables = target.map(|tables| tables.get(backend)).transpose()?;
-            let network = Network::load(backend, &folder, tables.as_deref(), real_tokens)?;
+            let network = Network::load(backend, &folder, tables.as_deref(), real_tokens, without)?;
             let (config, calibration) = (network.config.clone(), network.calibration.clone());
             Ok(Self { network: Held::new(backend, network), config, calibration })
         }))

@@ -136,12 +136,28 @@ impl DrafterConfig {
         self.block_size - self.first_slot
     }
 
-    /// Its conventions by name, for code outside this crate that rewrites or wraps a checkpoint.
+    /// Its conventions by name, for code outside this crate that trains, rewrites or wraps a checkpoint.
     pub fn describe(&self) -> serde_json::Value {
         let shape = &self.shape;
         serde_json::json!({
             "is_gemma": shape.family != Family::Llama,
+            "keys_are_values": shape.family == Family::Gemma { keys_are_values: true },
             "vocab": shape.vocab,
+            "draft_vocab": self.draft_vocab,
+            "hidden": shape.hidden,
+            "intermediate": shape.intermediate,
+            "heads": shape.heads,
+            "kv_heads": shape.kv_heads,
+            "head_dim": shape.head_dim,
+            "eps": shape.eps,
+            "attention_bias": shape.qkv_bias,
+            "mlp_bias": shape.mlp_bias,
+            "rope_frequencies": shape.rope.frequencies,
+            "rope_scale": shape.rope.scale,
+            "softcap": self.softcap,
+            "rank": self.markov.map_or(0, |(_, rank)| rank),
+            "compact_markov": self.compact_markov,
+            "copy_head": self.copy_head,
             "layer_ids": self.layer_ids,
             "target_layers": self.target_layers,
             "target_name": self.target_name,
@@ -171,6 +187,7 @@ impl DrafterConfig {
             Checkpoint,
             "{place}: the target layer ids must be increasing, from -1 (the embedding) up; got {ids:?}"
         );
+        ensure!(self.softcap.is_none_or(|cap| cap > 0.0 && cap.is_normal()), Checkpoint, "{place}: final_logit_softcapping must be positive, or null");
         let least = self.first_slot + 1;
         ensure!(
             (least..=MAX_BLOCK).contains(block_size),

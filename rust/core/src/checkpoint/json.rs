@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use crate::{Error, Result, ensure};
 
-const MAX_FILE_BYTES: u64 = 64 << 20;
+const MAX_FILE_BYTES: u64 = 32 << 20;
 /// The bound on any size in a config.
 const MAX_SIZE: usize = 1 << 24;
 
@@ -24,7 +24,9 @@ impl Json {
     pub fn read(path: &Path) -> Result<Self> {
         let place = path.display().to_string();
         let unreadable = |e| Error::Checkpoint(format!("cannot read {place}: {e}"));
-        let size = path.metadata().map_err(unreadable)?.len();
+        let metadata = path.metadata().map_err(unreadable)?;
+        ensure!(metadata.is_file(), Checkpoint, "{place} is not a file; name a JSON file");
+        let size = metadata.len();
         ensure!(size <= MAX_FILE_BYTES, Checkpoint, "{place} has {size} bytes; a JSON file may have {MAX_FILE_BYTES}");
         let bytes = std::fs::read(path).map_err(unreadable)?;
         let fields = serde_json::from_str(&decode(&bytes))

@@ -7,6 +7,7 @@ use crate::model::{Family, Shape};
 use crate::{Result, ensure};
 
 const MAX_LAYERS: usize = 1024;
+const MAX_VOCAB: usize = 1 << 22;
 const MAX_HEAD_DIM: usize = 4096;
 
 /// A model that the native runtime can run.
@@ -92,10 +93,11 @@ pub(super) fn read_shape(config: &Json, family: Family) -> Result<Shape> {
             "{place}: layer type {kind:?} is not supported"
         );
     }
-    let bias = config.or("attention_bias", false)?;
+    let (bias, vocab) = (config.or("attention_bias", false)?, config.size("vocab_size")?);
+    ensure!(vocab <= MAX_VOCAB, Checkpoint, "{place}: vocab_size is {vocab}; the limit is {MAX_VOCAB}");
     Ok(Shape {
         family,
-        vocab: config.size("vocab_size")?,
+        vocab,
         hidden,
         intermediate: config.size("intermediate_size")?,
         heads,

@@ -24,6 +24,14 @@ pub struct SequentialHead<B: Backend> {
     copy: Option<[B::Matrix; 3]>,
 }
 
+/// Parts of a trained head to switch off, to see what they add.
+#[derive(Clone, Copy, Default)]
+pub struct Without {
+    pub copying: bool,
+    /// The Markov head then sees one average token, whichever was drawn.
+    pub sequential: bool,
+}
+
 struct Markov<B: Backend> {
     rank: usize,
     w1: B::Matrix,
@@ -80,6 +88,7 @@ impl<B: Backend> SequentialHead<B> {
         embedding: &B::Matrix,
         tokens: &[u32],
         real_tokens: usize,
+        without: Without,
     ) -> Result<Self> {
         let (hidden, rank) = (config.shape.hidden, config.markov.map_or(0, |(_, rank)| rank));
         let mut markov = None;
@@ -88,6 +97,7 @@ impl<B: Backend> SequentialHead<B> {
                 true => expand_w1(loader, config, rank, embedding, tokens)?,
                 false => loader.linear("markov_head.markov_w1", [config.shape.vocab, rank], false, Finish::Plain)?,
             };
+            let w1 = if without.sequential { average_rows(loader.backend, &w1, tokens, config.shape.vocab)? } else { w1 };
             let mut linear =
                 |name, shape, bias| loader.linear(&format!("markov_head.{name}"), shape, bias, Finish::Plain);
             let mixer = match kind {
@@ -114,7 +124,7 @@ impl<B: Backend> SequentialHead<B> {
                 loader.linear("copy_head.output_proj", [3, width], true, Finish::Plain)?,
             ])
         });
-        let copy = copy.transpose()?;
+        let copy = copy.transpose()?.filter(|_| !without.copying);
         let vocabulary = Vocabulary {
             columns: tokens.len(),
             tokens: (tokens.len() < config.shape.vocab).then(|| loader.backend.buffer(tokens)).transpose()?,
@@ -233,6 +243,17 @@ impl<B: Backend> Markov<B> {
             }
         }
     }
+}
+
+/// A table of `rows` rows, each the mean of the rows of `tokens`.
+fn average_rows<B: Backend>(backend: &B, table: &B::Matrix, tokens: &[u32], rows: usize) -> Result<B::Matrix> {
+    let mut chosen = Tensor::default();
+    backend.lookup(table, &backend.buffer(tokens)?, 1.0, &mut chosen)?;
+    let mut mean = vec![0.0; chosen.cols()];
+    for row in backend.download(chosen.data())?.chunks_exact(chosen.cols()) {
+        mean.iter_mut().zip(row).for_each(|(sum, value)| *sum += value / tokens.len() as f32);
+    }
+    backend.pack(&HostMatrix::from_f32(mean.repeat(rows), mean.len()), None, Finish::Plain)
 }
 
 /// Multiplies out a compact `markov_w1`: a projection of each token's embedding, plus a stored row for each

@@ -9,7 +9,7 @@ mod slots;
 
 pub use block::Draft;
 pub use copy::CopyDrafter;
-pub use head::{HeadScratch, SequentialHead};
+pub use head::{HeadScratch, SequentialHead, Without};
 pub use network::{Network, NetworkDrafter};
 pub use resident::{ResidentDrafter, ResidentHead};
 pub use slots::{Append, SlotDrafter, check_slots};

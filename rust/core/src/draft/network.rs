@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Context, Draft, Drafter, DrafterInfo, Extension, HeadScratch, SequentialHead};
+use super::{Context, Draft, Drafter, DrafterInfo, Extension, HeadScratch, SequentialHead, Without};
 use crate::backend::{Backend, Dtype, Finish, Rows, Tensor};
 use crate::checkpoint::{DrafterConfig, Weights};
 use crate::model::{Family, Layer, Loader, Pass, Placement, Tables};
@@ -32,7 +32,7 @@ impl<B: Backend> Network<B> {
         Ok(!weights.has("embed_tokens.weight") || !weights.has("lm_head.weight"))
     }
 
-    pub fn load(backend: &B, folder: &Path, target: Option<&Tables<B>>, real_tokens: Option<usize>) -> Result<Self> {
+    pub fn load(backend: &B, folder: &Path, target: Option<&Tables<B>>, real_tokens: Option<usize>, without: Without) -> Result<Self> {
         let config = DrafterConfig::read(folder)?;
         let shape = &config.shape;
         let mut loader = Loader { backend, weights: Weights::open(folder)? };
@@ -65,7 +65,7 @@ impl<B: Backend> Network<B> {
             Arc::new(backend.select(&lender("lm_head")?.head, &tokens, finish)?)
         };
         let real_tokens = real_tokens.unwrap_or(usize::MAX).min(shape.vocab);
-        let head = SequentialHead::load(&mut loader, &config, &embedding, &tokens, real_tokens)?;
+        let head = SequentialHead::load(&mut loader, &config, &embedding, &tokens, real_tokens, without)?;
         let (hidden_norm, norm) = (loader.norm("hidden_norm", shape.hidden)?, loader.norm("norm", shape.hidden)?);
         loader.weights.finish()?;
 

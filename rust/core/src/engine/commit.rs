@@ -20,6 +20,16 @@ pub(super) struct Committer<'a, B: Backend> {
 }
 
 impl<B: Backend> Committer<'_, B> {
+    /// Reports the logprobs of scored prompt tokens, whose rows of logits stand just before `end`.
+    pub fn score(&self, request: &mut Request, known: usize, end: usize) -> Result<()> {
+        let positions = request.scoring_rows(known);
+        for (row, position) in (end - positions.len()..).zip(positions) {
+            let (raw, count) = (self.backend.read(self.logits.slice(row..row + 1))?, request.options.logprobs);
+            request.pending.logprobs.push(logprobs(&raw, request.tokens[position + 1], count.unwrap_or(0)));
+        }
+        Ok(())
+    }
+
     /// Emits a request's tokens until one ends it, and returns how many of them were drafts. A steered
     /// request comes with no `outcome`: each of its rows is judged here, once the token before it is known.
     pub fn commit(&mut self, request: &mut Request, check: Check, outcome: Option<Outcome>) -> Result<usize> {

@@ -35,6 +35,8 @@ pub struct Options {
     pub trace: bool,
     /// Whether deltas carry the target's features, for training.
     pub keep_features: bool,
+    /// With `keep_features` and `logprobs`: how many of the prompt's last tokens get logprobs too.
+    pub scored: usize,
 }
 
 impl Default for Options {
@@ -56,6 +58,7 @@ impl Default for Options {
             logprobs: None,
             trace: false,
             keep_features: false,
+            scored: 0,
         }
     }
 }
@@ -175,6 +178,13 @@ impl Request {
 
     pub fn is_decoding(&self) -> bool {
         self.uncached() == 1 && self.generated() > 0
+    }
+
+    /// Among its next `known` rows, the positions whose logits score the prompt's next token. Any that there are
+    /// end where those rows do, or where the prompt's last row begins.
+    pub fn scoring_rows(&self, known: usize) -> std::ops::Range<usize> {
+        let last = self.prompt_len - 1;
+        last.saturating_sub(self.options.scored).max(self.cached).max(self.features_kept)..last.min(self.cached + known)
     }
 
     /// Every round emits a token, so the length so far also serves as a counter that no two rounds share.

@@ -102,6 +102,7 @@ impl<B: Backend> Engine<B> {
         let (mut checks, mut together, mut row) = (Vec::new(), Vec::new(), 0);
         for part in parts {
             let request = &self.running[part.index];
+            row += request.scoring_rows(part.known).len();
             let check = Check::new(request.sampling(), part.block.unwrap_or(0), part.length, row);
             let joins = part.emits && !request.is_steered();
             checks.push((check, joins.then_some(together.len())));
@@ -122,13 +123,14 @@ impl<B: Backend> Engine<B> {
         for (part, (check, place)) in parts.iter().zip(checks) {
             let request = &mut self.running[part.index];
             let (is_round, before) = (request.is_decoding(), request.tokens.len());
-            let mut accepted = 0;
-            if part.emits {
-                match committer.commit(request, check, place.map(|place| verdict.outcome(place))) {
-                    Ok(count) => accepted = count,
-                    Err(error) => request.finish = Some(Finish::Error(error.to_string())),
-                }
-            }
+            let committed = committer.score(request, part.known, check.row as usize).and_then(|()| match part.emits {
+                true => committer.commit(request, check, place.map(|place| verdict.outcome(place))),
+                false => Ok(0),
+            });
+            let accepted = committed.unwrap_or_else(|error| {
+                request.finish = Some(Finish::Error(error.to_string()));
+                0
+            });
             let (picks, emitted) = (&proposal.picks[slots(part)], request.tokens.len() - before);
             if is_round {
                 self.planner.learn(check.sampling.rule(), &picks[..part.length.min(emitted)], accepted);
@@ -200,7 +202,7 @@ impl Request {
             pages: &self.pages,
             start: self.cached,
             tokens: known.chain(picks[..part.length].iter().map(|pick| pick.token)).collect(),
-            logits: if part.emits { 1 + part.length } else { 0 },
+            logits: self.scoring_rows(part.known).len() + if part.emits { 1 + part.length } else { 0 },
         }
     }
 

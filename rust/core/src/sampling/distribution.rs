@@ -18,6 +18,8 @@ pub struct Distribution {
     pub peak: f32,
     /// Logits below this were filtered out.
     pub floor: f32,
+    /// Two rows that will be read soon, for the next `fill` to fetch meanwhile.
+    pub upcoming: Option<[*const u8; 2]>,
 }
 
 thread_local!(static SCRATCH: RefCell<Distribution> = RefCell::default());
@@ -65,7 +67,8 @@ impl Distribution {
     }
 
     fn weigh(&mut self, level: Level, logits: &[f32], shape: [f32; 3]) {
-        vector::weigh(level, logits, shape, &mut self.weights, &mut self.sums);
+        let upcoming = self.upcoming.take().unwrap_or([logits.as_ptr().cast(); 2]);
+        vector::weigh_fetching(level, logits, shape, (&mut self.weights, &mut self.sums), upcoming);
         self.total = self.sums.iter().copied().map(f64::from).sum();
     }
 

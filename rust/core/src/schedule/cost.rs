@@ -4,6 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Result, ensure};
 
+const MAX_ENTRIES: usize = 1 << 16;
+const MAX_ROWS: usize = 1 << 31;
+
 /// The work in one pass.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Load {
@@ -83,6 +86,11 @@ pub struct CostTable {
 
 impl CostTable {
     pub fn new(rows: Vec<usize>, steps_per_second: &[f64], terms: Terms) -> Result<Self> {
+        ensure!(
+            rows.len().max(steps_per_second.len()) <= MAX_ENTRIES && rows.iter().all(|&count| count <= MAX_ROWS),
+            Invalid,
+            "a cost table may have {MAX_ENTRIES} entries, of up to {MAX_ROWS} tokens; thin it out"
+        );
         ensure!(
             rows.first().is_some_and(|&first| first > 0) && rows.is_sorted_by(|a, b| a < b),
             Invalid,

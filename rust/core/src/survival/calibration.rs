@@ -7,6 +7,7 @@ use crate::checkpoint::{Json, check_version, write_json};
 use crate::{Result, ensure};
 
 const FORMAT_VERSION: u32 = 1;
+const MAX_SLOTS: usize = 1024;
 const BINS: usize = 15;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -30,6 +31,8 @@ fn temper(confidence: f32, temperature: f64) -> f32 {
 
 impl Calibration {
     pub fn new(temperatures: Vec<f64>) -> Result<Self> {
+        let count = temperatures.len();
+        ensure!(count <= MAX_SLOTS, Invalid, "there are {count} temperatures; give one for each draft, {MAX_SLOTS} at most");
         ensure!(
             !temperatures.is_empty() && temperatures.iter().all(|t| (1e-6..=1e6).contains(t)),
             Invalid,

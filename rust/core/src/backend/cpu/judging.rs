@@ -32,7 +32,7 @@ pub(super) fn verify(cpu: &Cpu, drafts: &Drafts<Cpu>, checks: &[Check], logits: 
     cpu.pool.rows(&mut vec![(); checks.len() * ways], 1, checks.len() * logits.cols() * ways * ways, |task, _| {
         let (request, check) = (task / ways, &checks[task / ways]);
         for index in (task % ways..).step_by(ways).take_while(|&index| index < ends[request].load(Relaxed)) {
-            let token = judge(cpu.level, drafts, check, logits, index).map_or(-1, |token| token as i32);
+            let token = judge(cpu.level, drafts, check, logits, [index, index + ways]).map_or(-1, |token| token as i32);
             tokens[request * stride + index].store(token, Relaxed);
             if !is_draft(drafts, check, index, token) {
                 ends[request].fetch_min(index + 1, Relaxed);
@@ -61,15 +61,23 @@ fn is_draft(drafts: &Drafts<Cpu>, check: &Check, index: usize, token: i32) -> bo
 }
 
 /// The token that the check's slot of that index emits if it is reached; `None` if its row is unusable.
-fn judge(level: Level, drafts: &Drafts<Cpu>, check: &Check, logits: Rows<Cpu>, index: usize) -> Option<usize> {
+/// `next` is the index that this thread would judge after it.
+fn judge(level: Level, drafts: &Drafts<Cpu>, check: &Check, logits: Rows<Cpu>, [index, next]: [usize; 2]) -> Option<usize> {
     let (slot, sampling) = (check.slots[0] as usize + index, &check.sampling);
     SCRATCH.with_borrow_mut(|[widened, widened_q, spare, sums]| {
         let row = logits.row(check.row as usize + index, widened);
         match sampling.rule() {
             Rule::Greedy => sampling::argmax(level, row),
             rule => Distribution::with(|p| {
+                let (pick, own) = (pick_at(drafts, check, index), row.as_ptr().cast());
+                let q = pick.and(drafts.probabilities).filter(|_| rule == Rule::Rejection);
+                let has_next = next < (check.slots[1] - check.slots[0]) as usize;
+                p.upcoming = Some([
+                    q.map_or(own, |rows| rows.address(check.block as usize * drafts.width + slot)),
+                    if has_next { logits.address(check.row as usize + next) } else { own },
+                ]);
                 p.fill(level, row, sampling)?;
-                Some(match (rule, pick_at(drafts, check, index)) {
+                Some(match (rule, pick) {
                     (Rule::Coupled, _) => p.race(level, sampling.gumbel(slot), |column| column as u32),
                     (_, Some(pick)) => {
                         let q = Q::of(level, drafts, (check.block as usize, slot), widened_q);

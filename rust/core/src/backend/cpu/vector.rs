@@ -96,18 +96,33 @@ pub fn next_at_least(level: Level, x: &[f32], start: usize, floor: f32) -> Optio
 }
 
 /// Sets `weights` to `exp((x − peak) · scale)`, or 0 where `x < floor`, and `sums` to the sum of each block.
-pub fn weigh(level: Level, x: &[f32], [peak, scale, floor]: [f32; 3], weights: &mut Vec<f32>, sums: &mut Vec<f32>) {
+pub fn weigh(level: Level, x: &[f32], shape: [f32; 3], weights: &mut Vec<f32>, sums: &mut Vec<f32>) {
+    weigh_fetching(level, x, shape, (weights, sums), [x.as_ptr().cast(); 2]);
+}
+
+/// The exponentials leave memory idle, so this [`weigh`] also fetches two other rows as long as `x`.
+pub fn weigh_fetching(
+    level: Level,
+    x: &[f32],
+    shape: [f32; 3],
+    (weights, sums): (&mut Vec<f32>, &mut Vec<f32>),
+    upcoming: [*const u8; 2],
+) {
     #[inline(always)]
     fn one<S: Isa>(s: S, x: S::f32s, [peak, scale, floor]: [f32; 3]) -> S::f32s {
         let weight = s.exp(s.mul_f32s(s.sub_f32s(x, s.splat_f32s(peak)), s.splat_f32s(scale)));
         s.select_f32s(s.less_than_f32s(x, s.splat_f32s(floor)), s.splat_f32s(0.0), weight)
     }
     #[inline(always)]
-    fn kernel<S: Isa>(s: S, x: &[f32], shape: [f32; 3], weights: &mut [f32], sums: &mut [f32]) {
+    fn kernel<S: Isa>(s: S, x: &[f32], shape: [f32; 3], weights: &mut [f32], sums: &mut [f32], mut upcoming: [*const u8; 2]) {
         for ((x, weights), sum) in x.chunks(BLOCK).zip(weights.chunks_mut(BLOCK)).zip(sums) {
             let ((whole, rest), (to_whole, to_rest)) = (S::as_simd_f32s(x), S::as_mut_simd_f32s(weights));
             let mut total = s.splat_f32s(0.0);
             for (x, to) in whole.iter().zip(to_whole) {
+                for address in &mut upcoming {
+                    prefetch(*address);
+                    *address = address.wrapping_add(size_of::<S::f32s>());
+                }
                 *to = one(s, *x, shape);
                 total = s.add_f32s(total, *to);
             }
@@ -123,7 +138,7 @@ pub fn weigh(level: Level, x: &[f32], [peak, scale, floor]: [f32; 3], weights: &
     }
     weights.resize(x.len(), 0.0);
     sums.resize(x.len().div_ceil(BLOCK), 0.0);
-    dispatch!(level, |s| kernel(s, x, [peak, scale, floor], weights, sums));
+    dispatch!(level, |s| kernel(s, x, shape, weights, sums, upcoming));
 }
 
 /// Sets `sums` to the sum of each block of `weights`.

@@ -1,0 +1,92 @@
+"""An autoregressive drafter in Eagle-3's manner, as a baseline for `heads.py`.
+
+One decoder layer reads a token's embedding beside a hidden state. In the context that state is the target's fused
+features; within a block it is the layer's own last output. It is trained unrolled over the block, as it would run.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from dspark._drafters import Layout
+from dspark._training import backbone
+from dspark._training.batches import Batch, Batches, Group
+from dspark._training.markov import Frozen
+from dspark._training.network import Prediction, judge
+from dspark._training.optimizer import Scales
+
+
+@dataclass
+class EagleBatch(Batch):
+    following: Tensor  # [rows], the token after each row of context
+
+
+class EagleBatches(Batches):
+    def collate(self, groups: Sequence[Group]) -> EagleBatch:
+        batch = super().collate(groups)
+        rows = zip(groups, batch.packing.lengths, strict=True)
+        following = [record.tokens[: int(anchors.max()) + 1][-length:] for (record, anchors), length in rows]
+        return EagleBatch(**vars(batch), following=torch.cat(following).long())
+
+
+class Eagle(nn.Module):
+    """It has the shapes, the frozen head, the unigram bias and the `scales` of a network that `dspark train` built."""
+
+    def __init__(self, layout: Layout, frozen: Frozen, mass: Tensor, scales: Scales) -> None:
+        super().__init__()
+        self.layout, self.frozen, hidden = layout, frozen, layout.hidden
+        self.embedding = frozen.embedding - frozen.embedding[frozen.vocabulary].mean(0)
+        self.fc = nn.Linear(len(layout.layer_ids) * hidden, hidden, bias=False)
+        self.embed_norm, self.hidden_norm, self.mlp_norm, self.norm = (backbone.Norm(hidden) for _ in range(4))
+        self.q_proj = nn.Linear(2 * hidden, layout.heads * layout.head_dim, bias=False)
+        self.kv_proj = nn.Linear(2 * hidden, 2 * layout.kv_heads * layout.head_dim, bias=False)
+        self.q_norm, self.k_norm = backbone.Norm(layout.head_dim), backbone.Norm(layout.head_dim)
+        self.o_proj = nn.Linear(layout.heads * layout.head_dim, hidden, bias=False)
+        self.mlp = backbone.Mlp(layout)
+        counts = mass[frozen.vocabulary].log1p().float()
+        self.unigram = nn.Parameter(counts - counts.mean())
+        self.scales = {name: scales[f"backbone.{name}"] for name in ("fc.weight", "norm.weight")}
+        for name, scale in self.scales.items():
+            self.get_parameter(name).data *= scale
+
+    def forward(self, batch: EagleBatch) -> Prediction:
+        layout, lengths = self.layout, list(batch.packing.lengths)
+        counts, fused = [len(anchors) for anchors in batch.packing.anchors], self.fc(batch.features)
+        rows = torch.cat([torch.arange(length) for length in lengths])
+        context = [x.split(lengths) for x in self._keys_values(self._inputs(batch.following, fused), rows)]
+        # The first draft comes from the context's last row.
+        starts = [anchors - 1 for anchors in batch.packing.anchors]
+        state = torch.cat([own[at] for own, at in zip(fused.split(lengths), starts, strict=True)])
+        chain, outputs = [], []
+        for slot in range(layout.num_drafts):
+            inputs, positions = self._inputs(batch.previous[:, slot], state), torch.cat(starts) + slot
+            queries = self.q_norm(self.q_proj(inputs).unflatten(-1, (layout.heads, -1)))
+            queries = backbone.rotate(queries, backbone.rotation(layout, positions)) * layout.head_dim**-0.5
+            chain.append(self._keys_values(inputs, positions))
+            near = [torch.stack(each, 1).split(counts) for each in zip(*chain, strict=True)]
+            sequences = zip(queries.split(counts), *near, *context, starts, strict=True)
+            state = state + self.o_proj(torch.cat([self._attend(*sequence) for sequence in sequences]))
+            state = state + self.mlp(self.mlp_norm(state))
+            outputs.append(state)
+        log_q, _, best_token = judge(self.frozen, self._logits, batch.top_ids, self.norm(torch.stack(outputs, 1)))
+        return Prediction(log_q, log_q, best_token)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return nn.functional.linear(hidden, self.frozen.head, self.unigram)
+
+    def _inputs(self, tokens: Tensor, state: Tensor) -> Tensor:
+        return torch.cat([self.embed_norm(self.embedding[tokens]), self.hidden_norm(state)], -1)
+
+    def _keys_values(self, inputs: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        keys, values = self.kv_proj(inputs).unflatten(-1, (2, self.layout.kv_heads, -1)).unbind(1)
+        return backbone.rotate(self.k_norm(keys), backbone.rotation(self.layout, positions)), values
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, context_k: Tensor, context_v: Tensor, starts: Tensor) -> Tensor:
+        q, back = q.unflatten(1, (self.layout.kv_heads, -1)), starts[:, None] - torch.arange(len(context_k))
+        unseen = (back < 1) | (back > (self.layout.window or len(context_k)))
+        far = torch.einsum("aghd,tgd->gaht", q, context_k).masked_fill(unseen[:, None], -torch.inf)
+        weights = torch.cat([far, torch.einsum("aghd,acgd->gahc", q, k)], -1).softmax(-1)
+        far, near = weights.split([len(context_k), k.shape[1]], -1)
+        return (torch.einsum("gaht,tgd->aghd", far, context_v) + torch.einsum("gahc,acgd->aghd", near, v)).flatten(1)

@@ -1,0 +1,66 @@
+"""What a training job is asked for, checked before any work starts."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from dspark._checks import choice, integer, number, optional_integer
+from dspark.errors import InvalidArgument
+
+
+@dataclass
+class Design:
+    """The network to make. None leaves a choice to the preset."""
+
+    preset: str | None = None
+    head: str | None = None
+    layers: int | None = None
+    rank: int | None = None
+    draft_vocab: int | None = None
+    copying: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.preset is not None:
+            choice("preset", self.preset, "quick", "paper")
+        if self.head is not None:
+            choice("head", self.head, "vanilla", "gated", "rnn", "none")
+        self.layers = optional_integer("layers", self.layers, 1, 64)
+        self.rank = optional_integer("rank", self.rank, 2, 4096)
+        self.draft_vocab = optional_integer("draft_vocab", self.draft_vocab, 2)
+        if self.head == "none" and (self.copying or self.rank):
+            raise InvalidArgument("copying and rank need a sequential head; leave them out, or choose another head")
+
+
+@dataclass
+class Options:
+    """As `dspark.train` describes them."""
+
+    design: Design
+    init: str | None
+    minutes: float
+    max_tokens: int
+    max_disk_bytes: int
+    learning_rate: float | None
+    keep_answers: bool
+    chat_template_kwargs: Mapping[str, Any]
+    seed: int
+    overwrite: bool
+    keep_run: bool
+
+    def __post_init__(self) -> None:
+        self.minutes = number("minutes", self.minutes, 0, above=True)
+        self.max_tokens = integer("max_tokens", self.max_tokens, 2)
+        self.max_disk_bytes = integer("max_disk_bytes", self.max_disk_bytes, 1, 2**63)
+        self.seed = integer("seed", self.seed, 0)
+        if self.learning_rate is not None:
+            self.learning_rate = number("learning_rate", self.learning_rate, 0, 1, above=True)
+        if not isinstance(self.chat_template_kwargs, Mapping):
+            raise InvalidArgument("chat_template_kwargs must be a mapping, such as {'enable_thinking': False}")
+        given = [name for name, value in asdict(self.design).items() if value is not None]
+        if self.init is not None and given:
+            raise InvalidArgument(f"init keeps that drafter's design; leave out {' and '.join(given)}")
+
+    def identity(self) -> dict[str, Any]:
+        """What cannot change when a run resumes."""
+        names = ("max_tokens", "keep_answers", "chat_template_kwargs", "seed")
+        return asdict(self.design) | {name: getattr(self, name) for name in names}

@@ -1,0 +1,80 @@
+"""The processes that train together under `torchrun`. Alone, a process is a team of one."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed, nn
+
+from dspark.errors import Error
+
+T = TypeVar("T")
+
+
+class Team:
+    """The first process leads: it alone touches the run's files, so machines need no shared disk."""
+
+    def __init__(self) -> None:
+        joined = distributed.is_available() and distributed.is_initialized()
+        self.rank, self.size = (distributed.get_rank(), distributed.get_world_size()) if joined else (0, 1)
+
+    def gather(self, value: T) -> list[T]:
+        """Everyone's value, in order of rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
+    def lead(self, work: Callable[[], T]) -> T:
+        """The leader does the work, and everyone gets its result or its error."""
+        outcome: list[Any] = [None, None]
+        try:
+            outcome[0] = work() if self.rank == 0 else None
+        except (Error, OSError) as error:
+            outcome[1] = error
+        if self.size > 1:
+            distributed.broadcast_object_list(outcome)
+        if outcome[1]:
+            raise outcome[1]
+        result: T = outcome[0]
+        return result
+
+    def share(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrites everyone's tensors with the leader's."""
+        for tensor in tensors if self.size > 1 else ():
+            distributed.broadcast(tensor, 0)
+
+    def wrap(self, network: nn.Module) -> nn.Module:
+        return nn.parallel.DistributedDataParallel(network) if self.size > 1 else network
+
+
+@contextmanager
+def joining(minutes: float) -> Iterator[Team]:
+    """Joins the processes that `torchrun` started, unless the caller has."""
+    joins = (
+        int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_ADDR" in os.environ and not distributed.is_initialized()
+    )
+    if joins:
+        has_nccl = torch.cuda.is_available() and distributed.is_nccl_available()
+        # Processes wait for each other through whole phases.
+        patience = timedelta(minutes=min(minutes, 1e6) + 60)
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=patience)
+    try:
+        yield Team()
+    finally:
+        if joins:
+            distributed.destroy_process_group()
+
+
+def own_hardware(team: Team, options: dict[str, Any], *, is_loaded: bool) -> dict[str, Any]:
+    """An `LLM`'s options, with this process's GPU and its share of the machine's processors."""
+    if team.size == 1:
+        return options
+    share = max(1, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    options = options | {"threads": options["threads"] or share}
+    if options["device"] in ("auto", "cuda") and torch.cuda.is_available() and not is_loaded:
+        options["device"] = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
+    return options

@@ -1,0 +1,193 @@
+"""The drafter in PyTorch, and its agreement with the reference and with Rust."""
+
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from toys import FIXTURES
+
+import dspark
+from dspark import _core
+from dspark._training import backbone, loss, network, recipe, weights
+from dspark._training.answers import Record
+from dspark._training.batches import Batch, Batches
+from dspark._training.fit import Trainer
+from dspark._training.optimizer import Optimizer
+from dspark._training.options import Design
+from dspark._training.run import Place
+from dspark._training.team import Team
+
+CPU = torch.device("cpu")
+DESIGNS = {
+    **{f"quick {head}": Design(head=head, layers=2, draft_vocab=30) for head in ("vanilla", "gated", "rnn", "none")},
+    **{f"paper {head}": Design("paper", head=head, layers=2) for head in ("vanilla", "gated", "rnn", "none")},
+    "paper with copying": Design("paper", layers=1, rank=8, draft_vocab=30, copying=True),
+}
+PUBLISHED = sorted(folder.name for folder in FIXTURES.iterdir())
+
+
+def tables_of(folder):
+    device = _core.Device("cpu", "auto", 1)
+    return list(map(torch.from_numpy, _core.Tables.read(device, folder).arrays(device)))
+
+
+def made(model, design):
+    """A network of that design with no weight left at 0 or 1, and its plan."""
+    torch.manual_seed(0)
+    statistics = recipe.Statistics(torch.rand(256), 0.5 + torch.rand(48 * len(recipe.layer_ids(design, 6))))
+    target = recipe.Target("tiny", None, 256, 48, 6, 512, json.loads((model / "config.json").read_text()))
+    plan = recipe.Plan(recipe.config(design, target, statistics, 1e6), statistics)
+    if "context_window" in plan.config["dspark"]:
+        plan.config["dspark"]["context_window"] = 20
+    net, scales = weights.build(plan, tables_of(model), {}, paper=design.preset == "paper", seed=0, device=CPU)
+    for name, parameter in net.named_parameters():
+        parameter.data += 0.05 * scales.get(name, 1) * torch.randn_like(parameter)
+    return net, plan
+
+
+def published(name):
+    folder = FIXTURES / name
+    target, init = folder / "target" if name == "zlab-dflash" else None, load_file(folder / "model.safetensors")
+    plan = recipe.Plan(json.loads((folder / "config.json").read_text()), recipe.Statistics(None, None))
+    net, _ = weights.build(plan, tables_of(target) if target else [None] * 2, init, paper=True, seed=0, device=CPU)
+    return net, plan, init, target
+
+
+def batch_of(layout, tokens, features, anchors):
+    """One in which every token is scored."""
+    ids = torch.arange(layout.vocab).expand(len(tokens) - 1, -1)
+    record = Record(tokens, features, ids, torch.full(ids.shape, -5.0))
+    return Batches([], layout, [0], CPU).collate([(record, torch.tensor(anchors))])
+
+
+def check_against_rust(net, drafter, temperature):
+    """PyTorch follows Rust's drafts. Returns the drafts' logits."""
+    layout, generator, seen = net.layout, torch.Generator().manual_seed(0), []
+    for slot, anchor in enumerate([3, 19, 45, 70]):
+        tokens = torch.randint(6, (anchor + 1,), generator=generator) * 17
+        features = torch.randn(anchor, len(layout.layer_ids) * layout.hidden, generator=generator)
+        drafter.extend([slot], features, [anchor], tokens=tokens[:-1])
+        draft = drafter.propose([slot], tokens[-1:], dspark.SamplingParams(temperature=temperature, seed=0))
+        with torch.no_grad():
+            expected = net(batch_of(layout, torch.cat([tokens, draft.tokens[0]]), features, [anchor]))
+        if temperature and not layout.always_greedy:
+            actual = draft.logits.log_softmax(-1)
+            torch.testing.assert_close(actual.clamp(min=-50), expected.mixture.clamp(min=-50), atol=1e-4, rtol=0)
+        else:
+            assert torch.equal(draft.tokens, expected.best_token)
+        confidence = expected.sampled_confidence
+        if not temperature and layout.copy_head:
+            confidence = expected.greedy_confidence
+        if draft.confidence is not None or confidence is not None:
+            torch.testing.assert_close(draft.confidence, confidence.sigmoid(), atol=1e-4, rtol=0)
+        seen.append(draft.logits)
+    return torch.cat(seen)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("design", DESIGNS.values(), ids=DESIGNS)
+def test_rust_runs_what_pytorch_trained(model, tmp_path, design, temperature):
+    net, plan = made(model, design)
+    weights.save(net, tmp_path, plan.config, {}, torch.float32)
+    logits = check_against_rust(net, dspark.Drafter.load(tmp_path, target=model), temperature)
+    assert (logits.isfinite().sum(-1).max() > net.layout.draft_vocab) == bool(net.layout.copy_head)
+
+
+@pytest.mark.parametrize("design", DESIGNS.values(), ids=DESIGNS)
+def test_a_drafter_of_ours_is_taken_up_where_it_stopped(model, tmp_path, design):
+    first, plan = made(model, design)
+    weights.save(first, tmp_path, plan.config, {}, torch.float32)
+    init, paper = load_file(tmp_path / "model.safetensors"), not first.layout.compact_markov
+    second, _ = weights.build(plan, tables_of(model), init, paper=paper, seed=1, device=CPU)
+    check_against_rust(second, dspark.Drafter.load(tmp_path, target=model), 1)
+    torch.testing.assert_close(second.stored(), first.stored(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_every_published_layout_can_be_trained_on(name, tmp_path):
+    net, plan, init, target = published(name)
+    weights.save(net, tmp_path, plan.config, init)
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), init, atol=0, rtol=0)
+    check_against_rust(net, dspark.Drafter.load(FIXTURES / name, target=target), 1)
+
+
+def test_a_window_that_moves_with_the_slot(tmp_path):
+    _, plan, init, target = published("zlab-dflash")
+    layers = plan.config["num_hidden_layers"]
+    plan.config |= {"use_sliding_window": True, "sliding_window": 3, "layer_types": ["sliding_attention"] * layers}
+    net, _ = weights.build(plan, tables_of(target), init, paper=True, seed=0, device=CPU)
+    weights.save(net, tmp_path, plan.config, init)
+    check_against_rust(net, dspark.Drafter.load(tmp_path, target=target), 0)
+
+
+@pytest.mark.parametrize("most_logits", [1 << 24, 3000])
+def test_the_papers_loss_and_its_gradients_match_the_reference(monkeypatch, most_logits):
+    monkeypatch.setitem(network._CHUNK_LOGITS, "cpu", most_logits)
+    (net, _, init, _), case = published("qwen3-markov"), load_file(FIXTURES / "qwen3-markov/loss.safetensors")
+    ids, length = case["input_ids"], case["input_ids"].shape[1]
+    rows, at = torch.arange(2)[:, None, None], case["anchor_positions"][..., None] + torch.arange(7)
+    previous, label = (ids[rows, (at + shift).clamp(max=length - 1)].flatten(0, 1) for shift in (0, 1))
+    last_hidden = case["target_last_hidden"][rows, at.clamp(max=length - 1)].flatten(0, 1)
+    p = (last_hidden @ init["lm_head.weight"].float().T).softmax(-1)
+    batch = Batch(
+        backbone.Packing([length] * 2, list(case["anchor_positions"])),
+        case["features"].flatten(0, 1),
+        previous,
+        label,
+        case["supervised"].flatten(0, 1).bool(),
+        torch.zeros(*label.shape, 5, dtype=torch.long),
+        torch.arange(160).expand_as(p),
+        p,
+    )
+    total, _ = loss.objective(net(batch), batch, 0.5, paper=True)
+    total.backward()
+    gradients = {f"grad.{name}.weight": getattr(net.backbone, name).weight.grad for name in ("norm", "hidden_norm")}
+    for name, value in (gradients | {"total": total}).items():
+        torch.testing.assert_close(value, case[name], atol=1e-4, rtol=0)
+
+
+def test_a_block_sees_neither_later_features_nor_other_blocks(model):
+    net, _ = made(model, DESIGNS["quick vanilla"])
+    tokens, features = torch.arange(14), torch.randn(13, 4 * 48)
+    both = batch_of(net.layout, tokens, features, [4, 5])
+    before = net(both).mixture[0]
+    both.features[4:] = torch.randn_like(both.features[4:])
+    assert torch.equal(net(replace(both, previous=both.previous * torch.tensor([[1], [2]]))).mixture[0], before)
+    both.features[3] += 1
+    assert not torch.allclose(net(both).mixture[0], before)
+
+
+@pytest.mark.parametrize("design", DESIGNS.values(), ids=DESIGNS)
+def test_nothing_is_made_on_the_default_device(model, design):
+    """Such a tensor would be on the wrong one when training on a GPU."""
+    net, _ = made(model, design)
+    batch = batch_of(net.layout, torch.arange(14), torch.randn(13, 48 * len(net.layout.layer_ids)), [4, 5])
+    expected, _ = loss.objective(net(batch), batch, 0.5, paper=design.preset == "paper")
+    with torch.device("meta"):
+        assert loss.objective(net(batch), batch, 0.5, paper=design.preset == "paper")[0] == expected
+
+
+def test_small_updates_add_up_under_bfloat16(model, tmp_path):
+    net, _ = made(model, DESIGNS["paper rnn"])
+    weight, optimizer = net.backbone.norm.weight, Optimizer(net, {}, 6e-4, paper=True)
+    weight.data.fill_(1)
+    for parameter in net.parameters():
+        parameter.register_hook(lambda gradient: torch.full_like(gradient, 1e-3))
+    optimizer.rate = lambda *_: 6e-4
+    batch = batch_of(net.layout, torch.arange(14), torch.randn(13, 48 * len(net.layout.layer_ids)), [4])
+    batches = Batches([], net.layout, [0], CPU)
+    batches.steps_per_pass, batches.step = 25, lambda _: [batch]
+    products = set()
+    net.backbone.fc.register_forward_hook(lambda *call: products.add(call[2].dtype))
+    trainer = Trainer(net, optimizer, True, Team(), tmp_path / "metrics", bfloat16=True)
+    trainer.fit(batches, Place([0], end=1), float("inf"), lambda: None, lambda: None)
+    assert products == {torch.bfloat16}
+    torch.testing.assert_close(weight.data, torch.full_like(weight, 0.94), atol=0.002, rtol=0)
+
+    exact = backbone.rotation(net.layout, torch.tensor([4001]))
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(
+            backbone.rotation(net.bfloat16().layout, torch.tensor([4001])), exact, atol=0, rtol=0
+        )
