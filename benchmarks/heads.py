@@ -7,6 +7,7 @@ was an accepted draft with chance min(1, q / p), so the figures are exact expect
 import argparse
 import json
 import math
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -95,9 +96,9 @@ def train(
         network = Eagle(network.layout, network.frozen, statistics.mass, scales)
         scales = network.scales
     batches = (EagleBatches if name == "autoregressive" else Batches)(answers, network.layout, [0], CPU)
-    trainer = Trainer(
-        network, Optimizer(network, scales, 3e-3, paper=False), False, Team(), args.work / f"{name}.jsonl"
-    )
+    # Processor time, so that other work on the machine costs no contender any steps.
+    optimizer, metrics = Optimizer(network, scales, 3e-3, paper=False), args.work / f"{name}.jsonl"
+    trainer = Trainer(network, optimizer, False, Team(), metrics, time.process_time)
     place = Place([0], end=1)
     trainer.fit(batches, place, 60 * args.minutes, lambda: None, lambda: None)
     return network, batches, place.step
@@ -108,7 +109,7 @@ def main() -> None:
     parser.add_argument("--train", required=True, metavar="PROMPT_FILE")
     parser.add_argument("--work", required=True, type=Path, metavar="DIR", help="for the answers, which are reused")
     parser.add_argument("--answers", type=int, default=600, help="to train on (default: %(default)s)")
-    parser.add_argument("--minutes", type=float, default=5, help="of training for each (default: %(default)s)")
+    parser.add_argument("--minutes", type=float, default=5, help="of processor time for each (default: %(default)s)")
     parser.add_argument("--only", nargs="*", choices=DESIGNS, default=list(DESIGNS))
     parser.add_argument("--threads", type=int, default=1)
     args = parser.parse_args()

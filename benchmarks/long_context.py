@@ -28,9 +28,8 @@ def main() -> None:
             dspark.evaluate(llm, [[*before, *prompt] for prompt in prompts], params).figures for before in ([], opening)
         )
         lengths = [f"{each['accepted_length']:.2f} ({each['repetition']:.1%} repetition)" for each in (short, long)]
-        print(
-            f"temperature {temperature}: {' -> '.join(lengths)}, {long['accepted_length'] / short['accepted_length']:.2f}x"
-        )
+        ratio = long["accepted_length"] / short["accepted_length"]
+        print(f"temperature {temperature}: {' -> '.join(lengths)}, {ratio:.2f}x", flush=True)
 
 
 if __name__ == "__main__":

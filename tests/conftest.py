@@ -27,7 +27,7 @@ TINY = {
 
 
 def pytest_configure(config):
-    if config.option.markexpr == "not cuda":
+    if "not cuda" in config.option.markexpr:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 

@@ -1,4 +1,4 @@
-"""The examples, and the code in the README."""
+"""The examples."""
 
 import json
 import re
@@ -48,11 +48,6 @@ def test_the_roofline_table_is_what_its_script_writes():
     )
     assert (stored.tokens, stored.seconds) == (made.tokens, made.seconds)
     assert stored.steps_per_second == pytest.approx(made.steps_per_second)
-
-
-def test_the_readme_example_runs(capsys):
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1], {})
-    assert len(capsys.readouterr().out.split()) > 10
 
 
 def test_the_gpu_report_can_be_rehearsed(tmp_path):

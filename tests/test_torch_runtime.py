@@ -115,3 +115,13 @@ def test_a_bf16_model_is_read_without_conversion(tiny):
     assert llm.dtype == "bfloat16" and np.isclose(*answer.logprobs[0].values(), reference, atol=0.1)
     with pytest.raises(ValueError, match=r"model\.to"):
         dspark.LLM(model, dtype="float32")
+
+
+def test_misaligned_weights_can_be_lent_to_a_drafter(tiny):
+    model = tiny("qwen3", head_dim=16)
+    weight = model.get_input_embeddings().weight
+    weight.data = torch.frombuffer(bytearray(b"\0" + weight.data.numpy().tobytes()), dtype=weight.dtype, offset=1).view(
+        weight.shape
+    )
+    llm = dspark.LLM(model, drafter=None)
+    assert (llm._target.tables(llm._device).arrays(llm._device)[0] == weight.data.numpy()).all()

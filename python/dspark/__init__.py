@@ -1,5 +1,7 @@
 """DSpark speculative decoding: faster generation, unchanged output."""
 
+from dspark import plot
+from dspark._bench.sweep import bench
 from dspark._core import (
     Calibration,
     CostTable,
@@ -12,9 +14,11 @@ from dspark._core import (
     __version__,
 )
 from dspark._custom_generate import generate
+from dspark._evaluate import Evaluation, evaluate
 from dspark._llm import LLM
 from dspark._params import SamplingBatch, SamplingParams
 from dspark._results import Completion, Delta, Stats
+from dspark._trace import Trace
 from dspark._train import train
 from dspark.errors import Error
 
@@ -27,14 +31,19 @@ __all__ = [
     "Draft",
     "Drafter",
     "Error",
+    "Evaluation",
     "SamplingBatch",
     "SamplingParams",
     "Scheduler",
     "SequentialHead",
     "Stats",
+    "Trace",
     "Verdict",
     "Verifier",
     "__version__",
+    "bench",
+    "evaluate",
     "generate",
+    "plot",
     "train",
 ]

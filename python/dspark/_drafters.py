@@ -86,6 +86,8 @@ def choose(drafter: Any, loaded: _targets.Loaded) -> tuple[Choice, str | None]:
         return "copy", "copy"
     if isinstance(drafter, _core.Drafter):
         return drafter._network, repr(drafter)
+    if isinstance(drafter, _core.Network):
+        return drafter, drafter.target_name
     if not isinstance(drafter, str | os.PathLike):
         raise InvalidArgument(
             f"drafter must be 'auto', 'copy', None, a folder, a hub id or a Drafter; got {drafter!r:.100}"
@@ -150,10 +152,16 @@ def find(drafter: StrPath) -> Path:
     return BUNDLED if drafter == "auto" else _hub.resolve(drafter, "drafter")
 
 
+def has_other_weights(network: _core.Network, tables: _core.Tables, device: _core.Device) -> bool:
+    """Whether it records a target other than this one. The tolerance lets the same weights pass in any 16-bit type."""
+    recorded, found = network.target_sample, tables.sample(device)
+    if not recorded:
+        return False
+    return len(recorded) != len(found) or not np.allclose(found, recorded, rtol=2**-8, atol=1e-7)
+
+
 def _warn_of_other_weights(network: _core.Network, tables: _core.Tables | None, device: _core.Device) -> None:
-    sample = network.target_sample
-    # The tolerance lets the same weights pass in any 16-bit type.
-    if tables and sample and not np.allclose(tables.sample(device), sample, rtol=2**-8, atol=1e-7):
+    if tables and has_other_weights(network, tables, device):
         warnings.warn(
             f"the drafter was trained for {network.target_name}, and this model has other weights. "
             "Output is unchanged, but `dspark train` would make a faster drafter",

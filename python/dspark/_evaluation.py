@@ -10,10 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dspark import _core
+from dspark import _core, _results
+from dspark._llm import LLM
 from dspark._params import SamplingParams
 from dspark._requests import Mailbox, Request
-from dspark._results import Round, Stats, total
+from dspark._results import Stats, total
+from dspark._trace import Round
 from dspark.errors import Error, InvalidArgument
 
 WHOLE_BLOCK = "fixed:64"
@@ -64,9 +66,34 @@ def record(
             raise Error(f"prompt {index + 1} failed: {deltas[-1].error}")
         recording.prompts.append(started[index])
         recording.answers.append([token for delta in deltas for token in delta.token_ids])
-        recording.rounds.append([each for delta in deltas for each in delta._trace])
+        recording.rounds.append(_results.rounds(deltas))
         recording.stats = total([recording.stats, deltas[-1].stats])
     return recording
+
+
+def draft_everywhere(llm: LLM, prompts: Sequence[Sequence[int]], params: SamplingParams) -> list[list[Round]]:
+    """For each answer, a round at every position, whose `accepted` is what verifying it all would have given.
+
+    It uses the coupled rule, under which a draft is accepted exactly if it equals the answer's token.
+    """
+    # The last blocks are judged against tokens beyond the answer's end.
+    longer = replace(params, max_tokens=params.max_tokens + 16, rule="coupled", ignore_eos=True)
+    recording = record(llm._new_engine(lambda survival, _: [0] * len(survival)), prompts, longer)
+
+    def judged(block: Round, answer: Sequence[int]) -> Round:
+        pairs = zip(block.drafts, answer[block.position :], strict=False)
+        return replace(block, accepted=len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))))
+
+    return [
+        [judged(block, answer) for block in rounds]
+        for answer, rounds in zip(recording.answers, recording.rounds, strict=True)
+    ]
+
+
+def shown(figure: Any) -> str:
+    if isinstance(figure, list):
+        return " ".join(map(shown, figure))
+    return "n/a" if figure is None else f"{figure:.3f}" if isinstance(figure, float) else str(figure)
 
 
 def figures(recording: Recording) -> dict[str, Any]:
@@ -88,10 +115,10 @@ def figures(recording: Recording) -> dict[str, Any]:
     result["acceptance_by_position"] = [
         float(wins / tries) if tries else None for wins, tries in zip(survived.sum(0), judged.sum(0), strict=True)
     ]
-    result["ece"] = _error(survival, accepted)
+    result["ece"] = calibration_error(survival, accepted)
     if not np.isnan(confidence).any():
         result["auc"] = _auc(confidence[judged], survived[judged])
-        result["ece_uncalibrated"] = _error(confidence.cumprod(1), accepted)
+        result["ece_uncalibrated"] = calibration_error(confidence.cumprod(1), accepted)
     return result
 
 
@@ -121,8 +148,8 @@ def fit_calibration(recording: Recording, current: _core.Calibration) -> Fit:
     ]
     return Fit(
         _core.Calibration.fit(confidence, accepted),
-        _error(current.survival(confidence), accepted),
-        _error(np.concatenate(crossed), accepted),
+        calibration_error(current.survival(confidence), accepted),
+        calibration_error(np.concatenate(crossed), accepted),
     )
 
 
@@ -130,7 +157,7 @@ def _arrays(rounds: Sequence[Round]) -> tuple[NDArray[np.float64], NDArray[np.in
     return np.array([each.confidence for each in rounds]), np.array([each.accepted for each in rounds])
 
 
-def _error(survival: NDArray[np.floating[Any]], accepted: NDArray[np.int64]) -> float:
+def calibration_error(survival: NDArray[np.floating[Any]], accepted: NDArray[np.int64]) -> float:
     survived = accepted[:, None] > np.arange(survival.shape[1])
     return _core.calibration_error(survival.ravel().tolist(), survived.ravel().tolist())
 

@@ -14,8 +14,9 @@ from dspark._chat import Conversation
 from dspark._checks import choice, integer, optional_integer
 from dspark._files import StrPath
 from dspark._params import SamplingParams, for_each
+from dspark._progress import Progress
 from dspark._requests import Mailbox, Request
-from dspark._results import Completion, Delta, join
+from dspark._results import Completion, Delta, join, traced
 from dspark._text import Tokenizer
 from dspark.errors import InvalidArgument
 
@@ -90,7 +91,7 @@ class LLM:
         self.schedule = schedule
         self._target, self._tokenizer, self._drafter = loaded.target, loaded.tokenizer, chosen
         self._calibration = settings["calibration"] or getattr(chosen, "calibration", None)
-        self._settings = settings | {
+        self._settings: dict[str, Any] = settings | {
             "kv_cache_bytes": settings["kv_cache_bytes"] or _machine.kv_cache_bytes(self._device),
             "layer_ids": [],
             "pieces": self._tokenizer.pieces if self._tokenizer else [],
@@ -99,10 +100,15 @@ class LLM:
         }
         self.engine = self._new_engine(schedule)
 
-    def generate(self, prompts: Prompt | Sequence[Prompt], params: Params = None) -> list[Completion]:
-        """Continues raw strings or lists of token ids. The completions are in the prompts' order."""
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, trace: bool = False, progress: bool = False
+    ) -> list[Completion]:
+        """Continues raw strings or lists of token ids. The completions are in the prompts' order.
+
+        `trace` gives each completion a round-by-round `Trace`, and `progress` shows a bar.
+        """
         listed = _as_list("prompts", prompts, Integral)
-        return self._complete([self._encode(prompt) for prompt in listed], params)
+        return self._complete([self._encode(prompt) for prompt in listed], params, trace, progress)
 
     def chat(
         self,
@@ -111,10 +117,13 @@ class LLM:
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        trace: bool = False,
+        progress: bool = False,
     ) -> list[Completion]:
-        """Answers lists of messages, or strings that each stand for one user message."""
+        """As `generate`, for lists of messages, or strings that each stand for one user message."""
         listed = _as_list("conversations", conversations, Mapping)
-        return self._complete([self._text.encode_chat(each, tools, chat_template_kwargs) for each in listed], params)
+        encoded = [self._text.encode_chat(each, tools, chat_template_kwargs) for each in listed]
+        return self._complete(encoded, params, trace, progress)
 
     def stream(
         self,
@@ -175,14 +184,25 @@ class LLM:
             return self._text.encode(prompt) if prompt else []
         return prompt
 
+    def _encode_all(self, prompts: Sequence[Any], template_options: Mapping[str, Any]) -> list[Any]:
+        """Token ids stay as they are. The rest go through the chat template, if the model has one."""
+        return [
+            each if len(each) and isinstance(each[0], Integral) else self._text.encode_prompt(each, template_options)
+            for each in prompts
+        ]
+
     def _start(self, token_ids: Any, params: SamplingParams | None) -> Mailbox:
         mailbox = Mailbox(self.engine)
         mailbox.add([Request(token_ids, for_each(params, 1)[0])])
         return mailbox
 
-    def _complete(self, prompts: Sequence[Any], params: Params) -> list[Completion]:
+    def _complete(self, prompts: Sequence[Any], params: Params, trace: bool, progress: bool) -> list[Completion]:
         requests = map(Request, prompts, for_each(params, len(prompts)))
-        finished = {index: join(deltas) for index, deltas in Mailbox(self.engine).run(requests, len(prompts))}
+        answers = Mailbox(self.engine, trace=bool(trace)).run(requests, len(prompts))
+        finished = {
+            index: traced(deltas, self._settings["pieces"]) if trace else join(deltas)
+            for index, deltas in Progress(quiet=not progress).counting(answers, len(prompts), "answer")
+        }
         return [finished[index] for index in range(len(prompts))]
 
 

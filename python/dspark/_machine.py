@@ -32,6 +32,13 @@ def describe(device: _core.Device) -> str:
     return f"{next(names, platform.machine())}, {device.details}"
 
 
+def features() -> list[str]:
+    """The processor's features that matter to matrix products, where the system tells."""
+    notable = ("avx2", "fma", "f16c", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "bf16", "sve")
+    words = set(_read("/proc/cpuinfo").split())
+    return [name for name in notable if name in words]
+
+
 def _read(path: str) -> str:
     try:
         return Path(path).read_text()

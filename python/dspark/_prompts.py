@@ -1,7 +1,8 @@
 """The one reader of prompt files: JSON Lines, JSON, CSV, TSV, or text with a prompt on each line."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,16 @@ _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant"}
 
 def read_prompts(file: StrPath) -> list[Conversation]:
     return list(stream_prompts(file))
+
+
+def listed(prompts: Any) -> list[Any]:
+    """Those of a file or a list, or for None, our own."""
+    if isinstance(prompts, str | os.PathLike):
+        return read_prompts(prompts)
+    given = SAMPLE_PROMPTS if prompts is None else list(prompts) if isinstance(prompts, Iterable) else []
+    if not given or not all(isinstance(each, str | list | tuple) for each in given):
+        raise InvalidArgument(f"prompts must be a file, or a list of strings or conversations; got {prompts!r:.100}")
+    return given
 
 
 def stream_prompts(file: StrPath, *, keep_answers: bool = False) -> Iterator[Conversation]:

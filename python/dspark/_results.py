@@ -1,11 +1,15 @@
 """What generation returns."""
 
+import itertools
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
+
+from dspark import _html
+from dspark._trace import Round, Trace
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -31,19 +35,6 @@ def total(stats: Iterable[Stats]) -> Stats:
 
 
 @dataclass(frozen=True)
-class Round:
-    """One drafted round. `confidence` is the head's own; `survival` is what the scheduler saw."""
-
-    drafts: list[int]
-    confidence: list[float]
-    matched: list[int]
-    survival: list[float]
-    verified: int
-    accepted: int
-    emitted: int
-
-
-@dataclass(frozen=True)
 class Delta:
     """What a request has produced since its last delta. `stats` are its totals so far."""
 
@@ -63,7 +54,8 @@ class Completion:
     """One request's answer.
 
     `token_ids` holds the new tokens, the end token included; `text` leaves out the stop string. If asked for,
-    `logprobs` maps, for each token, its id and the likeliest ids to the target's own log-probabilities.
+    `logprobs` maps, for each token, its id and the likeliest ids to the target's own log-probabilities. `trace`
+    too is there if asked for.
     """
 
     text: str
@@ -72,6 +64,41 @@ class Completion:
     error: str | None
     logprobs: list[dict[int, float]] | None
     stats: Stats
+    trace: Trace | None = field(default=None, repr=False, compare=False)
+
+    def record(self) -> dict[str, Any]:
+        """A flat record, for `pandas.DataFrame`."""
+        shown = {
+            "text": self.text,
+            "tokens": len(self.token_ids),
+            "finish_reason": self.finish_reason,
+            "error": self.error,
+        }
+        return shown | asdict(self.stats) | {"accepted_length": self.stats.accepted_length}
+
+    def _repr_html_(self) -> str:
+        stats, ending = self.stats, f"error: {self.error}" if self.error else self.finish_reason
+        summary = (
+            f"{len(self.token_ids)} tokens in {stats.rounds} rounds; accepted length {stats.accepted_length:.2f}; "
+            f"{stats.drafted} drafted, {stats.verified} verified, {stats.accepted} accepted; finished by {ending}"
+        )
+        return (self.trace._repr_html_() if self.trace else _html.text(self.text)) + _html.caption(summary)
+
+
+def rounds(deltas: Sequence[Delta]) -> list[Round]:
+    """A request's drafted rounds, if it was traced. Each delta is one round."""
+    starts = itertools.accumulate((len(delta.token_ids) for delta in deltas), initial=0)
+    return [
+        replace(each, position=start) for delta, start in zip(deltas, starts, strict=False) for each in delta._trace
+    ]
+
+
+def traced(deltas: Sequence[Delta], pieces: Sequence[bytes]) -> Completion:
+    """A token with no piece of text is shown by its id."""
+    completion, drafted = join(deltas), rounds(deltas)
+    used = {*completion.token_ids, *(token for each in drafted for token in each.drafts)}
+    known = {token: pieces[token] if token < len(pieces) else f"<{token}>".encode() for token in used}
+    return replace(completion, trace=Trace(drafted, completion.token_ids, known))
 
 
 def join(deltas: Sequence[Delta]) -> Completion:
@@ -90,5 +117,6 @@ def join(deltas: Sequence[Delta]) -> Completion:
 
 def as_json(completion: Completion) -> dict[str, Any]:
     record = asdict(completion)
+    del record["trace"]
     record["stats"]["accepted_length"] = completion.stats.accepted_length
     return record

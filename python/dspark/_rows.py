@@ -104,13 +104,13 @@ class _JsonReader:
                 line = self.line + self._text.count("\n", self._at, min(error.pos, len(self._text) - 1))
                 # No token spans lines, so an error before the last line is not for want of text.
                 is_certain = "\n" in self._text[error.pos :]
-                if not is_certain and len(self._text) - self._at > MAX_LINE:
-                    raise Broken(f"line {self.line}: a record may have {MAX_LINE} characters; shorten it") from None
+                self._check_length(error.pos if is_certain else len(self._text))
                 if is_certain or not self._read_more():
                     raise Broken(f"line {line}: this is not JSON ({error.msg}); correct or remove it") from None
             except (RecursionError, ValueError):
                 raise Broken(f"line {self.line}: this JSON is too deep, or has a number too long, to read") from None
             else:
+                self._check_length(end)
                 self._move_to(end)
                 return value
 
@@ -126,6 +126,10 @@ class _JsonReader:
                 self._at += 1
             elif self.peek() != "]":
                 raise Broken(f"line {self.line}: this is not JSON (expected ',' or ']'); correct or remove it")
+
+    def _check_length(self, end: int) -> None:
+        if end - self._at > MAX_LINE:
+            raise Broken(f"line {self.line}: a record may have {MAX_LINE} characters; shorten it") from None
 
     def _move_to(self, end: int) -> None:
         self.line, self._at = self.line + self._text.count("\n", self._at, end), end

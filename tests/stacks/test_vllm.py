@@ -47,11 +47,13 @@ def test_vllm_loads_the_export_whole(smol_folder, exports, one_rank, form):
             parameter.data.fill_(torch.nan if parameter.is_floating_point() else -1)
         # The loader raises at a tensor that it has no place for.
         model.load_weights(get_model_loader(config.load_config).get_all_weights(spec.draft_model_config, model))
-    unloaded = [name for name, value in model.named_parameters() if value.isnan().any() or (value == -1).all()]
+    # vLLM's DSpark never reads this placeholder, which it inherits from DFlash.
+    parameters = {name: value for name, value in model.named_parameters() if name != "model.mask_embedding"}
+    unloaded = [name for name, value in parameters.items() if value.isnan().any() or (value == -1).all()]
     assert unloaded == [] and model.model.confidence_head is not None
     stored = load_file(exports[form] / "model.safetensors")
     sizes = [tensor.numel() for name, tensor in stored.items() if name != "t2d"]
-    assert sum(parameter.numel() for parameter in model.parameters()) == sum(sizes)
+    assert sum(parameter.numel() for parameter in parameters.values()) == sum(sizes)
     windows = [(layer.self_attn.sliding_window, layer.self_attn.causal) for layer in model.model.layers]
     assert windows == [(256 if form == "speculators" else None, False)] * 2
 

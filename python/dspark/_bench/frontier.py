@@ -1,7 +1,6 @@
 """The Pareto frontier of throughput against each user's speed, and the paper's two figures from it."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,38 +38,3 @@ def _best_at(points: Sequence[tuple[float, float]], x: float) -> float | None:
     """The best y of any point with at least this x, or between two; None if x is out of reach."""
     xs, ys = zip(*points, strict=True)
     return float(np.interp(x, xs, ys)) if x <= xs[-1] else None
-
-
-def plot(rows: Sequence[Row], title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7.5, 4.8), layout="constrained")
-    axes = figure.subplots()
-    for schedule in dict.fromkeys(row["schedule"] for row in rows):
-        own = [row for row in rows if row["schedule"] == schedule]
-        for key, style in (("users", "o-"), ("rate", "x:")):
-            if points := [row for row in own if row[key]]:
-                label = schedule if key == "users" else f"{schedule}, Poisson arrivals"
-                bold: dict[str, Any] = {"color": "black", "linewidth": 2.2, "zorder": 3} if schedule == "auto" else {}
-                axes.plot(
-                    [row["user_speed"] for row in points],
-                    [row["throughput"] for row in points],
-                    style,
-                    label=label,
-                    markersize=4,
-                    **bold,
-                )
-        for row in own if schedule == "auto" else ():
-            if row["users"]:
-                where = (row["user_speed"], row["throughput"])
-                axes.annotate(str(row["users"]), where, xytext=(5, 5), textcoords="offset points", fontsize=8)
-    axes.set(
-        xlabel="each user's speed (tokens/s); numbers are concurrent users",
-        ylabel="throughput (tokens/s)",
-        xlim=0,
-        ylim=0,
-    )
-    axes.set_title(title, fontsize=10)
-    axes.grid(alpha=0.3)
-    axes.legend(fontsize=8)
-    figure.savefig(path, dpi=110)

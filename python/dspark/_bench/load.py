@@ -96,9 +96,10 @@ class Trial:
             "requests": len(visits),
             "throughput": tokens / seconds,
             "user_speed": sum(count for count, _ in writing) / max(sum(time for _, time in writing), 1e-12),
-            "time_to_first_token": _percentiles([(visit.first_token or 0) - visit.arrived for visit in visits]),
-            "time_per_token": _percentiles([time / count for count, time in writing]),
-            "latency": _percentiles([visit.finished - visit.arrived for visit in visits]),
+            **_percentiles("time_to_first_token", [(visit.first_token or 0) - visit.arrived for visit in visits]),
+            **_percentiles("time_per_token", [time / count for count, time in writing]),
+            **_percentiles("latency", [visit.finished - visit.arrived for visit in visits]),
+            "verified_length": stats.verified / max(stats.rounds, 1),
             "accepted_length": stats.accepted_length,
             "rows_wasted": (stats.verified - stats.accepted) / max(stats.verified + stats.rounds, 1),
         }
@@ -118,5 +119,5 @@ def compare(
     return [{"schedule": name, **trial.figures()} for name, trial in trials.items()]
 
 
-def _percentiles(seconds: Sequence[float]) -> dict[str, float]:
-    return {f"p{rank}": float(np.percentile(seconds or [0.0], rank)) for rank in (50, 99)}
+def _percentiles(name: str, seconds: Sequence[float]) -> dict[str, float]:
+    return {f"{name}_p{rank}": float(np.percentile(seconds or [0.0], rank)) for rank in (50, 99)}

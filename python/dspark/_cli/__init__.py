@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from dspark import __version__
-from dspark._cli import bench, evaluate, export, generate, train
+from dspark._cli import bench, doctor, evaluate, export, generate, train
 from dspark.errors import Error
 
 
@@ -18,13 +18,17 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"dspark: {message}; see `{self.prog} --help`\n")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="dspark", description="DSpark speculative decoding: faster generation, unchanged output.")
     parser.add_argument("--version", action="version", version=f"dspark {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (generate, evaluate, bench, train, export):
+    for module in (generate, evaluate, bench, train, export, doctor):
         module.register(commands)
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:

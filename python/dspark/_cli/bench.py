@@ -3,18 +3,15 @@
 import importlib.util
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
-from dspark import _core, _machine
-from dspark._bench import frontier, load
+from dspark import _core, _machine, plot
+from dspark._bench import frontier, sweep
 from dspark._bench.profile import profile
-from dspark._bench.simulation import Simulation
 from dspark._checks import integer, number
 from dspark._cli import options
 from dspark._files import write_json
 from dspark._progress import Progress
-from dspark._requests import Request
 from dspark.errors import InvalidArgument, Unsupported
 
 
@@ -24,7 +21,7 @@ def register(commands: Any) -> None:
     add(
         "--schedules",
         type=_listed(str),
-        default="plain,fixed:1,fixed:7,threshold:0.5,auto",
+        default=",".join(sweep.SCHEDULES),
         help="(default: %(default)s)",
     )
     add("--users", type=_listed(int), help="closed-loop loads (default, without --rates: 1,2,4,8,16,32)")
@@ -75,18 +72,25 @@ def run_profile(args: options.Args) -> None:
 def run_bench(args: options.Args) -> None:
     out, picture = (options.output_file(name) if name else None for name in (args.out, args.plot))
     if picture and not importlib.util.find_spec("matplotlib"):
-        raise Unsupported("--plot needs the bench extra: pip install '.[bench]' in dspark's folder")
+        raise Unsupported("--plot needs the notebooks extra: pip install '.[notebooks]' in dspark's folder")
     if picture and picture.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InvalidArgument(f"--plot must end in .png, .svg or .pdf, got {picture}")
-    loads = _loads(args)
-    engines, request, label = _contenders(args, max(traffic.users or 64 for traffic in loads))
+    loads, params = sweep.loads(args.users, args.rates, args.requests), options.params(args)
+    cost = _core.CostTable.load(args.simulate) if args.simulate else None
+    conversations, llm = options.conversations(args), options.llm(args, schedule="fixed:0")
+    prompts = options.encode(llm, conversations, args, enable_thinking=False)
+    hardware = _machine.describe(llm._device) if llm.device == llm._device.name else llm.device
+    label = (
+        f"SIMULATED under {args.simulate}, on drafts recorded from {llm.model}"
+        if cost
+        else f"{llm.model} on {hardware}"
+    )
     rows: list[dict[str, Any]] = []
     if not args.json:
         print(f"{label}\n{'load':>9} {'schedule':14} tokens/s  each user  first token p50/p99 (s)  accepted  wasted")
-    for traffic in loads:
-        for row in load.compare(engines, traffic, request):
-            rows.append(row | {"simulated": bool(args.simulate)})
-            print(json.dumps(rows[-1]) if args.json else _line(row), flush=True)
+    for row in sweep.sweep(llm, prompts, params, args.schedules, loads, cost, args.max_batch):
+        rows.append(row)
+        print(json.dumps(row) if args.json else _line(row), flush=True)
     summary = {
         "label": label,
         "simulated": bool(args.simulate),
@@ -97,46 +101,12 @@ def run_bench(args: options.Args) -> None:
         settings = {name: value for name, value in vars(args).items() if name != "run" and value is not None}
         write_json(out, summary | {"settings": settings, "results": rows})
     if picture:
-        frontier.plot(rows, label, picture)
+        from matplotlib.figure import Figure
 
-
-def _loads(args: options.Args) -> list[load.Traffic]:
-    count = None if args.requests is None else integer("--requests", args.requests, 1)
-    users = [integer("--users", each, 1) for each in args.users or (() if args.rates else (1, 2, 4, 8, 16, 32))]
-    closed = [load.Traffic(max(count or max(2 * each, 8), each), users=each) for each in users]
-    return closed + [load.Traffic(count or 32, rate=number("--rates", rate, 0, above=True)) for rate in args.rates]
-
-
-def _contenders(args: options.Args, users: int) -> tuple[Mapping[str, _core.Engine], Callable[[int], Request], str]:
-    """An engine for each schedule, the request of each index, and a label that says what ran."""
-    params = replace(options.params(args), ignore_eos=True)
-    cost = _core.CostTable.load(args.simulate) if args.simulate else None
-    conversations = options.conversations(args)
-    # Prompts repeat, and must not be free the second time.
-    llm = options.llm(args, schedule="fixed:0", prefix_cache=False, max_batch=args.max_batch or users)
-    prompts = options.encode(llm, conversations, args, enable_thinking=False)
-    schedules = {name: None if name == "plain" else name for name in args.schedules}
-    if cost:
-        simulation = Simulation(llm, prompts, params)
-        engines = {name: simulation.engine(cost, schedule, llm.max_batch) for name, schedule in schedules.items()}
-        return (
-            engines,
-            simulation.request,
-            f"SIMULATED under {args.simulate}, on drafts recorded from {llm.model}",
-        )
-
-    def request(index: int) -> Request:
-        return Request(
-            prompts[index % len(prompts)],
-            params if params.seed is None else replace(params, seed=params.seed + index),
-        )
-
-    hardware = _machine.describe(llm._device) if llm.device == llm._device.name else llm.device
-    return (
-        {name: llm._new_engine(schedule) for name, schedule in schedules.items()},
-        request,
-        f"{llm.model} on {hardware}",
-    )
+        figure = Figure(figsize=(7.5, 4.8), layout="constrained")
+        plot.frontier(rows, ax=figure.add_subplot())
+        figure.supxlabel(label, fontsize=8, wrap=True)
+        figure.savefig(picture, dpi=110)
 
 
 def _listed(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
@@ -147,13 +117,11 @@ def _listed(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
 
 
 def _line(row: Mapping[str, Any]) -> str:
-    where, first = (
-        f"{row['users']} users" if row["users"] else f"{row['rate']:g}/s",
-        row["time_to_first_token"],
-    )
+    where = f"{row['users']} users" if row["users"] else f"{row['rate']:g}/s"
+    median, worst = row["time_to_first_token_p50"], row["time_to_first_token_p99"]
     return (
         f"{where:>9} {row['schedule']:14} {row['throughput']:8.1f} {row['user_speed']:10.1f} "
-        f"{first['p50']:17.3f} /{first['p99']:6.3f} {row['accepted_length']:9.2f} {row['rows_wasted']:7.0%}"
+        f"{median:17.3f} /{worst:6.3f} {row['accepted_length']:9.2f} {row['rows_wasted']:7.0%}"
     )
 
 

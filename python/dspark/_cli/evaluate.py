@@ -69,9 +69,5 @@ def _counted(llm: LLM, prompts: list[Any], args: options.Args) -> Iterator[list[
 
 
 def show(figures: Mapping[str, Any], as_json: bool) -> None:
-    def text(value: Any) -> str:
-        if isinstance(value, list):
-            return " ".join(map(text, value))
-        return "n/a" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
-
-    print(json.dumps(figures) if as_json else "\n".join(f"{name:24}{text(value)}" for name, value in figures.items()))
+    lines = (f"{name:24}{_evaluation.shown(value)}" for name, value in figures.items())
+    print(json.dumps(figures) if as_json else "\n".join(lines))

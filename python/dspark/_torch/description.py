@@ -45,4 +45,6 @@ class Description:
 def readable(tensor: torch.Tensor, device: str = "cpu") -> torch.Tensor:
     """A tensor that the device's backend reads in place. It is copied only if it has to be."""
     tensor = tensor.detach().to(device).contiguous()
+    # Weights that are mapped from an old safetensors file can be misaligned.
+    tensor = tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor
     return tensor.float() if tensor.dtype == torch.float64 else tensor

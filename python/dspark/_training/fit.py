@@ -29,6 +29,7 @@ class Trainer:
     paper: bool
     team: Team
     metrics: Path
+    clock: Callable[[], float] = time.monotonic
     bfloat16: bool = False
     """Whether matrix products are in bfloat16. The weights themselves stay in float32."""
 
@@ -43,7 +44,7 @@ class Trainer:
         """Learns from one chunk for `seconds` in all, and moves `place` on."""
         assert place.end is not None
         most_steps = _MAX_PASSES * sum(self.team.gather(batches.steps_per_pass)) / self.team.size
-        started, saved = time.monotonic() - place.chunk_seconds, time.monotonic()
+        started, saved = self.clock() - place.chunk_seconds, self.clock()
         while True:
             taken = place.step - place.first_step
             done = max(self.team.gather(max(place.chunk_seconds / max(seconds, 1e-9), taken / most_steps)))
@@ -53,12 +54,12 @@ class Trainer:
             rate = self.optimizer.rate(place.step, progress)
             self._accumulate(batches.step(taken), progress)
             self.optimizer.step(place.step, rate)
-            place.step, place.chunk_seconds = place.step + 1, time.monotonic() - started
+            place.step, place.chunk_seconds = place.step + 1, self.clock() - started
             if place.step % _METRICS_STEPS == 0:
                 self._record(place, rate)
-            if time.monotonic() - saved > _CHECKPOINT_SECONDS:
+            if self.clock() - saved > _CHECKPOINT_SECONDS:
                 save()
-                saved = time.monotonic()
+                saved = self.clock()
             report()
 
     def _accumulate(self, batches: list[Batch], progress: float) -> None:

@@ -136,7 +136,7 @@ class Job:
         )
         optimizer = Optimizer(network, scales, options.learning_rate or origins.learning_rate, paper=origins.paper)
         bfloat16 = self._device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        trainer = Trainer(network, optimizer, origins.paper, team, self._run.metrics, bfloat16)
+        trainer = Trainer(network, optimizer, origins.paper, team, self._run.metrics, bfloat16=bfloat16)
         if resumes:
             team.lead(lambda: self._run.restore(trainer.state, place.step))
             team.share(trainer.state.values())

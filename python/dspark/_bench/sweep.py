@@ -1,0 +1,90 @@
+"""`dspark.bench`: several schedules under several loads."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from dspark import _core
+from dspark._bench import load
+from dspark._bench.simulation import Simulation
+from dspark._checks import integer, number, optional_integer
+from dspark._files import StrPath
+from dspark._llm import LLM, Schedule
+from dspark._params import SamplingParams, for_each
+from dspark._progress import Progress
+from dspark._prompts import listed
+from dspark._requests import Request
+from dspark.errors import InvalidArgument
+
+SCHEDULES = ("plain", "fixed:1", "fixed:7", "threshold:0.5", "auto")
+
+
+def bench(
+    llm: LLM,
+    prompts: StrPath | Sequence[Any] | None = None,
+    params: SamplingParams | None = None,
+    *,
+    schedules: Sequence[Schedule] = SCHEDULES,
+    users: Sequence[int] | None = None,
+    rates: Sequence[float] = (),
+    requests: int | None = None,
+    simulate: _core.CostTable | None = None,
+) -> list[dict[str, Any]]:
+    """Gives each schedule the same traffic, and returns a flat record for each schedule and load.
+
+    Args:
+        prompts: as for `evaluate`. They are sent in turn.
+        params: every answer is `max_tokens` long; by default 128.
+        schedules: names, "plain", or functions, which go by their own names.
+        users: closed-loop loads. Without these or `rates`: 1, 2, 4, 8, 16 and 32.
+        rates: Poisson arrivals, in requests a second.
+        requests: at each load. By default twice the users and at least 8, or 32 for a rate.
+        simulate: a cost table under which to replay recorded drafts, in place of running the model.
+    """
+    if simulate is not None and not isinstance(simulate, _core.CostTable):
+        raise InvalidArgument(f"simulate must be a CostTable, such as CostTable.load(path); got {simulate!r:.100}")
+    traffic, (params,) = loads(users, rates, requests), for_each(params or SamplingParams(max_tokens=128), 1)
+    encoded = llm._encode_all(listed(prompts), {"enable_thinking": False})
+    schedules = [schedules] if isinstance(schedules, str) or callable(schedules) else schedules
+    rows = sweep(llm, encoded, params, schedules, traffic, simulate)
+    return list(Progress().counting(rows, len(traffic) * len(schedules), "result"))
+
+
+def loads(users: Sequence[int] | None, rates: Sequence[float], requests: int | None) -> list[load.Traffic]:
+    if not isinstance(users or (), Sequence) or not isinstance(rates, Sequence):
+        raise InvalidArgument(f"users and rates must be lists, got {users!r:.60} and {rates!r:.60}")
+    count = optional_integer("requests", requests, 1)
+    crowds = [integer("each of users", each, 1) for each in users or (() if rates else (1, 2, 4, 8, 16, 32))]
+    closed = [load.Traffic(max(count or max(2 * each, 8), each), users=each) for each in crowds]
+    return closed + [load.Traffic(count or 32, rate=number("each of rates", rate, 0, above=True)) for rate in rates]
+
+
+def sweep(
+    llm: LLM,
+    prompts: Sequence[Sequence[int]],
+    params: SamplingParams,
+    schedules: Sequence[Schedule],
+    traffic: Sequence[load.Traffic],
+    simulate: _core.CostTable | None,
+    max_batch: int | None = None,
+) -> Iterator[dict[str, Any]]:
+    params = replace(params, ignore_eos=True)
+    max_batch = max_batch or max(each.users or llm.max_batch for each in traffic)
+    named = {getattr(each, "__name__", str(each)): None if each == "plain" else each for each in schedules}
+    if len(named) < len(schedules):
+        raise InvalidArgument(f"two schedules have one name, among {', '.join(named)}; name each differently")
+
+    def request(index: int) -> Request:
+        seed = None if params.seed is None else params.seed + index
+        return Request(prompts[index % len(prompts)], replace(params, seed=seed))
+
+    engines: Mapping[str, _core.Engine]
+    if simulate is None:
+        # Prompts repeat, and must not be free the second time.
+        engines = {name: llm._new_engine(each, prefix_cache=False, max_batch=max_batch) for name, each in named.items()}
+    else:
+        simulation = Simulation(llm, prompts, params)
+        engines = {name: simulation.engine(simulate, each, max_batch) for name, each in named.items()}
+    for each in traffic:
+        for row in load.compare(engines, each, request if simulate is None else simulation.request):
+            yield row | {"simulated": simulate is not None}

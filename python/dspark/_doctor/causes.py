@@ -1,0 +1,118 @@
+"""Why a drafter's acceptance is low. Each guess is tried: the drafter is rerun as that guess would have it."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dspark import _core, _drafters, _evaluation
+from dspark._doctor import Finding
+from dspark._files import read_json, write_json
+from dspark._llm import LLM
+from dspark._params import SamplingParams
+from dspark.errors import InvalidArgument
+
+_LOW = 0.25
+"""Accepted drafts at a position, without copying, below which a drafter has clearly not met its target."""
+_GAIN = 1.05
+_STANDARD_ERRORS = 3
+_CHAT_TOKENS = ("<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "<|turn>", "<|user|>", "[INST]")
+
+Config = dict[str, Any]
+
+
+def examine(llm: LLM, folder: Path, prompts: Sequence[Sequence[int]], max_tokens: int) -> Iterator[Finding]:
+    """`llm` is the target. Only findings are yielded: none means that no cause was found."""
+    config, layout = read_json(folder / "config.json"), _drafters.Layout.read(folder)
+    tables, params = llm._target.tables(llm._device), SamplingParams(max_tokens=max_tokens, temperature=0)
+
+    def load(changed: Config) -> _core.Network:
+        with tempfile.TemporaryDirectory() as temporary:
+            _variant(folder, changed, Path(temporary))
+            _core.Network.check(temporary, llm._target, len(llm._text.pieces))
+            # Copying works whatever is wrong with the network, and would hide it.
+            return _core.Network(llm._device, temporary, tables, len(llm._text.pieces), ["copying"])
+
+    def accepted(network: _core.Network) -> NDArray[np.int64]:
+        drafted = _evaluation.draft_everywhere(llm._with_drafter(network, "fixed:0"), prompts, params)
+        return np.array([each.accepted for request in drafted for each in request[:max_tokens]])
+
+    network = load(config)
+    own, better = accepted(network), []
+    for topic, change, changed in _guesses(config, layout):
+        try:
+            theirs = accepted(load(changed))
+        except InvalidArgument:
+            continue
+        if _is_better(theirs, own):
+            gain = f"{own.mean():.2f} to {theirs.mean():.2f} drafts a position"
+            advice = f"{change} in its config.json takes acceptance from {gain}; make that change"
+            better.append((theirs.mean(), Finding("problem", topic, advice)))
+    if better:
+        yield max(better)[1]
+
+    is_low, has_other_weights = (
+        own.mean() < _LOW and not better,
+        _drafters.has_other_weights(network, tables, llm._device),
+    )
+    remedy = f"use the model that it was trained for, or: dspark train --model {llm.model} --init DRAFTER --out DIR"
+    if has_other_weights:
+        reason = f"the drafter was trained for {layout.target_name}, and this model has other weights"
+        yield Finding("problem" if is_low else "note", "wrong target", f"{reason}; {remedy}")
+    elif is_low and network.target_sample is None:
+        reason = f"only {own.mean():.2f} drafts a position are accepted, and no change to its config helps"
+        yield Finding("problem", "wrong target", f"{reason}; {remedy}")
+    elif is_low:
+        reason = f"this is the drafter's own target, yet only {own.mean():.2f} drafts a position are accepted"
+        yield Finding("problem", "too little training", f"{reason}; train for longer, on prompts like these")
+
+
+def template(llm: LLM, *, raw: bool) -> Iterator[Finding]:
+    why = "A drafter learns from the model's answers in a chat, and does worse on other text"
+    if llm._text.template and raw:
+        yield Finding(
+            "problem", "missing chat template", f"the prompts bypass the model's template. {why}; leave out --raw"
+        )
+    pieces = llm._text.pieces
+    marks = [mark for mark in _CHAT_TOKENS if mark.encode() in pieces]
+    if marks and not llm._text.template:
+        remedy = "unless it is a base model, restore chat_template.jinja or tokenizer_config.json"
+        yield Finding(
+            "problem", "missing chat template", f"the tokenizer has {marks[0]} but no template. {why}; {remedy}"
+        )
+
+
+def _guesses(config: Config, layout: _drafters.Layout) -> Iterator[tuple[str, str, Config]]:
+    """(the fault, its correction in words, the corrected config)."""
+    holder = config.get("dflash_config") or config
+    key = "aux_hidden_state_layer_ids" if config.get("speculators_model_type") else "target_layer_ids"
+    for shift in (1, -1):
+        ids = [layer + shift for layer in holder[key]]
+        changed = {key: ids} if holder is config else {"dflash_config": holder | {key: ids}}
+        yield "layers off by one", f'"{key}": {ids}', config | changed
+    if not layout.always_greedy:
+        flipped = layout.num_drafts < layout.block_size
+        change = f'"sample_from_anchor": {str(flipped).lower()}'
+        yield "wrong block layout", change, config | {"sample_from_anchor": flipped}
+
+
+def _variant(source: Path, config: Config, folder: Path) -> None:
+    """The same weights under another config, with no calibration."""
+    write_json(folder / "config.json", config)
+    for file in source.glob("model*.safetensors*"):
+        try:
+            (folder / file.name).symlink_to(file.resolve())
+        except OSError:
+            shutil.copyfile(file, folder / file.name)
+
+
+def _is_better(theirs: NDArray[np.int64], own: NDArray[np.int64]) -> bool:
+    """Both met the same text, so they are compared position by position."""
+    gains = theirs[: len(own)] - own[: len(theirs)]
+    return bool(
+        theirs.mean() > _GAIN * own.mean() and gains.mean() > _STANDARD_ERRORS * gains.std() / len(gains) ** 0.5
+    )

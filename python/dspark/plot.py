@@ -1,0 +1,152 @@
+"""Pictures of what dspark measures. Each function draws on `ax`, or on a new figure, and returns the axes."""
+
+import importlib.util
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dspark._core import Calibration, CostTable
+from dspark._evaluate import Evaluation
+from dspark.errors import InvalidArgument, Unsupported
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["acceptance", "cost", "frontier", "reliability", "thresholds", "verified"]
+
+_Rows = Sequence[Mapping[str, Any]]
+_BINS = 10
+_LEAST_IN_BIN = 15
+_AUTO: dict[str, Any] = {"color": "black", "linewidth": 2.2, "zorder": 3}
+
+
+def acceptance(evaluations: Evaluation | Mapping[str, Evaluation], *, ax: "Axes | None" = None) -> "Axes":
+    """Each draft's acceptance rate, given that the earlier ones were accepted: for one evaluation, or many by name."""
+    ax = _axes(ax, "Acceptance by position", "draft in the block", "accepted, if the earlier drafts were")
+    named = {"drafter": evaluations} if isinstance(evaluations, Evaluation) else evaluations
+    for name, each in named.items():
+        slots = np.arange(each.survival.shape[1])
+        judged, won = (each.accepted[:, None] >= slots).sum(0), (each.accepted[:, None] > slots).sum(0)
+        shown = judged >= min(_LEAST_IN_BIN, judged.max(initial=1))
+        rates = won[shown] / judged[shown]
+        label = f"{name}: accepted length {each.figures['accepted_length']:.2f}"
+        ax.errorbar(
+            slots[shown] + 1, rates, np.sqrt(rates * (1 - rates) / judged[shown]), fmt="o-", capsize=2, label=label
+        )
+    ax.set_ylim(0, 1)
+    ax.locator_params("x", integer=True)
+    ax.legend(title="bars: one standard error", fontsize=9, title_fontsize=8)
+    return ax
+
+
+def reliability(evaluation: Evaluation, calibration: Calibration | None = None, *, ax: "Axes | None" = None) -> "Axes":
+    """Predicted survival against how often the prefix survived: from the head alone, and after `calibration`."""
+    confidence = _confidence(evaluation)
+    ax = _axes(ax, "Reliability of survival", "predicted survival", "share that survived")
+    survived = (evaluation.accepted[:, None] > np.arange(confidence.shape[1])).ravel()
+    curves = {"before STS": confidence.cumprod(1)}
+    if calibration is not None:
+        curves["after STS"] = calibration.survival(confidence)
+    ax.plot([0, 1], [0, 1], "--", color="grey", label="perfect")
+    for name, survival in curves.items():
+        bins = np.minimum(survival.ravel() * _BINS, _BINS - 1).astype(int)
+        counts, predicted, happened = (np.bincount(bins, each, _BINS) for each in (None, survival.ravel(), survived))
+        shown = counts >= min(_LEAST_IN_BIN, counts.max())
+        label = f"{name}: error {evaluation.calibration_error(survival):.1%}"
+        ax.plot(predicted[shown] / counts[shown], happened[shown] / counts[shown], "o-", label=label)
+    ax.set(xlim=(0, 1), ylim=(0, 1))
+    ax.legend(loc="upper left")
+    return ax
+
+
+def thresholds(evaluation: Evaluation, *, ax: "Axes | None" = None) -> "Axes":
+    """What a round would verify and accept if it stopped at the first confidence below each threshold."""
+    confidence, limits = _confidence(evaluation), np.arange(10) / 10
+    ax = _axes(ax, "The threshold sweep", "threshold on confidence", "drafts in a round")
+    lengths = (confidence >= limits[:, None, None]).cumprod(2).sum(2)
+    verified, accepted = lengths.mean(1), np.minimum(lengths, evaluation.accepted).mean(1)
+    ax.bar(limits, accepted, 0.075, color="#009e73", label="accepted")
+    bars = ax.bar(limits, verified - accepted, 0.075, accepted, color="#bbbbbb", label="verified in vain")
+    ax.bar_label(bars, [f"{won / tried:.0%}" if tried else "" for won, tried in zip(accepted, verified, strict=True)])
+    ax.set(xticks=limits, ylim=(0, 1.1 * verified.max()))
+    ax.legend(title="labels: the share accepted", title_fontsize=8)
+    return ax
+
+
+def cost(table: CostTable, *, most_rows: int = 64, ax: "Axes | None" = None) -> "Axes":
+    """A step's time against the rows that it verifies, for one request with no context."""
+    ax = _axes(ax, "What a step costs", "rows in the step", "milliseconds")
+    rows = np.arange(1, most_rows + 1)
+    times = 1000 * np.array([table.step_seconds(int(count)) for count in rows])
+    ax.plot(rows, times, label="a step")
+    ax.plot(rows, rows * times[0], "--", color="grey", label="if each row took a step of its own")
+    ax.set(xlim=(0, most_rows), ylim=(0, 1.1 * times.max()))
+    ax.legend(loc="lower right")
+    return ax
+
+
+def verified(rows: _Rows, *, ax: "Axes | None" = None) -> "Axes":
+    """The drafts verified for each request in a round, against load. `rows` come from `dspark.bench`."""
+    ax = _axes(ax, _title("Verified length against load", rows), "concurrent users", "drafts verified for each request")
+    for schedule, points in _by_schedule(rows, "users").items():
+        style = _style(schedule, rows)
+        ax.plot(
+            [row["users"] for row in points], [row["verified_length"] for row in points], "o-", label=schedule, **style
+        )
+    users = sorted({row["users"] for row in rows if row["users"]})
+    ax.set_xscale("log", base=2)
+    ax.set_xticks(users, list(map(str, users)))
+    ax.legend(fontsize=9, loc="center left", bbox_to_anchor=(1, 0.5))
+    return ax
+
+
+def frontier(rows: _Rows, *, ax: "Axes | None" = None) -> "Axes":
+    """Throughput against each user's speed, for each schedule and load. `rows` come from `dspark.bench`."""
+    across = "each user's speed (tokens/s); numbers are concurrent users"
+    ax = _axes(ax, _title("The Pareto frontier: up and right is better", rows), across, "throughput (tokens/s)")
+    for key, line, suffix in (("users", "o-", ""), ("rate", "x:", ", Poisson arrivals")):
+        for schedule, points in _by_schedule(rows, key).items():
+            speeds, throughputs = ([row[name] for row in points] for name in ("user_speed", "throughput"))
+            ax.plot(speeds, throughputs, line, label=schedule + suffix, markersize=4, **_style(schedule, rows))
+    closed = _by_schedule(rows, "users")
+    for row in closed.get("auto") or next(iter(closed.values()), []):
+        ax.annotate(str(row["users"]), (row["user_speed"], row["throughput"]), (5, 5), textcoords="offset points")
+    ax.margins(0.08)
+    ax.set(xlim=0, ylim=0)
+    ax.legend(fontsize=9)
+    return ax
+
+
+def _axes(ax: "Axes | None", title: str, across: str, up: str) -> "Axes":
+    if ax is None:
+        if not importlib.util.find_spec("matplotlib"):
+            raise Unsupported("plots need the notebooks extra: pip install '.[notebooks]' in dspark's folder")
+        from matplotlib import pyplot
+
+        ax = pyplot.figure(figsize=(6.8, 4.2), layout="constrained").add_subplot()
+    ax.set(title=title, xlabel=across, ylabel=up, axisbelow=True)
+    ax.grid(alpha=0.3)
+    return ax
+
+
+def _confidence(evaluation: Evaluation) -> Any:
+    if not evaluation.confidence.size or np.isnan(evaluation.confidence).any():
+        raise InvalidArgument("this needs whole rounds of a drafter with a confidence head; evaluate one that has")
+    return evaluation.confidence
+
+
+def _by_schedule(rows: _Rows, load: str) -> dict[str, list[Mapping[str, Any]]]:
+    groups: dict[str, list[Mapping[str, Any]]] = {}
+    for row in sorted((row for row in rows if row[load]), key=lambda row: row[load]):
+        groups.setdefault(row["schedule"], []).append(row)
+    return groups
+
+
+def _style(schedule: str, rows: _Rows) -> dict[str, Any]:
+    index = list(dict.fromkeys(row["schedule"] for row in rows)).index(schedule)
+    return _AUTO if schedule == "auto" else {"color": f"C{index}"}
+
+
+def _title(title: str, rows: _Rows) -> str:
+    return f"{title} (simulated)" if any(row["simulated"] for row in rows) else title

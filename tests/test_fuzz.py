@@ -1,0 +1,187 @@
+"""The readers that we wrote, on damaged input: each gives a result or a `dspark.Error`, and nothing else.
+
+These runs are seeded. `DSPARK_FUZZ=20000 pytest tests/test_fuzz.py` tries that many fresh cases for each reader.
+"""
+
+import csv
+import io
+import json
+import os
+import shutil
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from safetensors.numpy import load_file
+from test_prompts import FILES
+from toys import FIXTURES, greedy
+
+import dspark
+from dspark import _files
+from dspark._prompts import read_prompts
+
+CASES = int(os.environ.get("DSPARK_FUZZ", 0))
+fuzz = settings(
+    max_examples=CASES or 150, derandomize=not CASES, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+EDGES = [0, 1, -1, 2, 3, 64, 65, 2**22, 2**24, 2**24 + 1, 2**31, 2**32, 2**63, 2**64 - 1, 1e-320, 1e308, 0.5]
+VALUES = st.recursive(
+    st.sampled_from([*EDGES, None, True, False, "", "yarn", "rnn", "sliding_attention"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["factor", "type", "role"]), inner),
+    max_leaves=4,
+)
+TABLES = [
+    {"tokens": [1, 8], "steps_per_second": [9, 5], "seconds": {"draft": 1}, "seconds_by_requests": [[1, 0], [4, 1]]},
+    {"sample_batch_tokens": [1, 8], "sample_steps_per_sec": [9, 5], "max_batch_tokens": 16},
+    {"bias_seconds": 1, "bs_probes": [1, 4], "alpha_seconds": [0, 1], "m_probes": [1, 8], "theta_seconds": [0, 1]},
+]
+
+
+def places(value):
+    for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+        yield value, key
+        yield from places(value[key])
+
+
+def changed(data, document):
+    """The JSON of a document with one or two values replaced."""
+    document = json.loads(json.dumps(document))
+    for _ in range(data.draw(st.integers(1, 2))):
+        everywhere = list(places(document))
+        holder, key = everywhere[data.draw(st.integers(0, len(everywhere) - 1))]
+        holder[key] = data.draw(st.sampled_from(EDGES) | VALUES)
+    return json.dumps(document).encode()
+
+
+def damaged(data, content):
+    marks = st.sampled_from([bytes([byte]) for byte in b'"[]{},;:\n\r\t\\\0\xff'] + [b"\xff\xfe", b"\\ud800", b"null"])
+    for _ in range(data.draw(st.integers(1, 4))):
+        at = data.draw(st.integers(0, len(content)))
+        content = content[:at] + data.draw(marks | st.binary(max_size=3)) + content[at + data.draw(st.integers(0, 4)) :]
+    return content
+
+
+@fuzz
+@given(st.sampled_from(sorted(FILES)), st.sampled_from(["utf-8", "utf-16"]), st.data())
+def test_a_damaged_prompt_file(tmp_path, name, encoding, data):
+    (tmp_path / name).write_bytes(damaged(data, FILES[name].encode(encoding)))
+    try:
+        assert all(read_prompts(tmp_path / name))
+    except dspark.Error as error:
+        assert name in str(error)
+
+
+@fuzz
+@given(st.data())
+def test_a_conversation_of_the_wrong_shape(tmp_path, smol, data):
+    record = {"messages": [{"role": "user", "content": "Q"}, {"from": "gpt", "value": "A"}], "turns": ["Q"]}
+    (tmp_path / "a.jsonl").write_bytes(changed(data, record))
+    with suppress(dspark.Error):
+        assert all(map(smol._text.encode_prompt, read_prompts(tmp_path / "a.jsonl")))
+
+
+TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\r"), min_size=1).filter(
+    lambda text: text == text.strip() and text.lower() != "prompt"
+)
+
+
+@fuzz
+@given(st.lists(TEXT, min_size=1, max_size=4), st.sampled_from([None, 1]), st.sampled_from(",;\t"))
+def test_any_prompts_survive_being_written_and_read(tmp_path, prompts, indent, delimiter):
+    table, records = io.StringIO(), [{"prompt": prompt} for prompt in prompts]
+    csv.writer(table, delimiter=delimiter).writerows([("id", "prompt"), *enumerate(prompts)])
+    lines = "\n".join(json.dumps(record, indent=indent, ensure_ascii=False) for record in records)
+    for name, text in {
+        "a.csv": table.getvalue(),
+        "a.json": json.dumps(records, indent=indent),
+        "a.jsonl": lines,
+    }.items():
+        (tmp_path / name).write_bytes(text.encode("utf-8-sig"))
+        assert read_prompts(tmp_path / name) == prompts
+
+
+@fuzz
+@given(st.sampled_from(TABLES), st.data())
+def test_a_damaged_cost_table(tmp_path, table, data):
+    (tmp_path / "a.json").write_bytes(changed(data, table))
+    with suppress(dspark.Error):
+        cost = dspark.CostTable.load(tmp_path / "a.json")
+        assert cost.step_seconds(5, requests=2) > 0
+        assert set(dspark.Scheduler(cost, policy="auto").plan([[0.9, 0.5]] * 3)) <= {0, 1, 2}
+
+
+@fuzz
+@given(st.data())
+def test_a_damaged_calibration(tmp_path, data):
+    whole = changed(data, {"format_version": 1, "temperatures": [1, 2], "sts_temperatures": [1, 2]})
+    (tmp_path / "a.json").write_bytes(damaged(data, whole) if data.draw(st.booleans()) else whole)
+    with suppress(dspark.Error):
+        assert 0 <= dspark.Calibration.load(tmp_path / "a.json").survival([[0.5, 1]]).max() <= 1
+
+
+def copy_with_damage(source, folder, data):
+    shutil.copyfile(source / "config.json", folder / "config.json")
+    content = (source / "model.safetensors").read_bytes()
+    if data.draw(st.integers(0, 2)):
+        (folder / "config.json").write_bytes(changed(data, json.loads((source / "config.json").read_text())))
+    else:
+        end = 8 + int.from_bytes(content[:8], "little")
+        header = changed(data, json.loads(content[8:end]))
+        content = len(header).to_bytes(8, "little") + header + content[end:]
+        content = damaged(data, content[:40]) + content[40:] if data.draw(st.booleans()) else content
+    (folder / "model.safetensors").write_bytes(content)
+
+
+@fuzz
+@given(st.sampled_from(["qwen3-rnn", "gemma4-markov", "speculators-dspark", "zlab-dflash"]), st.data())
+def test_a_damaged_drafter(tmp_path, name, data):
+    copy_with_damage(FIXTURES / name, tmp_path, data)
+    width = load_file(FIXTURES / name / "expected.safetensors")["round0.features"].shape[1]
+    with suppress(dspark.Error):
+        drafter = dspark.Drafter.load(tmp_path, target=FIXTURES / name / "target" if name == "zlab-dflash" else None)
+        drafter.extend([0], np.ones((3, width), np.float32), [3])
+        assert drafter.propose([0], [1]).tokens.shape == (1, drafter.num_drafts)
+
+
+@fuzz
+@given(st.data())
+def test_a_damaged_model(tmp_path, tiny_folder, data):
+    copy_with_damage(tiny_folder, tmp_path, data)
+    with suppress(dspark.Error):
+        assert dspark.LLM(tmp_path, drafter=None, runtime="native", threads=1).generate([1], greedy(2))[0].finish_reason
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"vocab_size": 2**23}, "the limit is 4194304"),
+        ({"hidden_size": 2**40}, "from 1 to 16777216"),
+        ({"num_hidden_layers": 10**6}, "the limit is 1024"),
+        ({"block_size": 65}, "from 1 to 64"),
+        ({"intermediate_size": 2**24}, "has shape"),
+    ],
+)
+def test_a_size_beyond_its_limit_is_refused(tmp_path, changes, message):
+    shutil.copytree(FIXTURES / "qwen3-markov", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | changes))
+    with pytest.raises(ValueError, match=message):
+        dspark.Drafter.load(tmp_path)
+
+
+def test_files_and_prompts_beyond_their_limits_are_refused(tmp_path, smol):
+    with (tmp_path / "huge.json").open("wb") as file:
+        file.truncate(1 << 33)
+    for read in (dspark.CostTable.load, dspark.Calibration.load, _files.read_json):
+        with pytest.raises(ValueError, match="bytes"):
+            read(tmp_path / "huge.json")
+    with pytest.raises(ValueError, match="65536 entries"):
+        dspark.CostTable(range(1, 70_001), [1] * 70_000)
+    long = "a" * 2 * _files.MAX_LINE
+    for name, text in {"a.txt": long, "a.json": json.dumps({"prompt": long})}.items():
+        (tmp_path / name).write_text(text)
+        with pytest.raises(ValueError, match=r"line 1: .*16777216 characters"):
+            read_prompts(tmp_path / name)
+    with pytest.raises(ValueError, match="the limit is 16777216"):
+        smol.generate(long)
