@@ -83,19 +83,19 @@ def replay(network: nn.Module, batches: Batches, answers: Sequence[Answer], gree
 def train(
     llm: dspark.LLM, name: str, answers: list[Answer], args: argparse.Namespace
 ) -> tuple[nn.Module, Batches, int]:
-    model = llm._target
+    model, tokens = llm._target, sum(each.length for each in answers)
     statistics = recipe.Statistics.of(answers, model.vocab_size)
     target = recipe.Target(
         llm.model, [], model.vocab_size, model.hidden_size, model.num_layers, model.max_positions, {}
     )
-    plan = recipe.Plan(recipe.config(DESIGNS[name], target, statistics, 1e6), statistics)
+    plan = recipe.Plan(recipe.config(DESIGNS[name], target, statistics, tokens), statistics)
     tables = list(map(torch.from_numpy, model.tables(llm._device).arrays(llm._device)))
     network, scales = weights.build(plan, tables, {}, paper=False, seed=0, device=CPU)
     if name == "autoregressive":
         torch.manual_seed(0)
         network = Eagle(network.layout, network.frozen, statistics.mass, scales)
         scales = network.scales
-    batches = (EagleBatches if name == "autoregressive" else Batches)(answers, network.layout, [0], CPU)
+    batches = (EagleBatches if name == "autoregressive" else Batches)(answers, network.layout, [0], CPU, tokens)
     # Processor time, so that other work on the machine costs no contender any steps.
     optimizer, metrics = Optimizer(network, scales, 3e-3, paper=False), args.work / f"{name}.jsonl"
     trainer = Trainer(network, optimizer, False, Team(), metrics, time.process_time)

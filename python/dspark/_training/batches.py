@@ -17,6 +17,8 @@ _GROUP_ANCHORS = 32
 _SPAN = 256
 """A group's anchors lie this close together, so that under a window they need little context."""
 _STEP_GROUPS = 12
+_FEW_TOKENS = 200_000
+"""A run with fewer is short of steps, and takes them half as large."""
 _CPU_BATCH_GROUPS = 3
 """On a CPU a step is accumulated over batches this small, whose logits stay in the processor's cache."""
 
@@ -41,16 +43,19 @@ class Batch:
 class Batches:
     """Each pass uses every position of every answer as an anchor once, in groups that share a context."""
 
-    def __init__(self, answers: Sequence[Answer], layout: Layout, seed: Sequence[int], device: torch.device) -> None:
+    def __init__(
+        self, answers: Sequence[Answer], layout: Layout, seed: Sequence[int], device: torch.device, run_tokens: float = 0
+    ) -> None:
         self._answers, self._layout, self._seed, self._device = answers, layout, seed, device
+        self._step_groups = _STEP_GROUPS // 2 if run_tokens < _FEW_TOKENS else _STEP_GROUPS
         self._shuffled = (0, self._shuffle(0))
-        self.steps_per_pass = -(-len(self._shuffled[1]) // _STEP_GROUPS)
+        self.steps_per_pass = -(-len(self._shuffled[1]) // self._step_groups)
 
     def step(self, step: int) -> list[Batch]:
         number, index = divmod(step, self.steps_per_pass)
         if self._shuffled[0] != number:
             self._shuffled = (number, self._shuffle(number))
-        chosen = self._shuffled[1][index * _STEP_GROUPS :][:_STEP_GROUPS]
+        chosen = self._shuffled[1][index * self._step_groups :][: self._step_groups]
         groups = [(answer.read(), torch.from_numpy(anchors)) for answer, anchors in chosen]
         size = _CPU_BATCH_GROUPS if self._device.type == "cpu" else _STEP_GROUPS
         return [self.collate(groups[at : at + size]) for at in range(0, len(groups), size)]

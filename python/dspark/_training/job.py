@@ -149,7 +149,7 @@ class Job:
         left = self._seconds("answers and training") - place.training_seconds - place.answering_seconds / place.end
         seed = (self._options.seed, place.chunk, self._team.rank)
         trainer.fit(
-            Batches(store.answers, trainer.network.layout, seed, self._device),
+            Batches(store.answers, trainer.network.layout, seed, self._device, place.tokens / place.end),
             place,
             left * (place.end - place.start) / (1 - place.start),
             lambda: self._save(trainer),

@@ -132,6 +132,15 @@ pub struct Device {
     pub kv_dtype: Dtype,
 }
 
+impl Device {
+    fn cpu(&self) -> Result<&Cpu> {
+        match &self.backend {
+            On::Cpu(cpu) => Ok(cpu),
+            On::Cuda(_) => Err(invalid("only a CPU's limits can be measured here".into())),
+        }
+    }
+}
+
 #[pymethods]
 impl Device {
     /// `device` is "cpu" or "cuda:N".
@@ -185,10 +194,14 @@ impl Device {
 
     /// The seconds that the fastest of `passes` reads of that much host memory takes.
     fn time_reading(&self, py: Python, size: usize, passes: usize) -> Result<f64> {
-        let On::Cpu(cpu) = &self.backend else {
-            return Err(invalid("only the CPU's reading can be timed here".into()));
-        };
+        let cpu = self.cpu()?;
         Ok(py.detach(|| cpu.time_reading(size, passes))?)
+    }
+
+    /// The processor's peak rate of arithmetic, measured now.
+    fn peak_flops(&self, py: Python) -> Result<f64> {
+        let cpu = self.cpu()?;
+        Ok(py.detach(|| cpu.peak_flops()))
     }
 
     /// How many GPUs there are: at least one, or an error that says why not.

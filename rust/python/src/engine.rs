@@ -239,7 +239,8 @@ impl PyEngine {
         keep_features: bool,
     ) -> Result<Vec<u64>> {
         let requests = requests.into_iter().map(|(tokens, params, stop_when, scored)| {
-            let options = Options { trace, keep_features, scored, ..request_options(&params, stop_when, &self.interrupt)? };
+            let options =
+                Options { trace, keep_features, scored, ..request_options(&params, stop_when, &self.interrupt)? };
             Ok((Array::new("the prompt", &tokens, &["tokens"])?.indices()?, options, params.extract::<Params>()?))
         });
         let requests = requests.collect::<Result<Vec<_>>>()?;

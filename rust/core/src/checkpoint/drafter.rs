@@ -187,7 +187,11 @@ impl DrafterConfig {
             Checkpoint,
             "{place}: the target layer ids must be increasing, from -1 (the embedding) up; got {ids:?}"
         );
-        ensure!(self.softcap.is_none_or(|cap| cap > 0.0 && cap.is_normal()), Checkpoint, "{place}: final_logit_softcapping must be positive, or null");
+        ensure!(
+            self.softcap.is_none_or(|cap| cap > 0.0 && cap.is_normal()),
+            Checkpoint,
+            "{place}: final_logit_softcapping must be positive, or null"
+        );
         let least = self.first_slot + 1;
         ensure!(
             (least..=MAX_BLOCK).contains(block_size),

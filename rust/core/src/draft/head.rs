@@ -97,7 +97,8 @@ impl<B: Backend> SequentialHead<B> {
                 true => expand_w1(loader, config, rank, embedding, tokens)?,
                 false => loader.linear("markov_head.markov_w1", [config.shape.vocab, rank], false, Finish::Plain)?,
             };
-            let w1 = if without.sequential { average_rows(loader.backend, &w1, tokens, config.shape.vocab)? } else { w1 };
+            let w1 =
+                if without.sequential { average_rows(loader.backend, &w1, tokens, config.shape.vocab)? } else { w1 };
             let mut linear =
                 |name, shape, bias| loader.linear(&format!("markov_head.{name}"), shape, bias, Finish::Plain);
             let mixer = match kind {

@@ -32,7 +32,13 @@ impl<B: Backend> Network<B> {
         Ok(!weights.has("embed_tokens.weight") || !weights.has("lm_head.weight"))
     }
 
-    pub fn load(backend: &B, folder: &Path, target: Option<&Tables<B>>, real_tokens: Option<usize>, without: Without) -> Result<Self> {
+    pub fn load(
+        backend: &B,
+        folder: &Path,
+        target: Option<&Tables<B>>,
+        real_tokens: Option<usize>,
+        without: Without,
+    ) -> Result<Self> {
         let config = DrafterConfig::read(folder)?;
         let shape = &config.shape;
         let mut loader = Loader { backend, weights: Weights::open(folder)? };

@@ -32,7 +32,11 @@ fn temper(confidence: f32, temperature: f64) -> f32 {
 impl Calibration {
     pub fn new(temperatures: Vec<f64>) -> Result<Self> {
         let count = temperatures.len();
-        ensure!(count <= MAX_SLOTS, Invalid, "there are {count} temperatures; give one for each draft, {MAX_SLOTS} at most");
+        ensure!(
+            count <= MAX_SLOTS,
+            Invalid,
+            "there are {count} temperatures; give one for each draft, {MAX_SLOTS} at most"
+        );
         ensure!(
             !temperatures.is_empty() && temperatures.iter().all(|t| (1e-6..=1e6).contains(t)),
             Invalid,

@@ -62,7 +62,13 @@ fn is_draft(drafts: &Drafts<Cpu>, check: &Check, index: usize, token: i32) -> bo
 
 /// The token that the check's slot of that index emits if it is reached; `None` if its row is unusable.
 /// `next` is the index that this thread would judge after it.
-fn judge(level: Level, drafts: &Drafts<Cpu>, check: &Check, logits: Rows<Cpu>, [index, next]: [usize; 2]) -> Option<usize> {
+fn judge(
+    level: Level,
+    drafts: &Drafts<Cpu>,
+    check: &Check,
+    logits: Rows<Cpu>,
+    [index, next]: [usize; 2],
+) -> Option<usize> {
     let (slot, sampling) = (check.slots[0] as usize + index, &check.sampling);
     SCRATCH.with_borrow_mut(|[widened, widened_q, spare, sums]| {
         let row = logits.row(check.row as usize + index, widened);

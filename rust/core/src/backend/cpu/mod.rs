@@ -4,6 +4,7 @@
 mod attention;
 mod drafting;
 mod judging;
+mod limits;
 mod matrix;
 mod memory;
 mod pool;
@@ -54,31 +55,6 @@ impl Cpu {
 
     pub fn threads(&self) -> usize {
         self.pool.threads()
-    }
-
-    /// Reads `bytes` of memory `passes` times on all threads, and returns the seconds that the fastest
-    /// pass took: the floor under a step that reads as many bytes of weights.
-    pub fn time_reading(&self, bytes: usize, passes: usize) -> Result<f64> {
-        let mut block = self.allocate(bytes.next_multiple_of(1 << 16))?;
-        block.as_mut_slice::<u8>().fill(1);
-        let chunks: Vec<&[[u64; 8]]> = block.as_slice().chunks(1 << 10).collect();
-        let pass = || {
-            let start = std::time::Instant::now();
-            self.pool.run(chunks.len(), &|index| {
-                std::hint::black_box(vector::vectorized(
-                    self.level,
-                    #[inline(always)]
-                    || {
-                        chunks[index].iter().fold([0; 8], |sum, line| {
-                            simd::prefetch(line.as_ptr().cast::<u8>().wrapping_add(4096));
-                            std::array::from_fn(|i| sum[i] ^ line[i])
-                        })
-                    },
-                ));
-            });
-            start.elapsed().as_secs_f64()
-        };
-        Ok((0..passes).map(|_| pass()).fold(f64::INFINITY, f64::min))
     }
 
     fn allocate(&self, bytes: usize) -> Result<memory::Block> {

@@ -114,7 +114,14 @@ pub fn weigh_fetching(
         s.select_f32s(s.less_than_f32s(x, s.splat_f32s(floor)), s.splat_f32s(0.0), weight)
     }
     #[inline(always)]
-    fn kernel<S: Isa>(s: S, x: &[f32], shape: [f32; 3], weights: &mut [f32], sums: &mut [f32], mut upcoming: [*const u8; 2]) {
+    fn kernel<S: Isa>(
+        s: S,
+        x: &[f32],
+        shape: [f32; 3],
+        weights: &mut [f32],
+        sums: &mut [f32],
+        mut upcoming: [*const u8; 2],
+    ) {
         for ((x, weights), sum) in x.chunks(BLOCK).zip(weights.chunks_mut(BLOCK)).zip(sums) {
             let ((whole, rest), (to_whole, to_rest)) = (S::as_simd_f32s(x), S::as_mut_simd_f32s(weights));
             let mut total = s.splat_f32s(0.0);

@@ -69,9 +69,9 @@ impl<T: Pod> Buffer<T> {
     pub(super) fn zeroed(&mut self, cuda: &Cuda, len: usize) -> Result<Address> {
         let address = self.resize(cuda, len)?;
         if len > 0 {
+            let bytes = len * size_of::<T>();
             // SAFETY: the buffer has room for `len` elements.
-            cuda.device
-                .queue(|stream, _| Ok(unsafe { result::memset_d8_async(address, 0, len * size_of::<T>(), stream) }?))?;
+            cuda.device.queue(|stream, _| Ok(unsafe { result::memset_d8_async(address, 0, bytes, stream) }?))?;
         }
         Ok(address)
     }
