@@ -76,7 +76,8 @@ def conversation(where: str, row: Any, keep_answer: bool) -> Conversation:
         fields = {key(name): value for name, value in row.items()}
         found = next((name for name in _PROMPT_KEYS if fields.get(name) is not None), None)
         if found is None:
-            raise Broken(f"{where}: expected one of the keys {', '.join(_PROMPT_KEYS)}; found {list(row)!s:.200}")
+            wanted = ", ".join(_PROMPT_KEYS)
+            raise Broken(f"{where}: expected one of the keys {wanted}, with a value; found {list(row)!s:.200}")
         row, answer = fields[found], next(filter(None, map(fields.get, _ANSWER_KEYS)), None)
         if found == "turns" and isinstance(row, list) and row:
             row = row[0]

@@ -39,7 +39,7 @@ class Job:
         self._origins = Origins.read(llm, options)
         lacks_gpu = llm.device.startswith("cuda") and not torch.cuda.is_available()
         self._device = torch.device("cpu" if lacks_gpu else llm.device)
-        if self._device.type == "cuda":
+        if self._device.type == "cuda" and team.size > 1:
             torch.cuda.set_device(self._device.index or 0)
         self._plan: recipe.Plan | None = None
         self._place = Place(cursors=list(range(team.size)))
