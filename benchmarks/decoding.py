@@ -7,6 +7,7 @@ import timing
 
 import dspark
 from dspark import _hub
+from dspark._drafters import BUNDLED_TARGET
 
 
 def decode(llm: dspark.LLM, prompt: timing.Conversation, params: dspark.SamplingParams) -> tuple[list[int], float]:
@@ -18,9 +19,11 @@ def decode(llm: dspark.LLM, prompt: timing.Conversation, params: dspark.Sampling
 
 
 def main() -> None:
-    args = timing.parser(__doc__, limit=16).parse_args()
+    parser = timing.parser(__doc__, limit=16)
+    parser.add_argument("--model", default=BUNDLED_TARGET)
+    args = parser.parse_args()
     timing.announce()
-    plain, default = dspark.LLM(drafter=None), dspark.LLM(drafter=args.drafter)
+    plain, default = dspark.LLM(args.model, drafter=None), dspark.LLM(args.model, drafter=args.drafter)
     size = sum(file.stat().st_size for file in _hub.resolve(plain.model, "model").glob("*.safetensors"))
     steps, reads = [], []
     for temperature in (0, 1):

@@ -170,6 +170,14 @@ def test_a_size_beyond_its_limit_is_refused(tmp_path, changes, message):
         dspark.Drafter.load(tmp_path)
 
 
+@pytest.mark.parametrize("end", [0.5, 2**32, ["2"]])
+def test_an_end_token_that_is_no_id_is_refused(tmp_path, tiny_folder, end):
+    shutil.copytree(tiny_folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": end}))
+    with pytest.raises(ValueError, match="eos_token_id must be"):
+        dspark.LLM(tmp_path, drafter=None)
+
+
 def test_files_and_prompts_beyond_their_limits_are_refused(tmp_path, smol):
     with (tmp_path / "huge.json").open("wb") as file:
         file.truncate(1 << 33)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from dspark import _core, _devices, _hub
+from dspark._checks import INT_MAX, integer
 from dspark._files import read_json
 from dspark._text import Tokenizer
 from dspark.errors import InvalidArgument, Unsupported
@@ -111,5 +112,7 @@ def _end_tokens(folder: Path, text: Tokenizer | None) -> list[int]:
 
 def end_tokens(listed: int | Sequence[int] | None, text: Tokenizer | None) -> list[int]:
     """The model's end tokens, and the tokenizer's."""
-    ids = [listed] if isinstance(listed, int) else listed or []
+    given = listed if isinstance(listed, list | tuple) else [] if listed is None else [listed]
+    # Some configs say "none" with a negative id.
+    ids = [token for token in given if integer("the model's eos_token_id", token, -INT_MAX) >= 0]
     return sorted({*ids, *(text.end_tokens if text else [])})

@@ -38,7 +38,7 @@ class Tokenizer:
         if (folder / "chat_template.jinja").exists():
             config["chat_template"] = read_text(folder / "chat_template.jinja")
         special = {
-            key: value["content"] if isinstance(value, dict) else value
+            key: value.get("content", "") if isinstance(value, dict) else value
             for key, value in config.items()
             if key.endswith("_token") and isinstance(value, str | dict)
         }

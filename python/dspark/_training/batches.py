@@ -44,7 +44,12 @@ class Batches:
     """Each pass uses every position of every answer as an anchor once, in groups that share a context."""
 
     def __init__(
-        self, answers: Sequence[Answer], layout: Layout, seed: Sequence[int], device: torch.device, run_tokens: float = 0
+        self,
+        answers: Sequence[Answer],
+        layout: Layout,
+        seed: Sequence[int],
+        device: torch.device,
+        run_tokens: float = 0,
     ) -> None:
         self._answers, self._layout, self._seed, self._device = answers, layout, seed, device
         self._step_groups = _STEP_GROUPS // 2 if run_tokens < _FEW_TOKENS else _STEP_GROUPS
