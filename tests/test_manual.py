@@ -41,5 +41,5 @@ def test_the_links_lead_somewhere(path, links):
     for name, anchor in links:
         target = (path.parent / name).resolve() if name else path
         assert target.exists(), name
-        headings = re.findall("^#+ (.*)", PAGES.get(target, ""), re.MULTILINE)
+        headings = re.findall("^#+ (.*)", target.read_text("utf-8") if anchor else "", re.MULTILINE)
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]

@@ -114,5 +114,5 @@ def end_tokens(listed: int | Sequence[int] | None, text: Tokenizer | None) -> li
     """The model's end tokens, and the tokenizer's."""
     given = listed if isinstance(listed, list | tuple) else [] if listed is None else [listed]
     # Some configs say "none" with a negative id.
-    ids = [token for token in given if integer("the model's eos_token_id", token, -INT_MAX) >= 0]
-    return sorted({*ids, *(text.end_tokens if text else [])})
+    ids = [integer("the model's eos_token_id", token, -INT_MAX) for token in given]
+    return sorted(token for token in {*ids, *(text.end_tokens if text else [])} if token >= 0)
