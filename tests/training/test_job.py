@@ -234,3 +234,14 @@ def test_a_mistake_is_named(model, prompts, tmp_path, options, message):
 def test_a_model_is_never_overwritten(model, prompts):
     with pytest.raises(ValueError, match="no drafter"):
         dspark.train(model, out=model, prompts=prompts, overwrite=True)
+
+
+@pytest.mark.parametrize("design", [{"preset": "paper", "layers": 1}, {"head": "none"}, {"head": "rnn"}], ids=str)
+def test_what_is_trained_can_be_exported(cli, model, prompts, tmp_path, design):
+    dspark.train(model, out=tmp_path / "own", prompts=prompts, max_tokens=4, copying=False, **design)
+    assert cli("export", tmp_path / "own", "--format", "speculators", "--out", tmp_path / "stock")[0] == 0
+    own, stock = (
+        dspark.LLM(model, drafter=tmp_path / name, schedule="fixed:7").generate("a", greedy(9), trace=True)[0].trace
+        for name in ("own", "stock")
+    )
+    assert [each.drafts for each in own.rounds] == [each.drafts for each in stock.rounds]
