@@ -113,6 +113,13 @@ def test_a_simulation_follows_its_table_and_says_that_it_is_one(cli, prompts, tm
     assert rows[0]["accepted_length"] > rows[1]["accepted_length"] and rows[0]["throughput"] < rows[1]["throughput"]
 
 
+def test_auto_does_not_hold_up_prompts_that_are_queueing(smol):
+    """With answers this short, the rows for prompts set the pace."""
+    params, cost = dspark.SamplingParams(max_tokens=16, temperature=0), dspark.CostTable.load(ROOFLINE)
+    plain, auto = dspark.bench(smol, QUESTIONS, params, schedules=["plain", "auto"], users=[256], simulate=cost)
+    assert auto["throughput"] > 0.97 * plain["throughput"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -48,7 +48,6 @@ class Layout:
     rope_scale: float
     softcap: float | None
     layer_ids: list[int]
-    target_layers: int | None
     target_name: str | None
     block_size: int
     num_drafts: int

@@ -5,6 +5,7 @@ from html import escape
 from typing import Any
 
 _BOX = "white-space:pre-wrap;font-family:monospace;line-height:1.7;text-align:left;max-width:60em"
+_CELL = "text-align:left;padding-right:1em"
 _ASIDE = "font-size:75%;opacity:.65"
 _KINDS = {
     "accepted": ("background:#009e7345", "accepted draft"),
@@ -40,7 +41,7 @@ def tokens(records: Sequence[Mapping[str, Any]]) -> str:
 
 def table(rows: Mapping[str, str]) -> str:
     cells = (
-        f'<tr><th style="text-align:left">{_safe(name)}</th><td style="text-align:left">{_safe(value)}</td></tr>'
+        f'<tr><th style="{_CELL}">{_safe(name)}</th><td style="{_CELL}">{_safe(value)}</td></tr>'
         for name, value in rows.items()
     )
     return f"<table>{''.join(cells)}</table>"

@@ -159,7 +159,6 @@ impl DrafterConfig {
             "compact_markov": self.compact_markov,
             "copy_head": self.copy_head,
             "layer_ids": self.layer_ids,
-            "target_layers": self.target_layers,
             "target_name": self.target_name,
             "block_size": self.block_size,
             "num_drafts": self.num_drafts(),

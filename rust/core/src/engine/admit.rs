@@ -48,6 +48,13 @@ impl<B: Backend> Engine<B> {
         parts
     }
 
+    /// Whether requests wait only because the round's rows for prompts are all taken.
+    pub(super) fn prompts_queue(&self, parts: &[Part]) -> bool {
+        let prompts = parts.iter().filter(|part| !self.running[part.index].is_decoding());
+        let is_full = prompts.map(|part| part.known).sum::<usize>() == self.prefill_rows;
+        is_full && !self.waiting.is_empty() && self.running.len() < self.max_batch
+    }
+
     /// Starts the first waiting request, if its tokens fit with a page to spare for each running one.
     fn start_next(&mut self) -> bool {
         let Some(request) = self.waiting.front_mut() else { return false };

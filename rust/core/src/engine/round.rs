@@ -46,6 +46,7 @@ impl<B: Backend> Engine<B> {
     fn draft_and_schedule(&mut self, parts: &mut [Part]) -> Result<Proposal> {
         let base = self.load(&*parts);
         let emitting = parts.iter().filter(|part| part.emits).count();
+        let prompts_queue = self.prompts_queue(parts);
         let Some((_, info)) = &self.drafter else { return Ok(Proposal::default()) };
         let (mut drafting, mut limits) = (Vec::new(), Vec::new());
         for part in parts {
@@ -58,7 +59,7 @@ impl<B: Backend> Engine<B> {
                 limits.push(limit);
             }
         }
-        let mode = self.planner.mode(base, self.load(drafting.iter().map(|part| &**part)));
+        let mode = self.planner.mode(base, self.load(drafting.iter().map(|part| &**part)), prompts_queue);
         if let Mode::Probe(chosen) = mode {
             (drafting, limits) = (vec![drafting.swap_remove(chosen)], vec![limits[chosen]]);
         }

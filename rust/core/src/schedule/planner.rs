@@ -80,12 +80,13 @@ impl Planner {
         }
     }
 
-    /// `base` is the step without drafts, and `drafted` the requests that could draft.
-    pub fn mode(&mut self, base: Load, drafted: Load) -> Mode {
+    /// `base` is the step without drafts, and `drafted` the requests that could draft. While `prompts_queue` for
+    /// rows, rounds are needed for them anyway: a draft then saves no round, and only delays them.
+    pub fn mode(&mut self, base: Load, drafted: Load, prompts_queue: bool) -> Mode {
         match self.policy() {
             _ if drafted.requests == 0 => return Mode::Skip,
             Policy::Fixed(0) => return Mode::Skip,
-            Policy::Auto if !self.would_pay(base, drafted) => {}
+            Policy::Auto if prompts_queue || !self.would_pay(base, drafted) => {}
             _ => return Mode::Draft,
         }
         let table = self.cost();
