@@ -90,7 +90,16 @@ def test_kernels_are_cached_and_a_damaged_cache_is_replaced(stand_in, tmp_path):
     ids=["an out-of-bounds write", "a missing barrier"],
 )
 def test_a_planted_bug_fails_the_tests(stand_in, plant, symptom):
-    command = [sys.executable, "-m", "pytest", "-xq", "-m", "cuda", f"{HERE / 'test_cuda_drafter.py'}::test_fixture"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-xq",
+        "--tb=long",
+        "-m",
+        "cuda",
+        f"{HERE / 'test_cuda_drafter.py'}::test_fixture",
+    ]
     done = subprocess.run(command, env=os.environ | {"STANDIN_PLANT": plant}, capture_output=True, text=True)
     assert done.returncode == 1 and symptom in done.stdout + done.stderr
     assert "cannot compile" not in done.stdout
