@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from dspark import _core, _results
 from dspark._llm import LLM
 from dspark._params import SamplingParams
-from dspark._requests import Mailbox, Request
+from dspark._requests import Mailbox, Request, cut_off
 from dspark._results import Stats, total
 from dspark._trace import Round
 from dspark.errors import Error, InvalidArgument
@@ -53,11 +53,8 @@ def record(
         # Under one seed every prompt would meet the same noise.
         seed = None if params.seed is None else (params.seed + len(started)) % 2**64
         started.append(prompt)
-
-        def is_late(tokens: list[int]) -> bool:
-            return len(tokens) >= len(prompt) + _LEAST_TOKENS and time.monotonic() > deadline
-
-        return Request(prompt, replace(params, seed=seed), is_late if seconds < math.inf else None)
+        stop_when = cut_off(deadline, len(prompt) + _LEAST_TOKENS) if seconds < math.inf else None
+        return Request(prompt, replace(params, seed=seed), stop_when)
 
     timely = itertools.takewhile(lambda _: len(started) < 2 or time.monotonic() < deadline, prompts)
     finished = Mailbox(engine, trace=True).run(map(request, timely), _BATCH)

@@ -14,7 +14,7 @@ _KINDS = {
     "rejected": (f"{_ASIDE};color:#d5402a;text-decoration:line-through", "verified, and rejected"),
     "unverified": (f"{_ASIDE};text-decoration:underline dotted", "drafted, but left unverified"),
 }
-_EMITTED = ("accepted", "corrected", "own")
+EMITTED = ("accepted", "corrected", "own")
 
 
 def text(body: str) -> str:
@@ -36,7 +36,7 @@ def tokens(records: Sequence[Mapping[str, Any]]) -> str:
     rest = (
         f'<details open style="margin-top:1em"><summary>With the other drafts</summary>{view(list(_KINDS))}</details>'
     )
-    return view(_EMITTED) + rest
+    return view(EMITTED) + rest
 
 
 def table(rows: Mapping[str, str]) -> str:
@@ -49,7 +49,7 @@ def table(rows: Mapping[str, str]) -> str:
 
 def _token(record: Mapping[str, Any]) -> str:
     style, title = _KINDS[record["kind"]]
-    shown = record["text"] if record["kind"] in _EMITTED else record["text"].replace("\n", "↵")
+    shown = record["text"] if record["kind"] in EMITTED else record["text"].replace("\n", "↵")
     survival = "" if record["survival"] is None else f", survival {record['survival']:.2f}"
     return f'<span style="{style}" title="{_safe(title + survival)}">{_safe(shown)}</span>'
 

@@ -1,6 +1,7 @@
 """One caller's requests in an engine that others may be using too."""
 
 import itertools
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,11 @@ class Request(NamedTuple):
     stop_when: Callable[[list[int]], bool] | None = None
     scored: int = 0
     """In a mailbox that keeps features: how many of the prompt's last tokens get logprobs too."""
+
+
+def cut_off(deadline: float, least: int) -> Callable[[list[int]], bool]:
+    """A `stop_when` that ends a request after the deadline, once it has `least` tokens with its prompt."""
+    return lambda tokens: len(tokens) >= least and time.monotonic() > deadline
 
 
 class Mailbox:

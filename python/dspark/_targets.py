@@ -1,17 +1,19 @@
 """Choosing a runtime for a model, and loading it."""
 
-import importlib.util
+import importlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
-from dspark import _core, _devices, _hub
+from dspark import _core, _devices, _extras, _hub
 from dspark._checks import INT_MAX, integer
 from dspark._files import read_json
 from dspark._text import Tokenizer
 from dspark.errors import InvalidArgument, Unsupported
+
+_TORCH = ("torch", "transformers")
 
 Segment = tuple[int, int, list[int], int]
 """(request, position of the first token, tokens, how many of the last rows need logits)."""
@@ -76,10 +78,7 @@ def load(model: Any, tokenizer: Any, *, runtime: str, device: str, dtype: str, t
             if runtime == "native":
                 raise
             reason = str(error)
-    if not _has_torch():
-        raise Unsupported(
-            f"{reason}; the torch runtime needs the torch extra: pip install '.[torch]' in dspark's folder"
-        )
+    _extras.require("torch", *_TORCH, what=f"{reason}; the torch runtime needs")
     from dspark._torch import load_pretrained
 
     loaded = load_pretrained(folder, text, device=device, dtype=dtype, threads=threads)
@@ -87,12 +86,8 @@ def load(model: Any, tokenizer: Any, *, runtime: str, device: str, dtype: str, t
     return loaded
 
 
-def _has_torch() -> bool:
-    return all(map(importlib.util.find_spec, ("torch", "transformers")))
-
-
 def _torch_has_gpu() -> bool:
-    return _has_torch() and bool(importlib.import_module("torch").cuda.is_available())
+    return _extras.has(*_TORCH) and bool(importlib.import_module("torch").cuda.is_available())
 
 
 def _load_tokenizer(tokenizer: Any) -> Tokenizer:

@@ -43,17 +43,16 @@ class Trace:
         """
         decoder, records = codecs.getincrementaldecoder("utf-8")("replace"), []
         for kind, position, drafted, slot in self._events():
-            is_emitted = kind in ("accepted", "corrected", "own")
-            token = self._token_ids[position] if is_emitted or drafted is None else drafted.drafts[slot]
-            piece, is_draft = self._pieces[token], drafted is not None and kind not in ("corrected", "own")
+            token = drafted.drafts[slot] if drafted else self._token_ids[position]
+            piece = self._pieces[token]
             records.append(
                 {
                     "position": position,
                     "kind": kind,
                     "token_id": token,
-                    "text": decoder.decode(piece) if is_emitted else piece.decode(errors="replace"),
+                    "text": decoder.decode(piece) if kind in _html.EMITTED else piece.decode(errors="replace"),
                     **{
-                        name: getattr(drafted, name)[slot] if is_draft else None
+                        name: getattr(drafted, name)[slot] if drafted else None
                         for name in ("confidence", "survival", "matched")
                     },
                 }
@@ -61,7 +60,7 @@ class Trace:
         return records
 
     def _events(self) -> Iterator[tuple[str, int, Round | None, int]]:
-        """(kind, position, round, slot)."""
+        """(kind, position, round, slot). Only a draft has a round."""
         position = 0
         for each in self.rounds:
             yield from (("own", at, None, 0) for at in range(position, each.position))

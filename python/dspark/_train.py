@@ -1,16 +1,16 @@
 """Making a drafter for a model."""
 
-import importlib.util
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from dspark import _extras
 from dspark._checks import optional_integer
 from dspark._files import StrPath
 from dspark._training.options import Design, Options
 from dspark._training.sources import open_source
-from dspark.errors import Error, InvalidArgument, Unsupported
+from dspark.errors import Error, InvalidArgument
 
 
 def train(
@@ -90,8 +90,7 @@ def train(
     )
     threads = optional_integer("threads", threads, 1, 1024)
     llm_options = {"tokenizer": tokenizer, "runtime": runtime, "device": device, "dtype": dtype, "threads": threads}
-    if not all(map(importlib.util.find_spec, ("torch", "safetensors"))):
-        raise Unsupported("training needs the train extra: pip install '.[train]' in dspark's folder")
+    _extras.require("train", "torch", "safetensors", what="training needs")
     source = None
     if prompts is not None or dataset_split or dataset_config:
         source = open_source(prompts, split=dataset_split, config=dataset_config, keep_answers=keep_answers, seed=seed)

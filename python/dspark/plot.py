@@ -1,14 +1,14 @@
 """Pictures of what dspark measures. Each function draws on `ax`, or on a new figure, and returns the axes."""
 
-import importlib.util
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from dspark import _extras
 from dspark._core import Calibration, CostTable
 from dspark._evaluate import Evaluation
-from dspark.errors import InvalidArgument, Unsupported
+from dspark.errors import InvalidArgument
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -120,8 +120,7 @@ def frontier(rows: _Rows, *, ax: "Axes | None" = None) -> "Axes":
 
 def _axes(ax: "Axes | None", title: str, across: str, up: str) -> "Axes":
     if ax is None:
-        if not importlib.util.find_spec("matplotlib"):
-            raise Unsupported("plots need the notebooks extra: pip install '.[notebooks]' in dspark's folder")
+        _extras.require("notebooks", "matplotlib", what="plots need")
         from matplotlib import pyplot
 
         ax = pyplot.figure(figsize=(6.8, 4.2), layout="constrained").add_subplot()

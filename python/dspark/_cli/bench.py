@@ -1,18 +1,17 @@
 """`dspark bench` and `dspark profile`."""
 
-import importlib.util
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from dspark import _core, _machine, plot
+from dspark import _core, _extras, _machine, plot
 from dspark._bench import frontier, sweep
 from dspark._bench.profile import profile
 from dspark._checks import integer, number
 from dspark._cli import options
 from dspark._files import write_json
 from dspark._progress import Progress
-from dspark.errors import InvalidArgument, Unsupported
+from dspark.errors import InvalidArgument
 
 
 def register(commands: Any) -> None:
@@ -71,8 +70,8 @@ def run_profile(args: options.Args) -> None:
 
 def run_bench(args: options.Args) -> None:
     out, picture = (options.output_file(name) if name else None for name in (args.out, args.plot))
-    if picture and not importlib.util.find_spec("matplotlib"):
-        raise Unsupported("--plot needs the notebooks extra: pip install '.[notebooks]' in dspark's folder")
+    if picture:
+        _extras.require("notebooks", "matplotlib", what="--plot needs")
     if picture and picture.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InvalidArgument(f"--plot must end in .png, .svg or .pdf, got {picture}")
     loads, params = sweep.loads(args.users, args.rates, args.requests), options.params(args)

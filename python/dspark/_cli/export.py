@@ -1,6 +1,5 @@
 """`dspark export`."""
 
-import importlib.util
 import json
 import os
 import shutil
@@ -9,12 +8,12 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from dspark import _core, _drafters, _evaluation, _hub
+from dspark import _core, _drafters, _evaluation, _extras, _hub
 from dspark._cli import options
 from dspark._export import commands, configs
 from dspark._files import read_json, replacing, write_json
 from dspark._params import SamplingParams
-from dspark.errors import InvalidArgument, Unsupported
+from dspark.errors import InvalidArgument
 
 
 def register(subcommands: Any) -> None:
@@ -40,8 +39,7 @@ def run(args: options.Args) -> None:
     needs_target = bool(dropped) or _core.Network.borrows(source)
     if needs_target and not args.model:
         raise InvalidArgument("this drafter borrows from its target; name that with --model")
-    if not all(map(importlib.util.find_spec, ("torch", "safetensors"))):
-        raise Unsupported("exporting needs the train extra: pip install '.[train]' in dspark's folder")
+    _extras.require("train", "torch", "safetensors", what="exporting needs")
     params, prompts = SamplingParams(temperature=args.temperature, max_tokens=128, seed=0), options.conversations(args)
     original = _core.Drafter.load(source, target=args.model if needs_target else None, max_requests=1)
 

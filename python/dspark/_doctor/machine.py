@@ -4,7 +4,7 @@ import platform
 from collections.abc import Iterator
 from importlib import metadata
 
-from dspark import _core, _machine
+from dspark import _core, _extras, _machine
 from dspark._doctor import Finding
 from dspark.errors import Error
 
@@ -19,9 +19,7 @@ def examine() -> Iterator[Finding]:
     yield Finding("ok", "packages", ", ".join(f"{name} {version}" for name, version in versions.items() if version))
     if missing := [name for name in _OPTIONAL if not versions[name]]:
         extras = ",".join(dict.fromkeys(_OPTIONAL[name] for name in missing))
-        yield Finding(
-            "note", "extras", f"no {', '.join(missing)}; if needed: pip install '.[{extras}]' in dspark's folder"
-        )
+        yield Finding("note", "extras", f"no {', '.join(missing)}; if needed: {_extras.advice(extras)}")
     yield _processor()
     yield from _gpus()
 

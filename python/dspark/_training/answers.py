@@ -14,7 +14,7 @@ from torch import Tensor
 from dspark import _core
 from dspark._files import replacing
 from dspark._params import SamplingParams
-from dspark._requests import Mailbox, Request
+from dspark._requests import Mailbox, Request, cut_off
 from dspark._results import Delta, join
 from dspark._training.prompts import Example, Feed
 from dspark.errors import Error, InvalidArgument
@@ -81,8 +81,7 @@ class Brief:
             seed=self.seed << 32 | example.number,
             logprobs=self.top,
         )
-        least = len(example.prompt) + _LEAST_TOKENS
-        return Request(example.prompt, params, lambda tokens: len(tokens) >= least and time.monotonic() > deadline)
+        return Request(example.prompt, params, cut_off(deadline, len(example.prompt) + _LEAST_TOKENS))
 
 
 class Store:

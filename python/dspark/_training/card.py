@@ -12,7 +12,7 @@ def write(layout: Layout, place: Place, init: str | None, figures: Mapping[str, 
         return "n/a" if value is None else format(value, form)
 
     target = layout.target_name
-    minutes = (place.answering_seconds + place.training_seconds + place.chunk_seconds) / 60
+    minutes = place.seconds / 60
     by_position = ", ".join(show(rate, ".2f") for rate in figures["acceptance_by_position"] or [None])
     return f"""---
 base_model: {target}

@@ -128,7 +128,7 @@ class Job:
             statistics = recipe.Statistics.pooled(
                 team.gather(recipe.Statistics.of(store.answers, origins.target.vocab))
             )
-            fresh = recipe.config(options.design, origins.target, statistics, place.tokens / (place.end or 1))
+            fresh = recipe.config(options.design, origins.target, statistics, place.expected_tokens)
             self._plan = recipe.Plan(origins.init_config or fresh, statistics)
         tables = list(map(torch.from_numpy, llm._target.tables(llm._device).arrays(llm._device)))
         network, scales = weights.build(
@@ -149,7 +149,7 @@ class Job:
         left = self._seconds("answers and training") - place.training_seconds - place.answering_seconds / place.end
         seed = (self._options.seed, place.chunk, self._team.rank)
         trainer.fit(
-            Batches(store.answers, trainer.network.layout, seed, self._device, place.tokens / place.end),
+            Batches(store.answers, trainer.network.layout, seed, self._device, place.expected_tokens),
             place,
             left * (place.end - place.start) / (1 - place.start),
             lambda: self._save(trainer),
@@ -198,6 +198,6 @@ class Job:
         return 60 * self._options.minutes * _SHARES[phase]
 
     def _report(self, text: str, answering: float = 0.0) -> None:
-        place, whole = self._place, 60 * self._options.minutes
-        spent = min(answering + place.answering_seconds + place.training_seconds + place.chunk_seconds, whole)
+        whole = 60 * self._options.minutes
+        spent = min(answering + self._place.seconds, whole)
         self._progress.update(f"{text}; at most {(whole - spent) / 60:.1f} minutes left", spent / whole)

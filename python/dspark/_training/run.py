@@ -43,6 +43,15 @@ class Place:
     answers: int = 0
     tokens: int = 0
 
+    @property
+    def seconds(self) -> float:
+        return self.answering_seconds + self.training_seconds + self.chunk_seconds
+
+    @property
+    def expected_tokens(self) -> float:
+        """In the whole run, going by its answers so far."""
+        return self.tokens / (self.end or 1)
+
     def begin_next_chunk(self) -> None:
         assert self.end is not None
         self.chunk, self.start, self.end, self.first_step = self.chunk + 1, self.end, None, self.step

@@ -1,15 +1,14 @@
 """Where prompts come from. A source can be read again and again, and is never held in memory."""
 
-import importlib.util
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from dspark import _prompts
+from dspark import _extras, _prompts
 from dspark._chat import Conversation
-from dspark.errors import InvalidArgument, Unsupported
+from dspark.errors import InvalidArgument
 
 Source = Callable[[], Iterator[Conversation]]
 
@@ -36,10 +35,7 @@ def _is_dataset(name: str | os.PathLike[str]) -> bool:
 
 
 def _dataset(name: str, split: str, config: str | None, keep_answers: bool, seed: int) -> Source:
-    if not importlib.util.find_spec("datasets"):
-        raise Unsupported(
-            f"reading {name} as a dataset needs the train extra: pip install '.[train]' in dspark's folder"
-        )
+    _extras.require("train", "datasets", what=f"reading {name} as a dataset needs")
     import datasets
 
     try:
