@@ -51,7 +51,9 @@ def test_layers_off_by_one(doctor, tmp_path):
     assert (
         status == 1 and list(problems) == ["layers off by one"] and "[1, 10, 19, 28]" in problems["layers off by one"]
     )
-    assert list(doctor("--drafter", planted(tmp_path, target_layer_ids=[2, 11, 20, 29]))[1]) == ["layers off by one"]
+    problems = doctor("--drafter", planted(tmp_path, target_layer_ids=[2, 11, 20, 29]))[1]
+    assert list(problems) == ["layers off by one"] and "[1, 10, 19, 28]" in problems["layers off by one"]
+    assert list(doctor("--drafter", planted(tmp_path, target_layer_ids=[1, 13, 25, 37]))[1]) == ["wrong target"]
 
 
 def test_the_wrong_block_layout(doctor, tmp_path):

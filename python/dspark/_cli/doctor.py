@@ -46,7 +46,7 @@ def _examine_pair(args: options.Args) -> Iterator[Finding]:
             _core.Network.check(folder, llm._target, len(llm._text.pieces))
         except InvalidArgument as error:
             if drafter != "auto":
-                yield _misfit(error)
+                yield causes.misfit(llm, folder, error)
                 return
             yield Finding("note", "drafter", "no bundled one fits, so drafts are only copied; `dspark train` makes one")
             drafter, folder = "copy", None
@@ -64,10 +64,3 @@ def _examine_pair(args: options.Args) -> Iterator[Finding]:
         yield Finding("problem", "drafter", str(error))
         return
     yield from trial.examine(llm, drafting, prompts, max_tokens)
-
-
-def _misfit(error: InvalidArgument) -> Finding:
-    if "reads layers" in str(error):
-        hint = "transformers and speculators number layers one higher than target_layer_ids does"
-        return Finding("problem", "layers off by one", f"{error}. Or lower each id by one: {hint}")
-    return Finding("problem", "wrong target", str(error))

@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +32,9 @@ def examine(llm: LLM, folder: Path, prompts: Sequence[Sequence[int]], max_tokens
     tables, params = llm._target.tables(llm._device), SamplingParams(max_tokens=max_tokens, temperature=0)
 
     def load(changed: Config) -> _core.Network:
-        with tempfile.TemporaryDirectory() as temporary:
-            _variant(folder, changed, Path(temporary))
-            _core.Network.check(temporary, llm._target, len(llm._text.pieces))
+        with _variant(llm, folder, changed) as variant:
             # Copying works whatever is wrong with the network, and would hide it.
-            return _core.Network(llm._device, temporary, tables, len(llm._text.pieces), ["copying"])
+            return _core.Network(llm._device, variant, tables, len(llm._text.pieces), ["copying"])
 
     def accepted(network: _core.Network) -> NDArray[np.int64]:
         drafted = _evaluation.draft_everywhere(llm._with_drafter(network, "fixed:0"), prompts, params)
@@ -71,6 +70,16 @@ def examine(llm: LLM, folder: Path, prompts: Sequence[Sequence[int]], max_tokens
         yield Finding("problem", "too little training", f"{reason}; train for longer, on prompts like these")
 
 
+def misfit(llm: LLM, folder: Path, error: InvalidArgument) -> Finding:
+    """Why the drafter does not fit the model at all."""
+    with suppress(InvalidArgument):
+        layout = _drafters.Layout.read(folder)
+        for topic, change, changed in _guesses(read_json(folder / "config.json"), layout):
+            with suppress(InvalidArgument), _variant(llm, folder, changed):
+                return Finding("problem", topic, f"{error}. Or put {change} in its config.json, with which it fits")
+    return Finding("problem", "wrong target", str(error))
+
+
 def template(llm: LLM, *, raw: bool) -> Iterator[Finding]:
     why = "A drafter learns from the model's answers in a chat, and does worse on other text"
     if llm._text.template and raw:
@@ -100,14 +109,19 @@ def _guesses(config: Config, layout: _drafters.Layout) -> Iterator[tuple[str, st
         yield "wrong block layout", change, config | {"sample_from_anchor": flipped}
 
 
-def _variant(source: Path, config: Config, folder: Path) -> None:
-    """The same weights under another config, with no calibration."""
-    write_json(folder / "config.json", config)
-    for file in source.glob("model*.safetensors*"):
-        try:
-            (folder / file.name).symlink_to(file.resolve())
-        except OSError:
-            shutil.copyfile(file, folder / file.name)
+@contextmanager
+def _variant(llm: LLM, source: Path, config: Config) -> Iterator[Path]:
+    """The same weights under another config, with no calibration. It fails if they do not then fit the model."""
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        write_json(folder / "config.json", config)
+        for file in source.glob("model*.safetensors*"):
+            try:
+                (folder / file.name).symlink_to(file.resolve())
+            except OSError:
+                shutil.copyfile(file, folder / file.name)
+        _core.Network.check(folder, llm._target, len(llm._text.pieces))
+        yield folder
 
 
 def _is_better(theirs: NDArray[np.int64], own: NDArray[np.int64]) -> bool:
