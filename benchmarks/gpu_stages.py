@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import in_torch
+import random_models
 import timing
 import torch
-from in_torch import K, Shape, Weights
+from random_models import K, Shape, Weights
 
 import dspark
 
@@ -102,10 +103,10 @@ def main() -> None:
     parser.add_argument("--compiled", action="store_true", help="time torch.compile alone")
     parser.add_argument("--rehearse", action="store_true")
     args = parser.parse_args()
-    device, shape = ("cpu", in_torch.TINY) if args.rehearse else ("cuda", in_torch.QWEN3_4B)
+    device, shape = ("cpu", random_models.TINY) if args.rehearse else ("cuda", random_models.QWEN3_4B)
     batches = (8, 1) if args.rehearse else (8, 64, 256, 1)
     with tempfile.TemporaryDirectory() as folder:
-        weights = in_torch.random_drafter(Path(folder), shape, device)
+        weights = random_models.write_drafter(Path(folder), shape, device)
         room = max(batches) * (CONTEXT + 32) * shape.draft_layers * 2 * shape.kv_heads * shape.head_dim * 2
         drafter = dspark.Drafter.load(folder, device=device, dtype="bfloat16", kv_cache_bytes=room)
     source, copy = torch.randn(2, 1 << (16 if args.rehearse else 28), device=device)

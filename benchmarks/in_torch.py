@@ -1,72 +1,9 @@
-"""The stages as one would write them in PyTorch, for the rejection rule at temperature 1, and a random drafter."""
-
-import json
-from dataclasses import dataclass
-from pathlib import Path
+"""The stages as one would write them in PyTorch, for the rejection rule at temperature 1."""
 
 import torch
-from safetensors.torch import save_file
+from random_models import K, Shape, Weights
 from torch import Tensor
 from torch.nn import functional
-
-K = 7
-Weights = dict[str, Tensor]
-
-
-@dataclass(frozen=True)
-class Shape:
-    """Of a Qwen3 target and its drafter."""
-
-    vocab: int
-    hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    layers: int
-    draft_layers: int
-    rank: int
-
-    def config(self, layers: int) -> dict[str, int]:
-        return {
-            "vocab_size": self.vocab,
-            "hidden_size": self.hidden,
-            "intermediate_size": self.intermediate,
-            "num_attention_heads": self.heads,
-            "num_key_value_heads": self.kv_heads,
-            "head_dim": self.head_dim,
-            "num_hidden_layers": layers,
-            "max_position_embeddings": 4096,
-        }
-
-
-QWEN3_4B = Shape(151_936, 2560, 9728, 32, 8, 128, layers=36, draft_layers=5, rank=256)
-TINY = Shape(300, 32, 48, 4, 2, 8, layers=4, draft_layers=2, rank=8)
-
-
-def random_drafter(folder: Path, shape: Shape, device: str) -> Weights:
-    """Writes one in bf16, and returns its tensors."""
-    d, queries, keys = shape.hidden, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    sizes = {"embed_tokens": (shape.vocab, d), "lm_head": (shape.vocab, d), "fc": (d, shape.draft_layers * d)}
-    sizes |= {f"markov_head.markov_w{i}": (shape.vocab, shape.rank) for i in (1, 2)}
-    sizes["confidence_head.proj"] = (1, d + shape.rank)
-    norms = {"hidden_norm": d, "norm": d}
-    for layer in (f"layers.{index}" for index in range(shape.draft_layers)):
-        attention = {"q": (queries, d), "k": (keys, d), "v": (keys, d), "o": (d, queries)}
-        mlp = {"gate": (shape.intermediate, d), "up": (shape.intermediate, d), "down": (d, shape.intermediate)}
-        sizes |= {f"{layer}.self_attn.{name}_proj": size for name, size in attention.items()}
-        sizes |= {f"{layer}.mlp.{name}_proj": size for name, size in mlp.items()}
-        norms |= {f"{layer}.{name}_layernorm": d for name in ("input", "post_attention")}
-        norms |= {f"{layer}.self_attn.{name}_norm": shape.head_dim for name in "qk"}
-    weights = {f"{name}.weight": torch.randn(size, device=device) / size[1] ** 0.5 for name, size in sizes.items()}
-    weights |= {f"{name}.weight": torch.ones(size, device=device) for name, size in norms.items()}
-    weights["confidence_head.proj.bias"] = torch.ones(1, device=device)
-    weights = {name: weight.bfloat16() for name, weight in weights.items()}
-    save_file(weights, folder / "model.safetensors")
-    config = {"architectures": ["Qwen3DSparkModel"], "block_size": K, "mask_token_id": 0, "markov_rank": shape.rank}
-    config |= {"target_layer_ids": list(range(shape.draft_layers)), "enable_confidence_head": True}
-    (folder / "config.json").write_text(json.dumps(config | shape.config(shape.draft_layers)))
-    return weights
 
 
 def draw(weights: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import in_torch
 import numpy as np
+import random_models
 import timing
 import torch
 from torch import Tensor
@@ -13,8 +14,8 @@ from torch import Tensor
 import dspark
 
 # Only the heads are timed, so the backbone is as small as can be.
-SHAPE = replace(in_torch.QWEN3_4B, hidden=64, intermediate=64, heads=1, kv_heads=1, draft_layers=1)
-V, K = SHAPE.vocab, in_torch.K
+SHAPE = replace(random_models.QWEN3_4B, hidden=64, intermediate=64, heads=1, kv_heads=1, draft_layers=1)
+V, K = SHAPE.vocab, random_models.K
 
 
 def report(name: str, seconds: dict[str, float]) -> None:
@@ -74,7 +75,7 @@ def main() -> None:
         for noise in (0.3, 0):
             time_verifier(requests, noise)
     with tempfile.TemporaryDirectory() as folder:
-        weights = in_torch.random_drafter(Path(folder), SHAPE, "cpu")
+        weights = random_models.write_drafter(Path(folder), SHAPE, "cpu")
         head = dspark.Drafter.load(folder).head
     for requests in (1, 32):
         time_head(head, weights, requests)

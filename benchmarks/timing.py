@@ -6,9 +6,12 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from dspark import _core, _machine
+from dspark import SamplingParams, _core, _machine
 from dspark._chat import Conversation
 from dspark._prompts import read_prompts
+from dspark._requests import Mailbox, Request
+
+_PHASES = ("draft", "target", "commit")
 
 
 def parser(description: str | None, limit: int) -> argparse.ArgumentParser:
@@ -26,8 +29,8 @@ def prompt_sets(args: argparse.Namespace) -> dict[str, list[Conversation]]:
     return {name: prompts[:: max(1, len(prompts) // args.limit)][: args.limit] for name, prompts in sets.items()}
 
 
-def announce() -> None:
-    print(_machine.describe(_core.Device("cpu", "auto", None)), flush=True)
+def announce(device: _core.Device | None = None) -> None:
+    print(_machine.describe(device or _core.Device("cpu", "auto", None)), flush=True)
 
 
 def medians(contenders: Mapping[str, Callable[[], object]], turns: int, calls: int = 1) -> dict[str, float]:
@@ -41,3 +44,20 @@ def medians(contenders: Mapping[str, Callable[[], object]], turns: int, calls: i
                 call()
             times[name].append((time.perf_counter() - start) / calls)
     return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def round_ms(engine: _core.Engine, requests: int) -> dict[str, float]:
+    """The median of a round and of its phases, with a short context.
+
+    Each round ends with a copy to the host, so the host's clock is enough for the whole.
+    """
+    params, rounds = SamplingParams(max_tokens=500, ignore_eos=True), []
+    with Mailbox(engine) as mailbox:
+        mailbox.add([Request([index, 1, 2, 3, 4, 5, 6, 7], params) for index in range(requests)])
+        while len(rounds) < 6:
+            before, start = engine.usage(), time.perf_counter()
+            if sum(delta.stats.rounds > 1 for delta in mailbox.receive()) == requests:
+                whole, after = time.perf_counter() - start, engine.usage()
+                phases = {name: after[f"{name}_seconds"] - before[f"{name}_seconds"] for name in _PHASES}
+                rounds.append({"round": whole, **phases})
+    return {name: 1000 * statistics.median(each[name] for each in rounds) for name in rounds[0]}

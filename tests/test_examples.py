@@ -57,3 +57,9 @@ def test_the_gpu_report_can_be_rehearsed(tmp_path):
     parts = json.loads((tmp_path / "gpu.json").read_text())["parts"]
     assert {row.get("step") for row in parts["stages"]["results"]} == {None, "draft", "head", "schedule", "verify"}
     assert {row["runtime"] for row in parts["rounds"]["results"] if row["round_ms"] > 0} == {"native", "torch"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads Linux's peak memory")
+def test_the_cpu_report_can_be_rehearsed():
+    report = subprocess.check_output([sys.executable, ROOT / "benchmarks/cpu_rounds.py", "--rehearse"], text=True)
+    assert report.count("breaks even") == 2 and "peak memory" in report
