@@ -158,3 +158,26 @@ print(status.read_text().split("VmHWM:")[1].split()[0] if status.exists() else 0
     tokens, peak_kb = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
     assert tokens == 2
     assert peak_kb < 200_000
+
+
+def test_bf16_dot_products_round_activations_and_keep_output_the_same_with_any_drafter(tiny, tmp_path, monkeypatch):
+    model = tiny("llama")
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16()
+    model.save_pretrained(tmp_path / "bf16")
+    model.float().save_pretrained(tmp_path / "f32")
+    monkeypatch.setenv("DSPARK_SIMD", "portable")
+
+    def answers(folder, **options):
+        llm = native(tmp_path / folder, dtype="bfloat16", **options)
+        found = llm.generate([PROMPT[:length] for length in (70, 1, 37)], greedy(30, logprobs=1))
+        return [(answer.token_ids, answer.logprobs) for answer in found]
+
+    alone = answers("bf16", threads=1, max_batch=1)
+    assert answers("bf16", threads=3, drafter=FIXTURES / "qwen3-markov", schedule="fixed:7") == alone
+    assert answers("f32", threads=1) != alone
+    ours = logit_error(native(tmp_path / "bf16", dtype="bfloat16", threads=1), model, PROMPT)
+    with torch.no_grad():
+        wide, narrow = (type(model).from_pretrained(tmp_path / "bf16", dtype=each) for each in ("float32", "bfloat16"))
+        theirs = (wide(torch.tensor([PROMPT])).logits - narrow(torch.tensor([PROMPT])).logits)[0, -12:].abs().max()
+    assert ours < 2 * theirs

@@ -154,6 +154,7 @@ impl Device {
         let dtype = (dtype != "auto").then_some(if dtype == "float32" { Dtype::F32 } else { Dtype::Bf16 });
         if device == "cpu" {
             let cpu = threads.map_or_else(shared_cpu, |threads| Ok(Cpu::new(Some(threads))?))?;
+            let cpu = if dtype == Some(Dtype::Bf16) { cpu.in_bfloat16() } else { cpu };
             return Ok(Self { backend: On::Cpu(cpu), kv_dtype: dtype.unwrap_or(Dtype::F32) });
         }
         let ordinal = device.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).ok_or_else(|| {
@@ -179,7 +180,10 @@ impl Device {
     #[getter]
     fn details(&self) -> Result<String> {
         match &self.backend {
-            On::Cpu(cpu) => Ok(format!("{}, {} threads", cpu.level().name(), cpu.threads())),
+            On::Cpu(cpu) => {
+                let dots = if cpu.uses_dots() { " with bf16 dot products" } else { "" };
+                Ok(format!("{}{dots}, {} threads", cpu.level().name(), cpu.threads()))
+            }
             On::Cuda(cuda) => Ok(cuda.name()?),
         }
     }

@@ -1,12 +1,14 @@
 //! Packed weights, and products with them.
 
-use super::Cpu;
+use half::bf16;
+
 use super::memory::Block;
 use super::pool::Disjoint;
 use super::simd::{Isa, dispatch, lanes};
-use super::tile::{Ahead, Element, Inputs, accumulate, even_runs, with_element, with_rows};
+use super::tile::{Ahead, Element, Inputs, Operand, Pair, accumulate, even_runs, with_element, with_rows};
+use super::{Cpu, vector};
 use crate::Result;
-use crate::backend::{Dtype, Finish, HostMatrix, Rows};
+use crate::backend::{Dtype, Finish, HostMatrix, Rows, Tensor};
 
 /// Activations that a task reads over and over should stay in the second-level cache.
 const ROW_BLOCK_BYTES: usize = 256 << 10;
@@ -19,14 +21,41 @@ pub struct Matrix {
     bias: Option<Vec<f32>>,
     dtype: Dtype,
     finish: Finish,
+    order: Order,
+    pub(super) outputs: usize,
+}
+
+/// Where weights stand in a panel.
+#[derive(Clone, Copy)]
+struct Order {
     lanes: usize,
     inputs: usize,
-    pub(super) outputs: usize,
+    /// Whether its operands are [`Pair`]s, the last padded with a zero.
+    paired: bool,
+}
+
+impl Order {
+    /// Lines in a panel.
+    #[inline(always)]
+    fn depth(self) -> usize {
+        if self.paired { self.inputs.div_ceil(2) } else { self.inputs }
+    }
+
+    fn panel_len(self) -> usize {
+        (2 * self.lanes * self.depth()) << usize::from(self.paired)
+    }
+
+    /// A column's weights, input by input.
+    fn places<E: Element>(self, column: usize) -> impl Iterator<Item = usize> {
+        let (first, odd) = if self.paired { (2 * column, 1) } else { (E::place(column, self.lanes), 0) };
+        (0..self.inputs).map(move |input| first + (input & !odd) * 2 * self.lanes + (input & odd))
+    }
 }
 
 impl Matrix {
     pub(super) fn pack(cpu: &Cpu, weights: &HostMatrix, bias: Option<&[f32]>, finish: Finish) -> Result<Self> {
         let (lanes, inputs) = (cpu.level.shape().0, weights.cols);
+        let order = Order { lanes, inputs, paired: cpu.dots && weights.dtype == Dtype::Bf16 };
         let line = 2 * lanes;
         let outputs = if finish.is_gated() { weights.rows / 2 } else { weights.rows };
         let columns = (if finish.is_gated() { 2 * outputs } else { outputs }).next_multiple_of(2 * line);
@@ -37,33 +66,31 @@ impl Matrix {
             };
             (output < outputs).then_some(half * outputs + output)
         };
-        let mut panels = cpu.allocate(columns * inputs * weights.dtype.size())?;
+        let mut panels = cpu.allocate(columns / line * order.panel_len() * weights.dtype.size())?;
         with_element!(weights.dtype, |E| {
             let values: &[E] = bytemuck::cast_slice(weights.bytes());
-            cpu.pool.rows(panels.as_mut_slice::<E>(), inputs * line, values.len(), |index, panel| {
+            cpu.pool.rows(panels.as_mut_slice::<E>(), order.panel_len(), values.len(), |index, panel| {
                 for column in 0..line {
                     let Some(row) = source(index * line + column) else { continue };
-                    let place = E::place(column, lanes);
-                    for (to, value) in panel.chunks_exact_mut(line).zip(&values[row * inputs..]) {
-                        to[place] = *value;
+                    for (place, value) in order.places::<E>(column).zip(&values[row * inputs..]) {
+                        panel[place] = *value;
                     }
                 }
             });
         });
         let bias = bias.map(|bias| (0..columns).map(|column| source(column).map_or(0.0, |row| bias[row])).collect());
-        Ok(Self { panels, bias, dtype: weights.dtype, finish, lanes, inputs, outputs })
+        Ok(Self { panels, bias, dtype: weights.dtype, finish, order, outputs })
     }
 
     pub(super) fn inputs(&self) -> usize {
-        self.inputs
+        self.order.inputs
     }
 
     fn row<E: Element>(&self, row: u32) -> impl Iterator<Item = E> {
-        let (row, line) = (row as usize, 2 * self.lanes);
+        let (row, line, len) = (row as usize, 2 * self.order.lanes, self.order.panel_len());
         assert!(row < self.outputs && !self.finish.is_gated());
-        let place = E::place(row % line, self.lanes);
-        let panel = &self.panels.as_slice::<E>()[row / line * line * self.inputs..][..line * self.inputs];
-        panel.chunks_exact(line).map(move |values| values[place])
+        let panel = &self.panels.as_slice::<E>()[row / line * len..][..len];
+        self.order.places::<E>(row % line).map(|place| panel[place])
     }
 
     pub(super) fn read_row(&self, row: u32, scale: f32, out: &mut [f32]) {
@@ -73,9 +100,9 @@ impl Matrix {
     }
 
     pub(super) fn select(&self, rows: &[u32]) -> HostMatrix {
-        let mut chosen = HostMatrix::zeros(self.dtype, rows.len(), self.inputs);
+        let mut chosen = HostMatrix::zeros(self.dtype, rows.len(), self.inputs());
         with_element!(self.dtype, |E| {
-            for (to, &row) in bytemuck::cast_slice_mut::<_, E>(chosen.bytes_mut()).chunks_mut(self.inputs).zip(rows) {
+            for (to, &row) in bytemuck::cast_slice_mut::<_, E>(chosen.bytes_mut()).chunks_mut(self.inputs()).zip(rows) {
                 to.iter_mut().zip(self.row::<E>(row)).for_each(|(to, value)| *to = value);
             }
         });
@@ -83,12 +110,15 @@ impl Matrix {
     }
 
     /// Writes or adds the product to the leading columns of `out`, whose rows are `stride` long.
-    pub(super) fn multiply(&self, cpu: &Cpu, x: Rows<Cpu>, out: &mut [f32], stride: usize, add: bool) {
+    pub(super) fn multiply(&self, cpu: &Cpu, x: Rows<Cpu>, out: &mut [f32], stride: usize, add: bool) -> Result<()> {
         let (lanes, tile_rows) = cpu.level.shape();
-        assert!(x.dtype() == Dtype::F32 && x.cols() == self.inputs && lanes == self.lanes);
+        assert!(x.dtype() == Dtype::F32 && x.cols() == self.inputs() && lanes == self.order.lanes);
+        assert!(!self.order.paired || cpu.level.has_dots());
         assert!(self.outputs <= stride && out.len() == x.rows() * stride);
+        let rounded = self.order.paired.then(|| round_to_pairs(cpu, x)).transpose()?;
+        let x = rounded.as_ref().map_or(x, Tensor::view);
         let pairs = self.outputs.div_ceil(2 * self.panel_outputs());
-        let block_rows = (ROW_BLOCK_BYTES / (4 * self.inputs * tile_rows)).max(4) * tile_rows;
+        let block_rows = (ROW_BLOCK_BYTES / (4 * x.cols() * tile_rows)).max(4) * tile_rows;
         let blocks = x.rows().div_ceil(block_rows);
         let groups = pairs.min(32 * cpu.pool.threads());
         let product = Product { matrix: self, x, out: Disjoint::new(out), stride, add };
@@ -96,14 +126,34 @@ impl Matrix {
             let (block, group) = (task / groups, task % groups);
             let rows = even_runs(x.rows(), block_rows).nth(block).expect("a block for each task");
             let pairs = pairs * group / groups..pairs * (group + 1) / groups;
-            with_element!(self.dtype, |E| dispatch!(cpu.level, |s| product.run::<_, E>(s, rows, pairs)));
+            if self.order.paired {
+                dispatch!(cpu.level, |s| product.run::<_, Pair>(s, rows, pairs));
+            } else {
+                with_element!(self.dtype, |E| dispatch!(cpu.level, |s| product.run::<_, E>(s, rows, pairs)));
+            }
         });
+        Ok(())
     }
 
     #[inline(always)]
     fn panel_outputs(&self) -> usize {
-        if self.finish.is_gated() { self.lanes } else { 2 * self.lanes }
+        if self.finish.is_gated() { self.order.lanes } else { 2 * self.order.lanes }
     }
+}
+
+/// Rows of f32 as [`Pair`]s.
+fn round_to_pairs(cpu: &Cpu, x: Rows<Cpu>) -> Result<Tensor<Cpu>> {
+    let (mut pairs, width) = (Tensor::default(), x.cols().div_ceil(2));
+    pairs.reshape(cpu, x.rows(), width)?;
+    cpu.pool.rows(&mut pairs.data, width, x.rows() * width, |row, to| {
+        let (to, from): (&mut [bf16], &[f32]) = (bytemuck::cast_slice_mut(to), bytemuck::cast_slice(x.bytes(row)));
+        vector::vectorized(
+            cpu.level,
+            #[inline(always)]
+            || to.iter_mut().zip(from).for_each(|(to, &value)| *to = bf16::from_f32(value)),
+        );
+    });
+    Ok(pairs)
 }
 
 /// A product whose shapes `multiply` has checked. Tasks cover distinct rows or distinct panels.
@@ -117,7 +167,7 @@ struct Product<'a> {
 
 impl Product<'_> {
     #[inline(always)]
-    fn run<S: Isa, E: Element>(&self, s: S, (first, rows): (usize, usize), pairs: std::ops::Range<usize>) {
+    fn run<S: Isa, E: Operand>(&self, s: S, (first, rows): (usize, usize), pairs: std::ops::Range<usize>) {
         let tiles = even_runs(rows, S::TILE_ROWS).len();
         for pair in pairs {
             // One or two rows need a second panel to keep the multipliers busy.
@@ -143,21 +193,21 @@ impl Product<'_> {
     /// One of `passes` over the same panels. Each pass fetches its share of the panels that come next, so
     /// that memory is busy throughout.
     #[inline(always)]
-    fn tile<S: Isa, E: Element, const ROWS: usize, const PANELS: usize>(
+    fn tile<S: Isa, E: Operand, const ROWS: usize, const PANELS: usize>(
         &self,
         s: S,
         row: usize,
         panel: usize,
         (pass, passes): (usize, usize),
     ) {
-        let (depth, line) = (self.matrix.inputs, 2 * S::F32_LANES);
+        let (depth, line) = (self.matrix.order.depth(), 2 * S::F32_LANES);
         let panels = &self.matrix.panels.as_slice::<E>()[panel * depth * line..][..PANELS * depth * line];
         let step = (2 * PANELS * line * size_of::<E>()).div_ceil(passes);
         let start = panels.as_ptr_range().end.cast::<u8>().wrapping_add(pass * step * (depth / 2));
         let x = self.x.slice(row..row + ROWS);
         let x = Inputs { start: x.address(0).cast(), stride: x.stride() };
         let zeros = [[[s.splat_f32s(0.0); 2]; PANELS]; ROWS];
-        // SAFETY: both operands were just sliced to the tile's extent.
+        // SAFETY: both operands were just sliced to the tile's extent, and `multiply` has checked for dot products.
         let sums =
             unsafe { accumulate::<S, E, ROWS, PANELS>(s, zeros, x, panels.as_ptr(), depth, Ahead { start, step }) };
         self.finish(s, sums.as_flattened(), row, panel, PANELS);

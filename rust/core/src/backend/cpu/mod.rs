@@ -33,6 +33,7 @@ use crate::{Result, ensure};
 #[derive(Clone)]
 pub struct Cpu {
     level: Level,
+    dots: bool,
     pool: Arc<pool::Pool>,
     arena: Arc<Mutex<memory::Arena>>,
 }
@@ -46,7 +47,17 @@ impl Cpu {
 
     pub fn with_level(level: Level, threads: usize) -> Result<Self> {
         ensure!((1..=1024).contains(&threads), Invalid, "threads must be from 1 to 1024, got {threads}");
-        Ok(Self { level, pool: Arc::new(pool::Pool::new(threads)?), arena: Arc::default() })
+        Ok(Self { level, dots: false, pool: Arc::new(pool::Pool::new(threads)?), arena: Arc::default() })
+    }
+
+    /// The same pool. If the processor has bf16 dot products, the bf16 matrices that this one packs use them, and so
+    /// round their inputs to bf16. Sums stay in f32.
+    pub fn in_bfloat16(&self) -> Self {
+        Self { dots: self.level.has_dots(), ..self.clone() }
+    }
+
+    pub fn uses_dots(&self) -> bool {
+        self.dots
     }
 
     pub fn level(&self) -> Level {
@@ -149,14 +160,12 @@ impl Backend for Cpu {
 
     fn linear(&self, x: Rows<Self>, matrix: &Self::Matrix, out: &mut Tensor<Self>) -> Result<()> {
         out.reshape(self, x.rows(), matrix.outputs)?;
-        matrix.multiply(self, x, &mut out.data, matrix.outputs, false);
-        Ok(())
+        matrix.multiply(self, x, &mut out.data, matrix.outputs, false)
     }
 
     fn linear_add(&self, x: Rows<Self>, matrix: &Self::Matrix, out: &mut Tensor<Self>) -> Result<()> {
         let stride = out.cols();
-        matrix.multiply(self, x, &mut out.data, stride, true);
-        Ok(())
+        matrix.multiply(self, x, &mut out.data, stride, true)
     }
 
     fn gather(&self, x: Rows<Self>, ids: Option<&Vec<u32>>, out: &mut Tensor<Self>, column: usize) -> Result<()> {

@@ -1,5 +1,8 @@
 //! The instruction sets, chosen at run time, and the arithmetic that all kernels share.
 
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use std::arch::asm;
+
 use half::f16;
 use pulp::Simd;
 
@@ -63,6 +66,19 @@ impl Level {
             Self::Portable => "portable",
             #[cfg(test)]
             Self::Wide => "wide",
+        }
+    }
+
+    /// Whether products of bf16 may use [`Isa::dot`]. The portable level imitates it, so that any machine tests them.
+    pub(super) fn has_dots(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => is_x86_feature_detected!("avx512bf16"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => false,
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => std::arch::is_aarch64_feature_detected!("bf16"),
+            _ => true,
         }
     }
 
@@ -130,6 +146,25 @@ pub(super) trait Isa: Simd {
         self.mul_add_f32s(a, b, c)
     }
 
+    /// `c` plus, in each lane, the dot product of the two bf16 that `a` and `b` hold there.
+    ///
+    /// # Safety
+    /// [`Level::has_dots`] holds for this instruction set.
+    #[inline(always)]
+    unsafe fn dot(self, a: Self::f32s, b: Self::f32s, c: Self::f32s) -> Self::f32s {
+        let [a0, a1] = self.widen_pairs(self.transmute_u32s_f32s(a));
+        let [b0, b1] = self.widen_pairs(self.transmute_u32s_f32s(b));
+        self.madd(a0, b0, self.madd(a1, b1, c))
+    }
+
+    /// The first of each lane's two bf16, and the second.
+    #[inline(always)]
+    fn widen_pairs(self, pairs: Self::u32s) -> [Self::f32s; 2] {
+        let low = self.wrapping_dyn_shl_u32s(pairs, self.splat_u32s(16));
+        let high = self.and_u32s(pairs, self.splat_u32s(0xffff_0000));
+        [self.transmute_f32s_u32s(low), self.transmute_f32s_u32s(high)]
+    }
+
     /// Loads and widens one vector of f16.
     ///
     /// # Safety
@@ -192,6 +227,23 @@ impl Isa for pulp::x86::V4 {
     const TILE_ROWS: usize = 8;
 
     #[inline(always)]
+    unsafe fn dot(self, a: Self::f32s, b: Self::f32s, c: Self::f32s) -> Self::f32s {
+        use std::arch::x86_64::__m512;
+        // The intrinsic would not be inlined into kernels, which are compiled for every AVX-512 processor.
+        #[target_feature(enable = "avx512f")]
+        #[inline]
+        unsafe fn instruction(a: __m512, b: __m512, mut c: __m512) -> __m512 {
+            // SAFETY: it touches only these registers, and the caller vouches for AVX512-BF16.
+            unsafe {
+                asm!("vdpbf16ps {}, {}, {}", inout(zmm_reg) c, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack));
+            }
+            c
+        }
+        // SAFETY: `self` proves AVX-512F, and the caller vouches for the rest.
+        pulp::cast(unsafe { instruction(pulp::cast(a), pulp::cast(b), pulp::cast(c)) })
+    }
+
+    #[inline(always)]
     unsafe fn load_f16(self, from: *const f16) -> Self::f32s {
         use std::arch::x86_64::{_mm256_loadu_si256, _mm512_cvtph_ps};
         // SAFETY: `self` proves AVX-512F, and the caller vouches for 16 values.
@@ -214,6 +266,21 @@ impl Isa for pulp::x86::V3 {
 #[cfg(target_arch = "aarch64")]
 impl Isa for pulp::aarch64::Neon {
     const TILE_ROWS: usize = 8;
+
+    #[inline(always)]
+    unsafe fn dot(self, a: Self::f32s, b: Self::f32s, c: Self::f32s) -> Self::f32s {
+        let [a, b, mut c]: [std::arch::aarch64::float32x4_t; 3] = pulp::cast([a, b, c]);
+        // SAFETY: it touches only these registers, and the caller vouches for the extension.
+        unsafe {
+            asm!(
+                ".arch_extension bf16",
+                "bfdot {:v}.4s, {:v}.8h, {:v}.8h",
+                inout(vreg) c, in(vreg) a, in(vreg) b,
+                options(pure, nomem, nostack),
+            );
+        }
+        pulp::cast(c)
+    }
 }
 
 impl Isa for pulp::Scalar128b {
@@ -241,7 +308,7 @@ pub(super) fn prefetch(address: *const u8) {
     #[cfg(target_arch = "aarch64")]
     // SAFETY: the instruction is only a hint, and the address is not dereferenced.
     unsafe {
-        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+        asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
     }
     let _ = address;
 }

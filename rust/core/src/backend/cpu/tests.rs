@@ -11,8 +11,18 @@ use crate::sampling::{self, Distribution, Gumbel, Sampling};
 
 const DTYPES: [Dtype; 3] = [Dtype::F32, Dtype::F16, Dtype::Bf16];
 
+/// All of them, unless `DSPARK_SIMD` names one.
+fn levels() -> Vec<Level> {
+    if std::env::var_os("DSPARK_SIMD").is_some() { vec![Level::detect().unwrap()] } else { Level::available() }
+}
+
 fn backends(threads: usize) -> impl Iterator<Item = Cpu> {
-    Level::available().into_iter().map(move |level| Cpu::with_level(level, threads).unwrap())
+    levels().into_iter().map(move |level| Cpu::with_level(level, threads).unwrap())
+}
+
+/// Those, and then the ones that have dot products using them.
+fn multipliers(threads: usize) -> impl Iterator<Item = Cpu> {
+    backends(threads).chain(backends(threads).map(|cpu| cpu.in_bfloat16()).filter(Cpu::uses_dots))
 }
 
 fn random(rng: &mut Rng, len: usize) -> Vec<f32> {
@@ -54,19 +64,27 @@ fn assert_close(actual: &[f32], expected: &[f64], what: impl std::fmt::Debug) {
     }
 }
 
+/// For `scripts/check-simd`: an emulator that hid the instructions would pass every other test.
+#[test]
+#[ignore = "needs a processor that has them"]
+fn dot_products_are_available() {
+    assert!(levels()[0].has_dots());
+}
+
 #[test]
 fn products_match_at_awkward_sizes() {
     let mut rng = Rng::with_seed(0);
     let silu = |x: f64| x / (1.0 + (-x).exp());
     let gelu = |x: f64| 0.5 * x * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh());
-    for (cpu, dtype) in backends(2).flat_map(|cpu| DTYPES.map(|dtype| (cpu.clone(), dtype))) {
+    for (cpu, dtype) in multipliers(2).flat_map(|cpu| DTYPES.map(|dtype| (cpu.clone(), dtype))) {
         for finish in [Finish::Plain, Finish::Silu, Finish::Softcap(3.0), Finish::GatedSilu, Finish::GatedGelu] {
             for rows in [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 23] {
                 let (inputs, outputs) = (rng.usize(1..70), 2 * rng.usize(1..70));
                 let weights = stored(&random(&mut rng, inputs * outputs), dtype, inputs);
                 let (x, bias, exact) = (random(&mut rng, rows * inputs), random(&mut rng, outputs), weights.to_f32());
                 let mut expected = Vec::new();
-                for row in x.chunks(inputs) {
+                let seen = stored(&x, if cpu.dots && dtype == Dtype::Bf16 { dtype } else { Dtype::F32 }, inputs);
+                for row in seen.to_f32().chunks(inputs) {
                     let sum = |output: usize| dot(row, &exact[output * inputs..]) + f64::from(bias[output]);
                     expected.extend((0..if finish.is_gated() { outputs / 2 } else { outputs }).map(|i| match finish {
                         Finish::Plain => sum(i),
@@ -76,7 +94,8 @@ fn products_match_at_awkward_sizes() {
                         Finish::GatedGelu => gelu(sum(i)) * sum(outputs / 2 + i),
                     }));
                 }
-                assert_close(&product(&cpu, &x, &weights, Some(&bias), finish), &expected, (cpu.level, dtype, finish));
+                let case = (cpu.level, cpu.dots, dtype, finish);
+                assert_close(&product(&cpu, &x, &weights, Some(&bias), finish), &expected, case);
             }
         }
     }
@@ -100,7 +119,7 @@ fn a_rows_product_depends_on_neither_batch_nor_threads() {
     let mut rng = Rng::with_seed(1);
     // Wide enough that 70 rows make several blocks.
     let (weights, x) = (stored(&random(&mut rng, 2001 * 75), Dtype::Bf16, 2001), random(&mut rng, 70 * 2001));
-    for (one, three) in backends(1).zip(backends(3)) {
+    for (one, three) in multipliers(1).zip(multipliers(3)) {
         let alone: Vec<_> = x.chunks(2001).flat_map(|row| product(&one, row, &weights, None, Finish::Silu)).collect();
         for rows in [2, 3, 8, 13, 70] {
             assert!(product(&three, &x[..rows * 2001], &weights, None, Finish::Silu) == alone[..rows * 75]);
@@ -111,7 +130,7 @@ fn a_rows_product_depends_on_neither_batch_nor_threads() {
 #[test]
 fn rows_can_be_looked_up_and_selected() {
     let mut rng = Rng::with_seed(2);
-    for (cpu, dtype) in backends(1).flat_map(|cpu| DTYPES.map(|dtype| (cpu.clone(), dtype))) {
+    for (cpu, dtype) in multipliers(1).flat_map(|cpu| DTYPES.map(|dtype| (cpu.clone(), dtype))) {
         let weights = stored(&random(&mut rng, 77 * 5), dtype, 5);
         let selected =
             cpu.select(&cpu.pack(&weights, None, Finish::Plain).unwrap(), &[3, 40, 76], Finish::Plain).unwrap();
@@ -191,7 +210,7 @@ fn attention_matches_and_does_not_depend_on_the_passes() {
 #[test]
 fn weights_are_exponentials_to_f32_precision() {
     let logits: Vec<f32> = (0..100_003).map(|step| step as f32 * -9e-4).collect();
-    for level in Level::available() {
+    for level in levels() {
         let (mut weights, mut sums) = (Vec::new(), Vec::new());
         vector::weigh(level, &logits, [0.0, 1.0, f32::NEG_INFINITY], &mut weights, &mut sums);
         for (&logit, &weight) in logits.iter().zip(&weights) {
@@ -204,7 +223,7 @@ fn weights_are_exponentials_to_f32_precision() {
 
 #[test]
 fn argmax_finds_the_first_peak_and_any_nan() {
-    for level in Level::available() {
+    for level in levels() {
         for at in 0..203 {
             let mut row = vec![-1.0; 203];
             (row[at], row[202]) = (0.5, 0.5);
@@ -218,7 +237,7 @@ fn argmax_finds_the_first_peak_and_any_nan() {
 #[test]
 fn filters_keep_what_sorting_would() {
     let mut rng = Rng::with_seed(4);
-    for level in Level::available().into_iter().cycle().take(300) {
+    for level in levels().into_iter().cycle().take(300) {
         let len = rng.usize(1..3000);
         let logits: Vec<f32> = random(&mut rng, len).iter().map(|x| 6.0 * x).collect();
         let top_k = if rng.bool() { rng.usize(1..=len) } else { len };
@@ -242,7 +261,7 @@ fn filters_keep_what_sorting_would() {
 #[test]
 fn the_pruned_race_is_the_full_gumbel_argmax() {
     let mut rng = Rng::with_seed(5);
-    for (level, key) in Level::available().into_iter().cycle().zip(0..400) {
+    for (level, key) in levels().into_iter().cycle().zip(0..400) {
         let spread = [0.1, 5.0, 60.0][key as usize / 7 % 3];
         let logits: Vec<f32> = random(&mut rng, 1500).iter().map(|x| spread * x).collect();
         let (sampling, stride) = (Sampling { key, ..Sampling::default() }, rng.u32(1..3));

@@ -9,8 +9,29 @@ use half::{bf16, f16};
 
 use super::simd::{Isa, prefetch};
 
-/// A type that panels are stored in.
-pub(super) trait Element: Pod + Send + Sync {
+/// What a line of a panel holds for each column.
+pub(super) trait Operand: Pod + Send + Sync {
+    /// # Safety
+    /// `line` points to two vectors' worth of readable operands.
+    #[inline(always)]
+    unsafe fn load<S: Isa>(_: S, line: *const Self) -> [S::f32s; 2] {
+        const { assert!(size_of::<Self>() == size_of::<f32>()) };
+        // SAFETY: the caller vouches for the line.
+        unsafe { line.cast::<[S::f32s; 2]>().read_unaligned() }
+    }
+
+    /// `sum + x · weights`.
+    ///
+    /// # Safety
+    /// For a [`Pair`], as [`Isa::dot`].
+    #[inline(always)]
+    unsafe fn madd<S: Isa>(s: S, x: S::f32s, weights: S::f32s, sum: S::f32s) -> S::f32s {
+        s.madd(x, weights, sum)
+    }
+}
+
+/// An operand that is one number.
+pub(super) trait Element: Operand {
     fn narrow(value: f32) -> Self;
     fn widen(self) -> f32;
 
@@ -19,11 +40,9 @@ pub(super) trait Element: Pod + Send + Sync {
     fn place(column: usize, _lanes: usize) -> usize {
         column
     }
-
-    /// # Safety
-    /// `line` points to two vectors' worth of readable elements.
-    unsafe fn load<S: Isa>(s: S, line: *const Self) -> [S::f32s; 2];
 }
+
+impl Operand for f32 {}
 
 impl Element for f32 {
     fn narrow(value: f32) -> Self {
@@ -33,11 +52,13 @@ impl Element for f32 {
     fn widen(self) -> f32 {
         self
     }
+}
 
+impl Operand for f16 {
     #[inline(always)]
-    unsafe fn load<S: Isa>(_: S, line: *const Self) -> [S::f32s; 2] {
+    unsafe fn load<S: Isa>(s: S, line: *const Self) -> [S::f32s; 2] {
         // SAFETY: the caller vouches for the line.
-        unsafe { line.cast::<[S::f32s; 2]>().read_unaligned() }
+        unsafe { [s.load_f16(line), s.load_f16(line.add(S::F32_LANES))] }
     }
 }
 
@@ -49,11 +70,13 @@ impl Element for f16 {
     fn widen(self) -> f32 {
         self.to_f32()
     }
+}
 
+impl Operand for bf16 {
     #[inline(always)]
     unsafe fn load<S: Isa>(s: S, line: *const Self) -> [S::f32s; 2] {
         // SAFETY: the caller vouches for the line.
-        unsafe { [s.load_f16(line), s.load_f16(line.add(S::F32_LANES))] }
+        s.widen_pairs(unsafe { line.cast::<S::u32s>().read_unaligned() })
     }
 }
 
@@ -71,14 +94,16 @@ impl Element for bf16 {
     fn place(column: usize, lanes: usize) -> usize {
         if column < lanes { 2 * column } else { 2 * (column - lanes) + 1 }
     }
+}
 
+/// The weights for two consecutive inputs. The rows that they multiply are pairs too, each in the place of an f32.
+pub(super) type Pair = [bf16; 2];
+
+impl Operand for Pair {
     #[inline(always)]
-    unsafe fn load<S: Isa>(s: S, line: *const Self) -> [S::f32s; 2] {
-        // SAFETY: the caller vouches for the line.
-        let pairs = unsafe { line.cast::<S::u32s>().read_unaligned() };
-        let low = s.wrapping_dyn_shl_u32s(pairs, s.splat_u32s(16));
-        let high = s.and_u32s(pairs, s.splat_u32s(0xffff_0000));
-        [s.transmute_f32s_u32s(low), s.transmute_f32s_u32s(high)]
+    unsafe fn madd<S: Isa>(s: S, x: S::f32s, weights: S::f32s, sum: S::f32s) -> S::f32s {
+        // SAFETY: the caller vouches for the instruction.
+        unsafe { s.dot(x, weights, sum) }
     }
 }
 
@@ -140,8 +165,9 @@ pub(super) type Sums<S, const ROWS: usize, const PANELS: usize> = [[[<S as pulp:
 ///
 /// # Safety
 /// `x` has `ROWS` readable rows of `depth` values, and `panels` points to `PANELS · depth` readable lines.
+/// What [`Operand::madd`] requires holds.
 #[inline(always)]
-pub(super) unsafe fn accumulate<S: Isa, E: Element, const ROWS: usize, const PANELS: usize>(
+pub(super) unsafe fn accumulate<S: Isa, E: Operand, const ROWS: usize, const PANELS: usize>(
     s: S,
     mut sums: Sums<S, ROWS, PANELS>,
     x: Inputs,
@@ -160,7 +186,8 @@ pub(super) unsafe fn accumulate<S: Isa, E: Element, const ROWS: usize, const PAN
                     // SAFETY: the value is within `x`, as the caller promises.
                     let value = s.splat_f32s(unsafe { x.start.add(row * x.stride + $input).read() });
                     for half in 0..2 {
-                        sums[row][panel][half] = s.madd(value, weights[half], sums[row][panel][half]);
+                        // SAFETY: the caller vouches for the instruction.
+                        sums[row][panel][half] = unsafe { E::madd(s, value, weights[half], sums[row][panel][half]) };
                     }
                 }
             }
