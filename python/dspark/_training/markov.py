@@ -96,6 +96,9 @@ class SharedMarkov(Markov):
     `markov_w2` is the target's head times a small matrix. A last, constant column carries a unigram bias.
     """
 
+    earlier_rows: Tensor
+    """What the MLP gave in the drafter that this run started from."""
+
     def __init__(self, layout: Layout, frozen: Frozen) -> None:
         super().__init__(layout, frozen)
         hidden, rank = layout.hidden, layout.rank
@@ -111,8 +114,7 @@ class SharedMarkov(Markov):
         embedded = frozen.embedding[frozen.vocabulary]
         self._mean = embedded.mean(0)
         self._scale = 1 / float((embedded - self._mean).std())
-        # What an earlier run's MLP gave.
-        self._earlier_rows = embedded.new_zeros(layout.draft_vocab, rank - 1)
+        self.register_buffer("earlier_rows", embedded.new_zeros(layout.draft_vocab, rank - 1))
 
     def embed(self, tokens: Tensor) -> Tensor:
         distinct, places = torch.unique(tokens, return_inverse=True)
@@ -138,7 +140,7 @@ class SharedMarkov(Markov):
 
     def restore(self, stored: Mapping[str, Tensor]) -> None:
         projection, w2 = stored["embed_proj.weight"][:-1], stored["markov_w2.weight"]
-        self._earlier_rows.copy_(stored["draft_w1.weight"][:, :-1])
+        self.earlier_rows.copy_(stored["draft_w1.weight"][:, :-1])
         own = {
             "embed_proj.weight": projection / self._scale,
             "embed_proj.bias": stored["embed_proj.bias"][:-1] + projection @ self._mean.cpu(),
@@ -153,7 +155,7 @@ class SharedMarkov(Markov):
 
     def _own_rows(self, columns: Tensor) -> Tensor:
         embedded = self._standardized(self.frozen.vocabulary[columns])
-        return self._earlier_rows[columns].add(self.down_proj(silu(self.up_proj(embedded))))
+        return self.earlier_rows[columns].add(self.down_proj(silu(self.up_proj(embedded))))
 
 
 def _is_mixer(name: str) -> bool:

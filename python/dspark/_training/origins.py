@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +13,10 @@ from dspark._files import read_json
 from dspark._llm import LLM
 from dspark._training import recipe
 from dspark._training.options import Options
+
+BUNDLED_INIT = "bundled"
+"""In place of a digest, so that a run resumes after an upgrade that brings other weights. The checkpoint replaces all
+of those; the design and the draft vocabulary, which it does not hold, must never change."""
 
 
 @dataclass
@@ -40,15 +45,8 @@ class Origins:
         _core.Network.check(folder, model, real_tokens)
         # Loading it names any tensor that is missing or misshapen.
         _core.Network(llm._device, folder, tables, real_tokens, [])
-        layout, digest = _drafters.Layout.read(folder), hashlib.sha256()
-        for file in sorted([folder / "config.json", *folder.glob("model*.safetensors")]):
-            with file.open("rb") as stream:
-                while block := stream.read(1 << 20):
-                    digest.update(block)
-        config = recipe.for_target(read_json(folder / "config.json"), target)
-        return cls(
-            target, layout.layer_ids, not layout.compact_markov, config, tensors.read(folder), digest.hexdigest()
-        )
+        layout, config = _drafters.Layout.read(folder), recipe.for_target(read_json(folder / "config.json"), target)
+        return cls(target, layout.layer_ids, not layout.compact_markov, config, tensors.read(folder), _digest(folder))
 
     @property
     def learning_rate(self) -> float:
@@ -60,3 +58,14 @@ class Origins:
     def top(self) -> int:
         """How many of the target's likeliest tokens the loss sees."""
         return min(128 if self.paper else 24, self.target.vocab)
+
+
+def _digest(folder: Path) -> str:
+    if folder == _drafters.BUNDLED:
+        return BUNDLED_INIT
+    digest = hashlib.sha256()
+    for file in sorted([folder / "config.json", *folder.glob("model*.safetensors")]):
+        with file.open("rb") as stream:
+            while block := stream.read(1 << 20):
+                digest.update(block)
+    return digest.hexdigest()

@@ -16,10 +16,11 @@ from torch import Tensor
 
 from dspark import _core
 from dspark._files import read_json, replacing, write_json
+from dspark._training import migration
 from dspark._training.recipe import Plan, Statistics
 from dspark.errors import Error, InvalidArgument
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _PUBLISHED = ("model.safetensors", "calibration.json", "metrics.jsonl", "README.md", "config.json")
 
 
@@ -92,8 +93,8 @@ class Run:
             name = secrets.token_hex(4)
             write_json(self._identity, {"format_version": FORMAT_VERSION, "name": name, **identity})
             return name, False
-        stored = read_json(self._identity)
-        if stored.get("format_version") != FORMAT_VERSION:
+        stored = migration.identity(read_json(self._identity), identity)
+        if stored.get("format_version") not in (1, FORMAT_VERSION):
             raise InvalidArgument(f"{self._identity} has format version {stored.get('format_version')}; upgrade dspark")
         if changed := [name for name, value in identity.items() if stored.get(name) != value]:
             raise InvalidArgument(
@@ -128,9 +129,12 @@ class Run:
 
     def restore(self, state: Mapping[str, Tensor], step: int) -> None:
         """Fills in the state, and forgets the metrics of steps that will be taken again."""
+        stored = read_json(self._identity)
         with self._open() as file:
+            is_old = stored["format_version"] == 1 and migration.ROWS not in set(file.keys())
             for name, tensor in state.items():
-                tensor.copy_(file.get_tensor(name))
+                is_absent = is_old and name == migration.ROWS
+                tensor.copy_(migration.rows(stored, tensor) if is_absent else file.get_tensor(name))
         if self.metrics.exists():
             whole = [line for line in self.metrics.read_text().splitlines(keepends=True) if line.endswith("}\n")]
             with replacing(self.metrics) as partial:

@@ -48,7 +48,7 @@ class Team:
             distributed.broadcast(tensor, 0)
 
     def wrap(self, network: nn.Module) -> nn.Module:
-        return nn.parallel.DistributedDataParallel(network) if self.size > 1 else network
+        return nn.parallel.DistributedDataParallel(network, broadcast_buffers=False) if self.size > 1 else network
 
 
 @contextmanager
