@@ -44,7 +44,6 @@ def main() -> None:
         print(f"{schedule}: {phases}; it breaks even at {spent['round'] / step:.2f}")
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     print(f"peak memory {peak / 1e6:.0f} MB; weights {sizes[0] / 1e6:.0f} MB and {sizes[1] / 1e6:.0f} MB")
-    print(f"reading the target's weights: {1000 * llm._device.time_reading(sizes[0] // 4, 5) * 4:.0f} ms")
 
 
 if __name__ == "__main__":
