@@ -52,13 +52,18 @@ def test_logits_match_transformers(tiny, tmp_path, kind, changes):
     assert logit_error(native(tmp_path), model, PROMPT) < 1e-3
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_sixteen_bit_weights_are_read_exactly(tiny, tmp_path, dtype):
-    model = tiny("llama")
+def saved_as(model, dtype, folder):
+    """Returns the model in float32 again, with the weights as they were saved."""
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
-    model.save_pretrained(tmp_path)
-    assert logit_error(native(tmp_path), model.float(), PROMPT) < 1e-3
+    model.save_pretrained(folder)
+    return model.float()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sixteen_bit_weights_are_read_exactly(tiny, tmp_path, dtype):
+    model = saved_as(tiny("llama"), dtype, tmp_path)
+    assert logit_error(native(tmp_path), model, PROMPT) < 1e-3
 
 
 def test_smollm2_logits_match_transformers(smol, smol_torch):
@@ -161,11 +166,8 @@ print(status.read_text().split("VmHWM:")[1].split()[0] if status.exists() else 0
 
 
 def test_bf16_dot_products_round_activations_and_keep_output_the_same_with_any_drafter(tiny, tmp_path, monkeypatch):
-    model = tiny("llama")
-    for parameter in model.parameters():
-        parameter.data = parameter.data.bfloat16()
-    model.save_pretrained(tmp_path / "bf16")
-    model.float().save_pretrained(tmp_path / "f32")
+    model = saved_as(tiny("llama"), torch.bfloat16, tmp_path / "bf16")
+    model.save_pretrained(tmp_path / "f32")
     monkeypatch.setenv("DSPARK_SIMD", "portable")
 
     def answers(folder, **options):
@@ -178,6 +180,6 @@ def test_bf16_dot_products_round_activations_and_keep_output_the_same_with_any_d
     assert answers("f32", threads=1) != alone
     ours = logit_error(native(tmp_path / "bf16", dtype="bfloat16", threads=1), model, PROMPT)
     with torch.no_grad():
-        wide, narrow = (type(model).from_pretrained(tmp_path / "bf16", dtype=each) for each in ("float32", "bfloat16"))
-        theirs = (wide(torch.tensor([PROMPT])).logits - narrow(torch.tensor([PROMPT])).logits)[0, -12:].abs().max()
+        narrow = type(model).from_pretrained(tmp_path / "bf16", dtype="bfloat16")
+        theirs = (model(torch.tensor([PROMPT])).logits - narrow(torch.tensor([PROMPT])).logits)[0, -12:].abs().max()
     assert ours < 2 * theirs

@@ -1,6 +1,9 @@
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+import dspark
+from dspark._training import job
+
 
 @pytest.fixture(scope="session")
 def model(tiny, tmp_path_factory):
@@ -19,3 +22,19 @@ def model(tiny, tmp_path_factory):
 @pytest.fixture
 def prompts():
     return [f"tell me about number {index}" for index in range(12)]
+
+
+@pytest.fixture
+def train_until(monkeypatch):
+    """`dspark.train`, killed after a step."""
+
+    def train(step, model, **options):
+        def kill(self, text, *_):
+            if text == f"step {step}":
+                raise KeyboardInterrupt
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(job.Job, "_report", kill)
+            dspark.train(model, **options)
+
+    return train

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from toys import greedy
 
 import dspark
-from dspark._training import answers, fit, job, run
+from dspark._training import answers, fit, run
 
 FOREVER = {"minutes": 1e9, "max_tokens": 40}
 """Only passes over the answers then end a run, so it takes the same steps on any machine."""
@@ -58,19 +58,12 @@ def test_the_papers_preset_and_going_on_from_it(model, prompts, tmp_path):
 
 
 @pytest.mark.parametrize("max_disk_bytes", [10**9, 120_000], ids=["one chunk", "several"])
-def test_a_killed_run_resumes_to_the_same_weights(model, prompts, tmp_path, monkeypatch, max_disk_bytes):
+def test_a_killed_run_resumes_to_the_same_weights(model, prompts, tmp_path, monkeypatch, train_until, max_disk_bytes):
     monkeypatch.setattr(fit, "_CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(fit, "_METRICS_STEPS", 1)
     options = {"prompts": prompts, "max_disk_bytes": max_disk_bytes, "keep_run": True, **FOREVER}
     dspark.train(model, out=tmp_path / "whole", **options)
-
-    def kill(self, text, *_):
-        if text == "step 6":
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(job.Job, "_report", kill)
-        dspark.train(model, out=tmp_path / "killed", **options)
+    train_until(6, model, out=tmp_path / "killed", **options)
     dspark.train(model, out=tmp_path / "killed", **options)
 
     def outcome(name):

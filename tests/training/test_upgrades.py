@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import dspark
 from dspark import _drafters
-from dspark._training import fit, job, migration
+from dspark._training import fit, migration
 
 OPTIONS = {"minutes": 1e9, "max_tokens": 40, "keep_run": True}
 CHECKPOINT = "run/checkpoint.safetensors"
@@ -33,7 +33,9 @@ def to_version_1(out, **changes):
 
 
 @pytest.mark.parametrize(("version", "bundled"), [(1, False), (1, True), (2, True)])
-def test_a_run_resumes_to_the_same_weights_after_an_upgrade(model, prompts, tmp_path, monkeypatch, version, bundled):
+def test_a_run_resumes_to_the_same_weights_after_an_upgrade(
+    model, prompts, tmp_path, monkeypatch, train_until, version, bundled
+):
     first, whole, stopped = tmp_path / "first", tmp_path / "whole", tmp_path / "stopped"
     monkeypatch.setattr(fit, "_CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(_drafters, "BUNDLED", tmp_path / "bundled")
@@ -41,14 +43,7 @@ def test_a_run_resumes_to_the_same_weights_after_an_upgrade(model, prompts, tmp_
     shutil.copytree(first, _drafters.BUNDLED)
     options = {"prompts": prompts, "init": "auto" if bundled else first, **OPTIONS}
     dspark.train(model, out=whole, **options)
-
-    def stop(self, text, *_):
-        if text == "step 3":
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(job.Job, "_report", stop)
-        dspark.train(model, out=stopped, **options)
+    train_until(3, model, out=stopped, **options)
     if version == 1:
         rows = to_version_1(stopped, **({"init": migration._BUNDLED_DIGEST} if bundled else {}))
         monkeypatch.setattr(migration, "_BUNDLED_ROWS", tmp_path / "rows.safetensors")

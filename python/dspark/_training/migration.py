@@ -4,7 +4,7 @@ Their checkpoints lack `earlier_rows`, which were read again from the drafter th
 the bundled drafter by a digest of its weights, and those have changed. So its rows are kept here.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,5 +24,8 @@ def identity(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> Mapping[st
     return {**stored, "init": BUNDLED_INIT} if is_bundled else stored
 
 
-def rows(stored: Mapping[str, Any], from_init: Tensor) -> Tensor:
-    return load_file(_BUNDLED_ROWS)[ROWS] if stored.get("init") == _BUNDLED_DIGEST else from_init
+def missing(stored: Mapping[str, Any], saved: Container[str], state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """What a checkpoint with the `saved` names lacks by its age. `state` is as `--init` made it."""
+    if stored["format_version"] != 1 or ROWS in saved or ROWS not in state:
+        return {}
+    return load_file(_BUNDLED_ROWS) if stored.get("init") == _BUNDLED_DIGEST else {ROWS: state[ROWS]}

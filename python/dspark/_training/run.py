@@ -131,10 +131,9 @@ class Run:
         """Fills in the state, and forgets the metrics of steps that will be taken again."""
         stored = read_json(self._identity)
         with self._open() as file:
-            is_old = stored["format_version"] == 1 and migration.ROWS not in set(file.keys())
+            missing = migration.missing(stored, file.keys(), state)
             for name, tensor in state.items():
-                is_absent = is_old and name == migration.ROWS
-                tensor.copy_(migration.rows(stored, tensor) if is_absent else file.get_tensor(name))
+                tensor.copy_(missing[name] if name in missing else file.get_tensor(name))
         if self.metrics.exists():
             whole = [line for line in self.metrics.read_text().splitlines(keepends=True) if line.endswith("}\n")]
             with replacing(self.metrics) as partial:
