@@ -133,9 +133,9 @@ class StandInGpu:
         return lambda: self.call("cuGraphLaunch", graph, self.stream)
 
     @contextmanager
-    def counting(self):
-        """Yields a dict that then holds how often each kind of thing was done."""
-        kinds = ("launches", "allocations", "frees", "waits", "copies to the host", "bytes to the host")
+    def counting(self, *kernels):
+        """Yields a dict that then holds how often each kernel ran, or else each kind of thing was done."""
+        kinds = kernels or ("launches", "allocations", "frees", "waits", "copies to the host", "bytes to the host")
         counts = {kind: -self.driver.standin_count(kind.encode()) for kind in kinds}
         yield counts
         for kind in kinds:

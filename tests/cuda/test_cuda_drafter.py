@@ -104,7 +104,7 @@ def test_the_copy_lookup_in_a_long_text_and_without_one(gpu, tmp_path):
     assert_same(gpu, *drafts)
 
 
-@pytest.mark.parametrize("vocab", [5, 2047, 2048, 4100])
+@pytest.mark.parametrize("vocab", [5, 4095, 4096, 8200])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_the_head_at_awkward_sizes(gpu, tmp_path, vocab, dtype):
     folder = save_drafter(tmp_path, *drafter_parts(vocab, block=2, rank=3))

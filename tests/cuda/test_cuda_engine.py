@@ -1,5 +1,8 @@
 """Whole generations on a GPU."""
 
+from contextlib import nullcontext
+
+import numpy as np
 import pytest
 import torch
 from toys import FIXTURES, FLAT_COST, TableTarget, greedy
@@ -12,20 +15,33 @@ PROMPTS = [[5, 9, 5, 9, 5, 9], list(range(20, 57)), [7]]
 ON_GPU = {"device": "cuda", "dtype": "float32", "runtime": "native", "cost": FLAT_COST}
 
 
+class OnGpu(TableTarget):
+    def __init__(self, gpu, table):
+        super().__init__(table)
+        self.gpu = gpu
+
+    def forward(self, segments, layer_ids):
+        return tuple(self.gpu.put(part.copy()) for part in super().forward(segments, layer_ids))
+
+
 def tokens(llm, params):
     return [answer.token_ids for answer in llm.generate(PROMPTS, params)]
 
 
+def table(answers):
+    return torch.tensor([[row[token] for token in range(160)] for answer in answers for row in answer.logprobs])
+
+
 def logprobs(llm, prompt):
-    (answer,) = llm.generate(prompt, greedy(2, logprobs=160))
-    return torch.tensor([[row[token] for token in range(160)] for row in answer.logprobs])
+    return table(llm.generate(prompt, greedy(2, logprobs=160)))
 
 
 @pytest.mark.parametrize(
     ("kind", "heads", "kv_heads", "head_dim", "changes"),
     [
-        ("llama", 3, 1, 6, {"attention_bias": True, "mlp_bias": True, "intermediate_size": 2051}),
+        ("llama", 3, 1, 6, {"attention_bias": True, "mlp_bias": True, "intermediate_size": 1027}),
         ("llama", 10, 1, 128, {}),
+        ("llama", 1, 1, 8, {"hidden_size": 4100}),
         ("qwen3", 2, 2, 130, {}),
         ("qwen3", 6, 2, 260, {}),
         ("qwen2", 4, 2, 12, {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
@@ -33,10 +49,45 @@ def logprobs(llm, prompt):
 )
 def test_the_native_model_matches_the_cpu_at_awkward_sizes(tiny, tmp_path, kind, heads, kv_heads, head_dim, changes):
     shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim, "hidden_size": 60}
-    tiny(kind, num_hidden_layers=2, **shape, **changes).save_pretrained(tmp_path)
+    tiny(kind, num_hidden_layers=2, **shape | changes).save_pretrained(tmp_path)
     ours, theirs = dspark.LLM(tmp_path, drafter=None, **ON_GPU), dspark.LLM(tmp_path, drafter=None, device="cpu")
     for prompt in ([1], list(range(101))):
         torch.testing.assert_close(logprobs(ours, prompt), logprobs(theirs, prompt), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "changes"),
+    [
+        (6, 2, 64, {"hidden_size": 576, "attention_bias": True, "mlp_bias": True}),
+        (4, 1, 128, {"hidden_size": 544}),
+        (20, 1, 64, {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 40, "max_window_layers": 0}),
+    ],
+)
+def test_the_tensor_core_kernels_match_the_cpu(gpu, tiny, tmp_path, heads, kv_heads, head_dim, changes):
+    shape = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": head_dim, "hidden_size": 512}
+    shape |= {"intermediate_size": 1600, "max_position_embeddings": 4096, "initializer_range": 0.06, **changes}
+    tiny(shape.pop("model_type", "llama"), num_hidden_layers=1, **shape).bfloat16().save_pretrained(tmp_path)
+    ours = dspark.LLM(tmp_path, drafter=None, **ON_GPU | {"dtype": "bfloat16"})
+    theirs = dspark.LLM(tmp_path, drafter=None, device="cpu")
+    prompts = [[1, 2, 3], [9, 8, 7, 6, 5]], [list(range(70))], [[token % 151 for token in range(4000)]]
+    with nullcontext({}) if gpu.is_real else gpu.counting("multiply_few", f"attend_tiles_{head_dim}") as counts:
+        for batch in prompts[: 3 if gpu.is_real else 2]:
+            forced = greedy(3, logprobs=160, logit_bias={4: 100})
+            got, expected = (table(llm.generate(batch, forced)) for llm in (ours, theirs))
+            assert ((got - expected).norm(dim=1) / expected.std(1) / 160**0.5).max() < 0.025
+    assert all(counts.values())
+
+
+@pytest.mark.parametrize("vocab", [160, 4097, 70_000])
+def test_logprobs_match_the_cpu_with_ties_and_banned_tokens(gpu, vocab):
+    row = torch.randn(vocab, generator=torch.Generator().manual_seed(0)).round(decimals=1).numpy()
+    row[[3, -1, *range(5, vocab, 256)]], row[20:150] = 5, -np.inf
+    params = [greedy(2, logprobs=0), SamplingParams(max_tokens=2, seed=1, logprobs=40), greedy(2, logprobs=3)]
+    ours = dspark.LLM(OnGpu(gpu, row), drafter=None, device="cuda").generate(PROMPTS, params)
+    theirs = dspark.LLM(TableTarget(row), drafter=None).generate(PROMPTS, params)
+    for got, expected in zip(ours, theirs, strict=True):
+        assert [list(entry) for entry in got.logprobs] == [list(entry) for entry in expected.logprobs]
+        assert got.logprobs == [pytest.approx(entry, abs=1e-4) for entry in expected.logprobs]
 
 
 @pytest.mark.parametrize(("drafter", "schedule"), [(None, "auto"), ("copy", "fixed:7"), (DRAFTER, "auto")])
@@ -64,12 +115,8 @@ def test_a_drafter_must_be_on_the_models_device(tiny_folder):
 
 
 def test_a_target_that_returns_device_tensors(gpu):
-    class OnGpu(TableTarget):
-        def forward(self, segments, layer_ids):
-            return tuple(gpu.put(part.copy()) for part in super().forward(segments, layer_ids))
-
     table, params = torch.randn(60, 60).numpy(), SamplingParams(max_tokens=30, seed=0, temperature=0.2)
-    llm = dspark.LLM(OnGpu(table), drafter="copy", schedule="fixed:7", device="cuda")
+    llm = dspark.LLM(OnGpu(gpu, table), drafter="copy", schedule="fixed:7", device="cuda")
     assert tokens(llm, params) == tokens(dspark.LLM(TableTarget(table), drafter=None), params)
 
 

@@ -41,7 +41,7 @@ def assert_same(gpu, verdict, expected):
 
 
 @pytest.mark.parametrize(
-    ("vocab", "dtype"), [(7, torch.float32), (2048, torch.float16), (2049, torch.bfloat16), (9000, torch.float32)]
+    ("vocab", "dtype"), [(7, torch.float32), (4096, torch.float16), (4097, torch.bfloat16), (9000, torch.float32)]
 )
 @pytest.mark.parametrize("sampled", [True, False])
 def test_drafts_made_elsewhere_match_the_cpu(gpu, vocab, dtype, sampled):

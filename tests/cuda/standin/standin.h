@@ -25,8 +25,8 @@ struct Index {
 };
 EXPORT Index standin_thread, standin_block;
 EXPORT void standin_sync_block();
-// Waits for the warp, and returns what `lane` passed.
-EXPORT uint64_t standin_exchange(uint64_t bits, unsigned lane);
+// Waits for the warp, and returns what each lane passed.
+EXPORT const uint64_t* standin_exchange(uint64_t bits);
 
 // Returns a CUresult. `what` is counted.
 EXPORT int standin_enqueue(Stream* stream, const char* what, Work work);

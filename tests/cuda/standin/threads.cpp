@@ -85,12 +85,12 @@ std::vector<unsigned> shuffled(unsigned count) {
 
 void standin_sync_block() { pause(IN_BLOCK); }
 
-uint64_t standin_exchange(uint64_t bits, unsigned lane) {
+const uint64_t* standin_exchange(uint64_t bits) {
     // A lane may reach the next exchange before another has read this one, so two sets of values take turns.
     uint64_t* values = lanes[standin_thread.x / 32][fibers[standin_thread.x].exchanges++ % 2];
     values[standin_thread.x % 32] = bits;
     pause(IN_WARP);
-    return values[lane];
+    return values;
 }
 
 void run_grid(const Kernel& kernel, unsigned blocks, unsigned threads, const Work& work) {

@@ -208,6 +208,17 @@ pub struct Check {
     pub row: u64,
 }
 
+/// A token in a row of logits, and how many of that row's likeliest are wanted with it.
+#[derive(Clone, Copy)]
+pub struct Asked {
+    pub row: usize,
+    pub token: u32,
+    pub count: usize,
+}
+
+/// (token, log-probability) under the target's raw logits: the asked token, then the likeliest.
+pub type Logprobs = Vec<(u32, f32)>;
+
 impl<B: Backend> Default for Layout<B> {
     fn default() -> Self {
         Self { places: Default::default(), pages: Default::default() }

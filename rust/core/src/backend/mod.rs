@@ -1,7 +1,7 @@
 //! The operations that a device must provide. Layers and stages are written once, over [`Backend`].
 //!
 //! A backend value stands for a device. Operations are queued in order and take their
-//! per-request inputs from device buffers, so only [`Backend::download`] has to wait for the device.
+//! per-request inputs from device buffers, so only those that return values to the host wait for the device.
 
 mod args;
 pub mod cpu;
@@ -130,6 +130,8 @@ pub trait Backend: Clone + Send + Sync + 'static {
         logits: Rows<Self>,
         out: &mut Self::Buffer<i32>,
     ) -> Result<()>;
+    /// Waits for queued work, and answers each question.
+    fn logprobs(&self, logits: Rows<Self>, asked: &[Asked]) -> Result<Vec<Logprobs>>;
 
     /// A new buffer that holds `values`.
     fn buffer<T: Pod + Send + Sync>(&self, values: &[T]) -> Result<Self::Buffer<T>> {

@@ -1,12 +1,10 @@
 //! Commit: every emitted token goes through [`Request::emit`], so plain and speculative decoding agree.
 
-use super::request::{Finish, Logprobs, Request};
+use super::request::{Finish, Request};
 use super::text::Pieces;
 use crate::Result;
-use crate::backend::cpu::{Level, vector};
-use crate::backend::{Backend, Check, Rows, Tensor};
+use crate::backend::{Asked, Backend, Check, Rows, Tensor};
 use crate::draft::Draft;
-use crate::sampling;
 use crate::verify::{Outcome, Verifier};
 
 /// What committing a round's tokens works with.
@@ -17,17 +15,17 @@ pub(super) struct Committer<'a, B: Backend> {
     pub logits: Rows<'a, B>,
     pub verifier: &'a mut Verifier<B>,
     pub steered_row: &'a mut Tensor<B>,
+    /// The logprobs to find, all at once, when every request is committed.
+    pub asked: Vec<Asked>,
 }
 
 impl<B: Backend> Committer<'_, B> {
-    /// Reports the logprobs of scored prompt tokens, whose rows of logits stand just before `end`.
-    pub fn score(&self, request: &mut Request, known: usize, end: usize) -> Result<()> {
-        let positions = request.scoring_rows(known);
+    /// Asks for the logprobs of scored prompt tokens, whose rows of logits stand just before `end`.
+    pub fn score(&mut self, request: &Request, known: usize, end: usize) {
+        let (positions, count) = (request.scoring_rows(known), request.options.logprobs.unwrap_or(0));
         for (row, position) in (end - positions.len()..).zip(positions) {
-            let (raw, count) = (self.backend.read(self.logits.slice(row..row + 1))?, request.options.logprobs);
-            request.pending.logprobs.push(logprobs(&raw, request.tokens[position + 1], count.unwrap_or(0)));
+            self.asked.push(Asked { row, token: request.tokens[position + 1], count });
         }
-        Ok(())
     }
 
     /// Emits a request's tokens until one ends it, and returns how many of them were drafts. A steered
@@ -36,14 +34,12 @@ impl<B: Backend> Committer<'_, B> {
         let mut accepted = 0;
         while request.finish.is_none() {
             let row = check.row as usize + accepted;
-            let read = || self.backend.read(self.logits.slice(row..row + 1));
-            let raw = request.options.logprobs.map(|_| read()).transpose()?;
             let (token, was_drafted) = match &outcome {
                 Some(outcome) => {
                     (outcome.tokens.get(accepted).copied(), outcome.accepted.is_none_or(|count| accepted < count))
                 }
                 None => {
-                    let mut logits = read()?;
+                    let mut logits = self.backend.read(self.logits.slice(row..row + 1))?;
                     request.steer(&mut logits)?;
                     self.steered_row.upload(self.backend, &logits, logits.len())?;
                     let verdict =
@@ -59,9 +55,7 @@ impl<B: Backend> Committer<'_, B> {
                 )));
                 break;
             };
-            if let Some((raw, count)) = raw.zip(request.options.logprobs) {
-                request.pending.logprobs.push(logprobs(&raw, token as u32, count));
-            }
+            self.asked.extend(request.options.logprobs.map(|count| Asked { row, token: token as u32, count }));
             request.emit(token as u32, self.pieces)?;
             if !was_drafted {
                 break;
@@ -95,16 +89,4 @@ impl Request {
         }
         Ok(())
     }
-}
-
-fn logprobs(logits: &[f32], token: u32, count: usize) -> Logprobs {
-    let level = Level::available()[0];
-    let log_total = sampling::log_total(level, logits, vector::peak(level, logits));
-    let likeliest =
-        sampling::top(level, logits, count.min(logits.len())).into_iter().filter(|&(_, other)| other != token);
-    [(logits[token as usize], token)]
-        .into_iter()
-        .chain(likeliest)
-        .map(|(logit, token)| (token, logit - log_total))
-        .collect()
 }

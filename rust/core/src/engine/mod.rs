@@ -17,7 +17,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use pages::PagePool;
-pub use request::{Delta, Finish, Logprobs, Options, Processor, RoundTrace, Stats};
+pub use request::{Delta, Finish, Options, Processor, RoundTrace, Stats};
 pub use simulate::Recorded;
 pub use target::{Output, Segment, Target, TargetInfo, check_fit, check_tokens};
 pub use text::Pieces;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::check_tokens;
 use super::text::Text;
+use crate::backend::Logprobs;
 use crate::sampling::Sampling;
 use crate::{Result, ensure};
 
@@ -91,9 +92,6 @@ pub struct Stats {
     pub accepted: usize,
     pub emitted: usize,
 }
-
-/// (token, log-probability) under the target's raw logits: the emitted token, then the likeliest.
-pub type Logprobs = Vec<(u32, f32)>;
 
 /// One drafted round of one request.
 #[derive(Clone, Debug)]

@@ -119,15 +119,19 @@ impl<B: Backend> Engine<B> {
             logits: output.logits,
             verifier: &mut self.verifier,
             steered_row: &mut self.steered_row,
+            asked: Vec::new(),
         };
-        let (mut kept, mut row) = (Vec::new(), 0);
+        let (mut kept, mut questions, mut row) = (Vec::new(), Vec::new(), 0);
         for (part, (check, place)) in parts.iter().zip(checks) {
             let request = &mut self.running[part.index];
             let (is_round, before) = (request.is_decoding(), request.tokens.len());
-            let committed = committer.score(request, part.known, check.row as usize).and_then(|()| match part.emits {
+            let asked_before = committer.asked.len();
+            committer.score(request, part.known, check.row as usize);
+            let committed = match part.emits {
                 true => committer.commit(request, check, place.map(|place| verdict.outcome(place))),
                 false => Ok(0),
-            });
+            };
+            questions.push(committer.asked.len() - asked_before);
             let accepted = committed.unwrap_or_else(|error| {
                 request.finish = Some(Finish::Error(error.to_string()));
                 0
@@ -155,16 +159,25 @@ impl<B: Backend> Engine<B> {
             });
             drafter.extend(output.features, &extensions.collect::<Vec<_>>())
         });
-        for (part, rows) in parts.iter().zip(kept) {
+        let keeps_features = parts.iter().any(|part| self.running[part.index].options.keep_features);
+        let mut read = extended.and_then(|()| {
+            let features = if keeps_features { self.backend.read(output.features)? } else { Vec::new() };
+            Ok((features, self.backend.logprobs(output.logits, &committer.asked)?.into_iter()))
+        });
+        for ((part, rows), questions) in parts.iter().zip(kept).zip(questions) {
             let request = &mut self.running[part.index];
-            if let Err(error) = &extended {
-                request.finish = Some(Finish::Error(error.to_string()));
-                continue;
-            }
+            let (features, logprobs) = match &mut read {
+                Ok(read) => read,
+                Err(error) => {
+                    request.finish = Some(Finish::Error(error.to_string()));
+                    continue;
+                }
+            };
+            request.pending.logprobs.extend(logprobs.take(questions));
             if request.options.keep_features && request.cached + rows.len() > request.features_kept {
-                let fresh = rows.start + request.features_kept - request.cached..rows.end;
-                request.features_kept += fresh.len();
-                request.pending.features.extend(self.backend.read(output.features.slice(fresh))?);
+                let (fresh, width) = (rows.start + request.features_kept - request.cached, output.features.cols());
+                request.features_kept += rows.end - fresh;
+                request.pending.features.extend(&features[fresh * width..rows.end * width]);
             }
             request.cached += rows.len();
             debug_assert!(request.cached < request.tokens.len());

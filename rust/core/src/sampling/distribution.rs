@@ -4,6 +4,7 @@ use std::cell::RefCell;
 
 use super::filter::{nucleus_floor, top};
 use super::{Gumbel, Sampling};
+use crate::backend::Logprobs;
 use crate::backend::cpu::Level;
 use crate::backend::cpu::vector::{self, BLOCK};
 
@@ -36,6 +37,13 @@ pub fn log_total(level: Level, logits: &[f32], peak: f32) -> f32 {
         scratch.weigh(level, logits, [peak, 1.0, f32::NEG_INFINITY]);
         peak + scratch.total.ln() as f32
     })
+}
+
+/// The log-probability of `token`, and then those of the `count` likeliest, without it.
+pub fn logprobs(level: Level, logits: &[f32], token: u32, count: usize) -> Logprobs {
+    let log_total = log_total(level, logits, vector::peak(level, logits));
+    let others = top(level, logits, count.min(logits.len())).into_iter().filter(|&(_, other)| other != token);
+    [(logits[token as usize], token)].into_iter().chain(others).map(|(logit, id)| (id, logit - log_total)).collect()
 }
 
 impl Distribution {

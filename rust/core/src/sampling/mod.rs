@@ -7,8 +7,7 @@ mod noise;
 
 use bytemuck::{Pod, Zeroable};
 
-pub use distribution::{Distribution, argmax, log_total};
-pub use filter::top;
+pub use distribution::{Distribution, argmax, log_total, logprobs};
 pub use noise::{Gumbel, Purpose, mix};
 
 use crate::{Result, ensure};

@@ -22,10 +22,10 @@ pub use drafting::find_match;
 pub use simd::Level;
 
 use super::{
-    AttentionArgs, Backend, Check, Copies, Drafts, DrawArgs, Dtype, Finish, HostMatrix, KvShape, Layout, Pick, Rows,
-    Scores, Slot, Tensor, Texts, Vocabulary,
+    Asked, AttentionArgs, Backend, Check, Copies, Drafts, DrawArgs, Dtype, Finish, HostMatrix, KvShape, Layout,
+    Logprobs, Pick, Rows, Scores, Slot, Tensor, Texts, Vocabulary,
 };
-use crate::sampling::Filters;
+use crate::sampling::{self, Filters};
 use crate::survival::sigmoid;
 use crate::{Result, ensure};
 
@@ -289,5 +289,12 @@ impl Backend for Cpu {
         self.resize(out, checks.len() * (drafts.width + 2))?;
         judging::verify(self, drafts, checks, logits, out);
         Ok(())
+    }
+
+    fn logprobs(&self, logits: Rows<Self>, asked: &[Asked]) -> Result<Vec<Logprobs>> {
+        let answer = |&Asked { row, token, count }| {
+            Ok(sampling::logprobs(Level::available()[0], &self.read(logits.slice(row..row + 1))?, token, count))
+        };
+        asked.iter().map(answer).collect()
     }
 }

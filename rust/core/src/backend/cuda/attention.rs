@@ -3,15 +3,15 @@
 use super::Cuda;
 use super::memory::Buffer;
 use super::records::{Address, Kind, View, WARPS, records};
-use crate::backend::{AttentionArgs, KvShape};
+use crate::backend::{AttentionArgs, Dtype, KvShape};
 use crate::{Result, ensure};
 
 /// The store grows by as much as it has, but by no more than this unless it must.
 const SLAB_BYTES: usize = 64 << 20;
 /// The most that `join_splits` takes.
 const MAX_SPLITS: usize = 32;
-/// Each kernel, the widest head that it takes, and the queries that a warp takes.
-const KERNELS: [(&str, usize, usize); 3] = [("attend_128", 128, 8), ("attend_256", 256, 4), ("attend_512", 512, 2)];
+/// The most that `attend_512` takes.
+const MAX_HEAD_DIM: usize = 512;
 
 records! {
     Cache { pages: Address, tables: Address, places: Address, heads: u32, dim: u32, layer: u32, kind: u32 }
@@ -82,24 +82,36 @@ impl KvStore {
     pub(super) fn attend(
         &self,
         cuda: &Cuda,
-        parts: &mut Buffer<f32>,
+        parts: &mut Buffer<[f32; 4]>,
         qkv: View,
         args: &AttentionArgs<Cuda>,
         out: View,
     ) -> Result<()> {
-        let KvShape { heads, head_dim: dim, .. } = self.shape;
-        let (kernel, widest, queries) = *KERNELS.iter().find(|kernel| dim <= kernel.1).unwrap_or(&KERNELS[2]);
+        let KvShape { heads, head_dim: dim, dtype, .. } = self.shape;
         ensure!(
-            dim <= widest,
+            dim <= MAX_HEAD_DIM,
             Unsupported,
-            "head_dim is {dim}, and on a GPU the limit is {widest}; use device=\"cpu\""
+            "head_dim is {dim}, and on a GPU the limit is {MAX_HEAD_DIM}; use device=\"cpu\""
         );
+        let in_tiles = dtype == Dtype::Bf16 && qkv.is_wide(Dtype::F32) && out.is_wide(Dtype::Bf16);
+        // With the queries that a warp takes, and the blocks that a multiprocessor should get.
+        let (kernel, queries, blocks) = match dim {
+            64 if in_tiles => ("attend_tiles_64", 16, 2),
+            128 if in_tiles => ("attend_tiles_128", 16, 2),
+            ..=128 => ("attend_128", 8, 4),
+            129..=256 => ("attend_256", 4, 4),
+            _ => ("attend_512", 2, 4),
+        };
         let (rows, group) = (qkv.rows as usize, args.query_heads / heads);
         // Only the device may know the contexts' lengths, so the splits just bring the warps up to a full device.
         let busy = (rows * group).div_ceil(queries).max(1) * heads;
-        let splits = (4 * WARPS * cuda.device.multiprocessors / busy).clamp(1, MAX_SPLITS);
+        let splits = (blocks * WARPS * cuda.device.multiprocessors / busy).clamp(1, MAX_SPLITS);
         let attention = Attention {
-            parts: if splits > 1 { parts.resize(cuda, rows * args.query_heads * splits * (2 + dim))? } else { 0 },
+            parts: if splits > 1 {
+                parts.resize(cuda, rows * args.query_heads * splits * (1 + dim.div_ceil(4)))?
+            } else {
+                0
+            },
             query_heads: args.query_heads as u32,
             sliding: args.sliding.into(),
             splits: splits as u32,

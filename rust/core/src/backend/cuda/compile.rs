@@ -7,8 +7,8 @@ use std::sync::LazyLock;
 
 use cudarc::nvrtc::{result, sys};
 
-use super::records::{self, CHUNK, PAYLOAD_WORDS, THREADS};
-use super::{attention, matrix, planning, requests, sampling, slots};
+use super::records::{self, CHUNK, PAYLOAD_WORDS, STRIP, THREADS};
+use super::{attention, logprobs, matrix, planning, requests, sampling, slots};
 use crate::backend::{Check, LOG_FLOOR, MAX_MATCH, Match, NO_TOKEN, PAGE, Pick, Place};
 use crate::sampling::{GREEDY_BELOW, Sampling};
 use crate::{Error, Result, ensure};
@@ -22,11 +22,14 @@ macro_rules! files {
 const KERNELS: &str = files!(
     "common",
     "rows",
+    "products",
+    "cache",
     "attention",
     "noise",
     "distribution",
     "drafting",
     "judging",
+    "logprobs",
     "requests",
     "slots",
     "planning"
@@ -43,7 +46,7 @@ static SOURCE: LazyLock<String> = LazyLock::new(|| {
     }
     use planning::MAX_CANDIDATES;
     [
-        defines!("u": THREADS, CHUNK, PAYLOAD_WORDS, PAGE, MAX_MATCH, NO_TOKEN, MAX_CANDIDATES),
+        defines!("u": THREADS, CHUNK, STRIP, PAYLOAD_WORDS, PAGE, MAX_MATCH, NO_TOKEN, MAX_CANDIDATES),
         defines!("f": GREEDY_BELOW, LOG_FLOOR),
         KERNELS.into(),
         sizes!([Check], [Match], [Pick], [Place], [Sampling], records::[View], records::[Values], matrix::[Epilogue]),
@@ -51,6 +54,7 @@ static SOURCE: LazyLock<String> = LazyLock::new(|| {
         sizes!(sampling::[Cut], sampling::[Search], sampling::[Drafts], sampling::[Rejection], requests::[Options]),
         sizes!(requests::[Start], requests::[Submission], slots::[Sequence], slots::[Slots], slots::[Span]),
         sizes!(slots::[Extension], slots::[Blocks], planning::[Candidates], planning::[Cost], planning::[History]),
+        sizes!(logprobs::[Question], logprobs::[Logprob]),
     ]
     .concat()
 });

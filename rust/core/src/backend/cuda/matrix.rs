@@ -1,4 +1,4 @@
-//! Weights, and their products through cuBLAS.
+//! Weights, and their products: through cuBLAS, or by a kernel of ours where one launch does it all faster.
 
 use cudarc::cublas::result::{self, CublasError};
 use cudarc::cublas::sys;
@@ -7,12 +7,17 @@ use cudarc::driver::{DriverError, sys::CUresult};
 
 use super::Cuda;
 use super::memory::Buffer;
-use super::records::{Address, Kind, View, records};
+use super::records::{Address, Kind, STRIP, View, records};
 use crate::backend::{Dtype, Finish, HostMatrix};
 use crate::{Error, Result};
 
-/// With at most this many outputs, a product and its epilogue are one kernel of ours.
+/// The most outputs for `multiply_thin`.
 const THIN: usize = 4;
+/// The most rows for `multiply_few`. Under its least inputs some warps idle, and beyond its most outputs cuBLAS reads
+/// at the memory's full speed.
+const FEW_ROWS: u32 = 8;
+const FEW_LEAST_INPUTS: u32 = 512;
+const FEW_MOST_OUTPUTS: usize = 32_768;
 
 records! {
     Epilogue { bias: Address, finish: u32, cap: f32, add: u32, unused: u32 }
@@ -72,13 +77,18 @@ impl Matrix {
         let epilogue = Epilogue { bias: self.bias.address(), finish, cap, add: add.into(), unused: 0 };
         let (rows, sums) = (x.rows as usize, self.view.rows as usize);
         if sums <= THIN && !self.finish.is_gated() {
-            return cuda.device.launch("thin_product", rows * sums, &[&x, &self.view, &epilogue, &out]);
+            return cuda.device.launch("multiply_thin", rows * sums, &[&x, &self.view, &epilogue, &out]);
+        }
+        let is_few = (1..=FEW_ROWS).contains(&x.rows) && self.outputs() <= FEW_MOST_OUTPUTS;
+        let has_steps = x.cols >= FEW_LEAST_INPUTS && x.cols.is_multiple_of(32);
+        if is_few && has_steps && x.is_wide(Dtype::Bf16) && self.view.is_wide(Dtype::Bf16) {
+            return cuda.device.launch("multiply_few", sums.div_ceil(16), &[&x, &self.view, &epilogue, &out]);
         }
         if self.finish == Finish::Plain && epilogue.bias == 0 && out.kind == Kind::F32.code() {
             return self.gemm(cuda, scratch, x, out, add);
         }
         let (sums, outputs) = (self.sums(cuda, scratch, x)?, self.outputs() as u32);
-        cuda.device.launch("finish", View { cols: outputs, ..out }.tiles(), &[&sums, &epilogue, &outputs, &out])
+        cuda.device.launch("finish", View { cols: outputs, ..out }.tiles(STRIP), &[&sums, &epilogue, &outputs, &out])
     }
 
     /// The bare product, which lasts until `scratch` is next used.

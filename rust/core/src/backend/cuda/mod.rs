@@ -4,6 +4,7 @@ mod attention;
 mod compile;
 mod device;
 mod driver;
+mod logprobs;
 mod matrix;
 mod memory;
 mod planning;
@@ -27,10 +28,10 @@ pub use slots::{Appends, BlockInputs, Contexts};
 
 use self::device::Device;
 use self::matrix::Matrix;
-use self::records::{Address, View};
+use self::records::{Address, STRIP, THREADS, View};
 use super::{
-    AttentionArgs, Backend, COPY_FEATURES, Check, Copies, Drafts, DrawArgs, Dtype, Finish, HostMatrix, KvShape, Layout,
-    Pick, Rows, Scores, Slot, Tensor, Texts, Vocabulary,
+    Asked, AttentionArgs, Backend, COPY_FEATURES, Check, Copies, Drafts, DrawArgs, Dtype, Finish, HostMatrix, KvShape,
+    Layout, Logprobs, Pick, Rows, Scores, Slot, Tensor, Texts, Vocabulary,
 };
 use crate::sampling::Filters;
 use crate::{Error, Result, ensure};
@@ -47,8 +48,9 @@ pub struct Cuda {
 #[derive(Default)]
 struct Workspace {
     products: matrix::Scratch,
-    splits: Buffer<f32>,
+    splits: Buffer<[f32; 4]>,
     sampling: sampling::Scratch,
+    logprobs: logprobs::Scratch,
 }
 
 impl Cuda {
@@ -97,7 +99,7 @@ impl Cuda {
     /// `out[i, column..] = scale · x[ids[i]]`, or `x[i]` with no `ids`.
     fn copy_rows(&self, x: View, ids: Address, scale: f32, out: View, column: u32) -> Result<()> {
         assert!(column + x.cols <= out.cols);
-        self.device.launch("gather", View { cols: x.cols, ..out }.tiles(), &[&x, &ids, &scale, &out, &column])
+        self.device.launch("gather", View { cols: x.cols, ..out }.tiles(STRIP), &[&x, &ids, &scale, &out, &column])
     }
 }
 
@@ -161,18 +163,19 @@ impl Backend for Cuda {
         assert!(parts.len() <= 4 && parts.iter().all(|part| part.rows() == parts[0].rows()));
         out.reshape(self, parts[0].rows(), parts.iter().map(Rows::cols).sum())?;
         let [a, b, c, d] = std::array::from_fn(|index| parts.get(index).map_or(View::default(), |&part| part.into()));
-        self.device.launch("concat", out.record().tiles(), &[&a, &b, &c, &d, &out.record()])
+        self.device.launch("concat", out.record().tiles(THREADS), &[&a, &b, &c, &d, &out.record()])
     }
 
     fn norm(&self, x: &Tensor<Self>, weight: &Buffer<f32>, eps: f32, out: &mut Tensor<Self>) -> Result<()> {
         assert_eq!(weight.len(), x.cols());
         out.reshape(self, x.rows(), x.cols())?;
-        self.device.launch("rms_norm", x.rows(), &[&x.record(), &weight.address(), &eps, &out.record()])
+        let weight = View::contiguous(weight.address(), Dtype::F32, 1, x.cols());
+        self.device.launch("rms_norm", x.rows(), &[&x.record(), &weight, &eps, &out.record()])
     }
 
     fn add_scaled(&self, x: &mut Tensor<Self>, y: &Tensor<Self>, scale: f32) -> Result<()> {
         assert_eq!((x.rows(), x.cols()), (y.rows(), y.cols()));
-        self.device.launch("add_scaled", x.record().tiles(), &[&x.record(), &y.record(), &scale])
+        self.device.launch("add_scaled", x.record().tiles(THREADS), &[&x.record(), &y.record(), &scale])
     }
 
     fn kv_store(&self, shape: KvShape) -> Self::KvStore {
@@ -215,12 +218,12 @@ impl Backend for Cuda {
 
     fn gate(&self, gate: &Tensor<Self>, embedded: &Tensor<Self>, z: &mut Tensor<Self>) -> Result<()> {
         z.reshape(self, gate.rows(), gate.cols())?;
-        self.device.launch("gate", z.record().tiles(), &[&gate.record(), &embedded.record(), &z.record()])
+        self.device.launch("gate", z.record().tiles(THREADS), &[&gate.record(), &embedded.record(), &z.record()])
     }
 
     fn recur(&self, joint: &Tensor<Self>, state: &mut Tensor<Self>, z: &mut Tensor<Self>) -> Result<()> {
         z.reshape(self, state.rows(), state.cols())?;
-        self.device.launch("recur", z.record().tiles(), &[&joint.record(), &state.record(), &z.record()])
+        self.device.launch("recur", z.record().tiles(THREADS), &[&joint.record(), &state.record(), &z.record()])
     }
 
     fn find_copies(&self, texts: &Texts<Self>, picks: &Buffer<Pick>, slot: Slot, out: &mut Copies<Self>) -> Result<()> {
@@ -265,5 +268,9 @@ impl Backend for Cuda {
         out: &mut Buffer<i32>,
     ) -> Result<()> {
         self.workspace().sampling.verify(self, drafts, checks, logits.into(), out)
+    }
+
+    fn logprobs(&self, logits: Rows<Self>, asked: &[Asked]) -> Result<Vec<Logprobs>> {
+        self.workspace().logprobs.find(self, logits.into(), asked)
     }
 }

@@ -8,8 +8,9 @@ use crate::backend::{Dtype, Rows, Tensor};
 /// Threads in every block.
 pub(super) const THREADS: usize = 256;
 pub(super) const WARPS: usize = THREADS / 32;
-/// The columns of a row that one block takes.
-pub(super) const CHUNK: usize = 2048;
+/// The columns of a row that one block takes if it reduces them, and if it only transforms them.
+pub(super) const CHUNK: usize = 4096;
+pub(super) const STRIP: usize = 1024;
 /// What fits in a launch beside its other parameters, within the limit of 4 KB.
 pub(super) const PAYLOAD_WORDS: usize = 960;
 
@@ -37,9 +38,14 @@ impl View {
         Self { data, stride: cols as u64, rows: rows as u32, cols: cols as u32, kind, unused: 0 }
     }
 
-    /// The blocks that cover it, a chunk each.
-    pub fn tiles(self) -> usize {
-        self.rows as usize * (self.cols as usize).div_ceil(CHUNK)
+    /// The blocks that cover it, with `size` columns each.
+    pub fn tiles(self, size: usize) -> usize {
+        self.rows as usize * (self.cols as usize).div_ceil(size)
+    }
+
+    /// Whether it has this type, and its rows can be read 16 bytes at a time.
+    pub fn is_wide(self, dtype: Dtype) -> bool {
+        self.kind == Kind::Float(dtype).code() && (self.data | (self.stride * dtype.size() as u64)).is_multiple_of(16)
     }
 }
 

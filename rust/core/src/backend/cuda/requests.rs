@@ -3,7 +3,7 @@
 
 use super::Cuda;
 use super::memory::Buffer;
-use super::records::{Address, THREADS, Values, View, records};
+use super::records::{Address, CHUNK, THREADS, Values, View, records};
 use super::sampling::Vocabulary;
 use crate::Result;
 use crate::backend::{Check, Drafts, Dtype, Pick, Rows};
@@ -173,7 +173,7 @@ impl Cuda {
         let (vocabulary, picks) = (Vocabulary::from(drafts.vocabulary), drafts.picks.address());
         let (width, vocab) = (drafts.width as u32, vocab as u32);
         drafts.logits.iter().zip(0u32..).try_for_each(|(logits, slot)| {
-            let blocks = View { cols: vocab, ..logits.record() }.tiles();
+            let blocks = View { cols: vocab, ..logits.record() }.tiles(CHUNK);
             self.device.launch(
                 "show_logits",
                 blocks,

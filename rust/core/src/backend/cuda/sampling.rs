@@ -70,8 +70,8 @@ impl Workspace {
             Some((z, matrix)) => matrix.sums(cuda, &mut self.products, z.into())?,
             None => View::default(),
         };
-        let logits = Logits { chunks: self.sampling.chunks.resize(cuda, logits.rows.tiles())?, ..logits };
-        cuda.device.launch("score", logits.rows.tiles(), &[&logits, &base, &bias, &gates])?;
+        let logits = Logits { chunks: self.sampling.chunks.resize(cuda, logits.rows.tiles(CHUNK))?, ..logits };
+        cuda.device.launch("score", logits.rows.tiles(CHUNK), &[&logits, &base, &bias, &gates])?;
         Ok(logits)
     }
 

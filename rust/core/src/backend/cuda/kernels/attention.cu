@@ -1,122 +1,80 @@
-// The paged KV store, and attention over it, split along the context.
-
-#define NO_CELL 0xffffffffu
-
-// A row whose cell is NO_CELL belongs to no request.
-struct Place {
-    u32 table, position, cell, rank, sees[2][2];
-};
-
-// One layer of a store. For each head a page holds keys as [dim / 4][PAGE][4], so that a lane reads a token, and
-// then values as [PAGE][dim], so that a lane reads four columns. Here `dim` is padded to a multiple of four.
-struct Cache {
-    char* const* pages;
-    const u32* tables;
-    const Place* places;
-    u32 heads, dim, layer, kind;
-};
+// Attention over the paged store, split along the context.
+//
+// A warp attends for several queries of one sequence that share a key head, over one split of the pages that they
+// see. A sequence's queries are numbered row by row, so that a block of drafts reads each page few times. Cells that
+// no query sees may hold anything, NaN included, so their values are not read.
 
 struct Attention {
-    // With more than one split: for each row, head and split, the largest score, the total weight and the sums.
-    float* parts;
+    // With more than one split: for each row, head and split, the largest score with the total weight, then the sums.
+    Four* parts;
     u32 query_heads, sliding, splits;
     float scale;
 };
 
-struct alignas(16) Four {
-    float x[4];
+struct Query {
+    u32 row, head, from, to;
+    bool exists;
 };
 
-struct alignas(8) NarrowFour {
-    u32 pairs[2];
+// A warp's queries. Every row has warps, and those of a row in which no run of queries begins are idle.
+struct Share {
+    u32 row, head, split, group, rank, table, first;
+    bool is_idle;
 };
 
-INLINE Four widen(Four four) { return four; }
-
-INLINE Four widen(NarrowFour four) {
-    u32 low = four.pairs[0], high = four.pairs[1];
-    return {{from_bf16(low), from_bf16(low >> 16), from_bf16(high), from_bf16(high >> 16)}};
+INLINE Share share_of(u32 queries, u32 rows, const Cache& cache, const Attention& args) {
+    u32 group = args.query_heads / cache.heads, unit = blockIdx.x * WARPS + WARP, starts = div_ceil(group, queries);
+    u32 head = unit % cache.heads, split = unit / cache.heads % args.splits;
+    unit /= cache.heads * args.splits;
+    u32 row = least(unit / starts, rows - 1), rank = cache.places[row].rank;
+    u32 first = (div_ceil(rank * group, queries) + unit % starts) * queries - rank * group;
+    return {row, head, split, group, rank, cache.places[row].table, first, unit / starts >= rows || first >= group};
 }
 
-INLINE u32 fours_of(const Cache& cache) { return div_ceil(cache.dim, 4); }
-
-INLINE char* keys_of(const Cache& cache, u32 table, u32 page, u32 head) {
-    u64 bytes = 2 * PAGE * fours_of(cache) * (cache.kind == F32 ? sizeof(Four) : sizeof(NarrowFour));
-    return cache.pages[cache.tables[table + page]] + (cache.layer * cache.heads + head) * bytes;
+INLINE Query query_of(const Share& share, u32 index, u32 rows, const Cache& cache, const Attention& args) {
+    u32 ahead = (share.first + index) / share.group, head = share.head * share.group + (share.first + index) % share.group;
+    const Place& place = cache.places[least(share.row + ahead, rows - 1)];
+    u32 from = place.sees[args.sliding][0], to = place.sees[args.sliding][1];
+    bool exists = share.row + ahead < rows && place.rank == share.rank + ahead;
+    return {share.row + ahead, head, exists && from < to ? from : NO_CELL, exists && from < to ? to : 0, exists};
 }
 
-KERNEL rotary(const Place* places, const float* frequencies, float scale, View out) {
-    for (u32 pair = threadIdx.x; pair < out.cols / 2; pair += THREADS) {
-        // In half turns, whose range is reduced exactly and with no stack.
-        double turns = (double)((float)places[blockIdx.x].position * frequencies[pair]) * 0.15915494309189535;
-        float halves = 2.0 * (turns - rint(turns));
-        store(out, blockIdx.x, pair, scale * cospif(halves));
-        store(out, blockIdx.x, out.cols / 2 + pair, scale * sinpif(halves));
+// The cells that any of a warp's queries sees, and its split of their pages.
+struct Seen {
+    u32 low, high, page, end;
+};
+
+INLINE Seen seen_by(u32 low, u32 high, const Share& share, const Attention& args) {
+    low = least(low, high);
+    u32 end = div_ceil(high, PAGE), each = div_ceil(end - low / PAGE, args.splits), page = low / PAGE + share.split * each;
+    return {low, high, page, least(end, page + each)};
+}
+
+INLINE Four* parts_of(const Attention& args, u32 row, u32 head, u32 split, u32 fours) {
+    return args.parts + (((u64)row * args.query_heads + head) * args.splits + split) * (1 + fours);
+}
+
+INLINE void store_four(const View& out, u32 row, u32 head, u32 dim, u32 four, const Four& values, float scale) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        if (4 * four + i < dim) store(out, row, head * dim + 4 * four + i, values.x[i] * scale);
     }
 }
 
-// Per-head norms, rotation and the write to the cache, in one pass. A warp takes one head of one row.
-KERNEL store_kv(View qkv, View angles, Cache cache, u32 query_heads, const float* query_norm, const float* key_norm,
-                u32 normalize_values, float eps) {
-    u32 heads = query_heads + 2 * cache.heads, unit = blockIdx.x * WARPS + WARP, half = cache.dim / 2;
-    u32 row = unit / heads, head = unit % heads;
-    if (row >= qkv.rows) return;
-    bool is_query = head < query_heads, is_value = head >= query_heads + cache.heads;
-    float* x = (float*)qkv.data + row * qkv.stride + head * cache.dim;
-    const float* weight = is_value ? nullptr : is_query ? query_norm : key_norm;
-    float scale = 1;
-    if (is_value ? normalize_values : weight != nullptr) {
-        float squares = 0;
-        for (u32 column = LANE; column < cache.dim; column += 32) squares += x[column] * x[column];
-        scale = rsqrtf(warp_reduce(squares, Sum()) / cache.dim + eps);
-        __syncwarp();
-    }
-
-    u32 cell = cache.places[row].cell, token = cell % PAGE, padded = 4 * fours_of(cache);
-    if (!is_query && cell == NO_CELL) return;
-    char* page = is_query ? nullptr : keys_of(cache, cache.places[row].table, cell / PAGE, (head - query_heads) % cache.heads);
-    auto write = [&](u32 column, float value) {
-        if (is_query) x[column] = value;
-        else if (is_value) store(page, cache.kind, (PAGE + token) * padded + column, value);
-        else store(page, cache.kind, (column / 4 * PAGE + token) * 4 + column % 4, value);
-    };
-    for (u32 pair = LANE; pair < half; pair += 32) {
-        float a = x[pair] * scale * (weight ? weight[pair] : 1.0f);
-        float b = x[half + pair] * scale * (weight ? weight[half + pair] : 1.0f);
-        float cosine = is_value ? 1.0f : load(angles, row, pair), sine = is_value ? 0.0f : load(angles, row, half + pair);
-        write(pair, a * cosine - b * sine);
-        write(half + pair, b * cosine + a * sine);
-    }
-    if (!is_query && cache.dim + LANE < padded) write(cache.dim + LANE, 0.0f);
-}
-
-// A warp attends for QUERIES queries of one sequence that share a key head, over one split of the pages that they
-// see. A sequence's queries are numbered row by row, so that a block of drafts reads each page few times. A head
-// has at most 128 · WIDTH columns.
+// For any type, and heads of at most 128 · WIDTH columns.
 template <int QUERIES, int WIDTH, class Stored>
 INLINE void attend_as(const View& qkv, const Cache& cache, const Attention& args, const View& out, Four* queries,
                       float* weights) {
-    u32 group = args.query_heads / cache.heads, fours = fours_of(cache), unit = blockIdx.x * WARPS + WARP;
-    u32 head = unit % cache.heads, split = unit / cache.heads % args.splits, starts = div_ceil(group, QUERIES);
-    unit /= cache.heads * args.splits;
-    u32 row = unit / starts;
-    if (row >= qkv.rows) return;
-    u32 rank = cache.places[row].rank, table = cache.places[row].table;
-    u32 first = (div_ceil(rank * group, QUERIES) + unit % starts) * QUERIES - rank * group;
-    if (first >= group) return;
-
-    u32 from[QUERIES], to[QUERIES], count = 0, low = 0xffffffffu, high = 0;
+    Share share = share_of(QUERIES, qkv.rows, cache, args);
+    if (share.is_idle) return;
+    u32 fours = fours_of(cache), from[QUERIES], to[QUERIES], low = NO_CELL, high = 0;
 #pragma unroll
     for (int query = 0; query < QUERIES; query++) {
-        u32 ahead = (first + query) / group, start = (head * group + (first + query) % group) * cache.dim;
-        bool exists = row + ahead < qkv.rows && cache.places[row + ahead].rank == rank + ahead;
-        count += exists;
-        from[query] = exists ? cache.places[row + ahead].sees[args.sliding][0] : 0;
-        to[query] = exists ? cache.places[row + ahead].sees[args.sliding][1] : 0;
-        if (from[query] < to[query]) low = least(low, from[query]), high = most(high, to[query]);
+        Query own = query_of(share, query, qkv.rows, cache, args);
+        from[query] = own.from, to[query] = own.to, low = least(low, own.from), high = most(high, own.to);
         for (u32 column = LANE; column < 4 * fours; column += 32) {
-            float value = exists && column < cache.dim ? args.scale * load(qkv, row + ahead, start + column) : 0.0f;
-            queries[column / 4 * QUERIES + query].x[column % 4] = value;
+            float value = own.exists && column < cache.dim ? load(qkv, own.row, own.head * cache.dim + column) : 0.0f;
+            queries[column / 4 * QUERIES + query].x[column % 4] = args.scale * value;
         }
     }
     __syncwarp();
@@ -125,10 +83,9 @@ INLINE void attend_as(const View& qkv, const Cache& cache, const Attention& args
     Four sums[QUERIES][WIDTH] = {};
 #pragma unroll
     for (int query = 0; query < QUERIES; query++) peak[query] = -INF;
-    low = least(low, high);
-    u32 end = div_ceil(high, PAGE), share = div_ceil(end - low / PAGE, args.splits), page = low / PAGE + split * share;
-    for (end = least(end, page + share); page < end; page++) {
-        const Stored* keys = (const Stored*)keys_of(cache, table, page, head);
+    Seen cells = seen_by(low, high, share, args);
+    for (u32 page = cells.page; page < cells.end; page++) {
+        const Stored* keys = (const Stored*)keys_of(cache, share.table, page, share.head);
         float scores[QUERIES] = {};
 #pragma unroll 4
         for (u32 four = 0; four < fours; four++) {
@@ -152,10 +109,9 @@ INLINE void attend_as(const View& qkv, const Cache& cache, const Attention& args
             for (int i = 0; i < 4 * WIDTH; i++) sums[query][i / 4].x[i % 4] *= fade;
         }
         __syncwarp();
-        // Cells that no query sees may hold anything, NaN included, so their values are not read.
-        u32 last = least<u32>(PAGE, high - page * PAGE);
+        u32 last = least<u32>(PAGE, cells.high - page * PAGE);
 #pragma unroll 4
-        for (u32 token = most(low, page * PAGE) - page * PAGE; token < last; token++) {
+        for (u32 token = most(cells.low, page * PAGE) - page * PAGE; token < last; token++) {
 #pragma unroll
             for (int part = 0; part < WIDTH; part++) {
                 if (part * 32 + LANE >= fours) continue;
@@ -171,18 +127,16 @@ INLINE void attend_as(const View& qkv, const Cache& cache, const Attention& args
 
 #pragma unroll
     for (int query = 0; query < QUERIES; query++) {
-        if (query >= count) break;
+        Query own = query_of(share, query, qkv.rows, cache, args);
+        if (!own.exists) break;
         float weight = warp_reduce(total[query], Sum());
-        u64 own_row = row + (first + query) / group, own_head = head * group + (first + query) % group;
-        float* parts = args.parts + ((own_row * args.query_heads + own_head) * args.splits + split) * (2 + cache.dim);
-        if (args.splits > 1 && LANE == 0) parts[0] = peak[query], parts[1] = weight;
+        Four* parts = parts_of(args, own.row, own.head, share.split, fours);
+        if (args.splits > 1 && LANE == 0) parts[0] = {{peak[query], weight}};
 #pragma unroll
-        for (int i = 0; i < 4 * WIDTH; i++) {
-            u32 column = (i / 4 * 32 + LANE) * 4 + i % 4;
-            float sum = sums[query][i / 4].x[i % 4];
-            if (column >= cache.dim) continue;
-            if (args.splits == 1) store(out, own_row, own_head * cache.dim + column, weight == 0 ? 0.0f : sum / weight);
-            else if (weight != 0) parts[2 + column] = sum;
+        for (int part = 0; part < WIDTH; part++) {
+            u32 four = part * 32 + LANE;
+            if (args.splits == 1) store_four(out, own.row, own.head, cache.dim, four, sums[query][part], weight == 0 ? 0.0f : 1 / weight);
+            else if (weight != 0 && four < fours) parts[1 + four] = sums[query][part];
         }
     }
 }
@@ -199,24 +153,139 @@ KERNEL attend_128(View qkv, Cache cache, Attention args, View out) { attend<8, 1
 KERNEL attend_256(View qkv, Cache cache, Attention args, View out) { attend<4, 2>(qkv, cache, args, out); }
 KERNEL attend_512(View qkv, Cache cache, Attention args, View out) { attend<2, 4>(qkv, cache, args, out); }
 
+// For bf16, on the tensor cores: 16 queries, of which lane 4g + t has g and g + 8. The order of a sum's terms is
+// free, and is chosen so that keys and values go from the page straight to registers, 16 bytes at a time. Of each
+// half page the lane scores tokens 4t to 4t + 3, and of each 64 columns it sums 16t to 16t + 15.
+template <int DIM> INLINE void attend_in_tiles(const View& qkv, const Cache& cache, const Attention& args, const View& out) {
+    __shared__ Eight queries[DIM / 16][THREADS];
+    Share share = share_of(16, qkv.rows, cache, args);
+    if (share.is_idle) return;
+    u32 g = LANE / 4, t = LANE % 4;
+    Query own[2] = {query_of(share, g, qkv.rows, cache, args), query_of(share, g + 8, qkv.rows, cache, args)};
+    u32 low = warp_reduce(least(own[0].from, own[1].from), Least()), high = warp_reduce(most(own[0].to, own[1].to), Most());
+    Seen cells = seen_by(low, high, share, args);
+    if (cells.page < cells.end) {
+        auto start = [&](const Query& query) {
+            return (const Four*)((const float*)qkv.data + least(query.row, qkv.rows - 1) * qkv.stride + query.head * DIM) + t;
+        };
+#pragma unroll
+        for (int step = 0; step < DIM / 16; step++) {
+            Four a = start(own[0])[4 * step], b = start(own[1])[4 * step];
+            queries[step][threadIdx.x] = {{pair_of(a.x[0], a.x[1]), pair_of(b.x[0], b.x[1]), pair_of(a.x[2], a.x[3]), pair_of(b.x[2], b.x[3])}};
+        }
+    }
+
+    float peak[2] = {-INF, -INF}, total[2] = {}, sums[DIM / 64][8][4] = {};
+    u64 pages = 0;
+    for (u32 page = cells.page; page < cells.end; page++) {
+        u32 turn = (page - cells.page) % 32;
+        if (turn == 0 && page + LANE < cells.end) pages = (u64)keys_of(cache, share.table, page + LANE, share.head);
+        const Eight* stored = (const Eight*)__shfl_sync(WHOLE_WARP, pages, turn);
+        Eight keys[DIM / 16][2], values[2][DIM / 64][4] = {};
+#pragma unroll
+        for (int i = 0; i < DIM / 8; i++) keys[i / 2][i % 2] = stored[(i / 2 * 4 + t) * (PAGE / 2) + i % 2 * 8 + g];
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            u32 token = i / 4 * 16 + 4 * t + i % 4, cell = page * PAGE + token;
+#pragma unroll
+            for (int part = 0; part < DIM / 64; part++) {
+                if (cells.low <= cell && cell < cells.high) values[i / 4][part][i % 4] = stored[(PAGE + token) * (DIM / 8) + 8 * part + g];
+            }
+        }
+
+        float scores[2][2][4] = {};
+#pragma unroll
+        for (int step = 0; step < DIM / 16; step++) {
+            Eight q = queries[step][threadIdx.x];
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                const u32* key = keys[step][i / 2].pairs + i % 2 * 2;
+                multiply_tile(scores[i / 2][i % 2], q.pairs, {key[0], key[1]});
+            }
+        }
+        u32 weights[2][4];
+#pragma unroll
+        for (int side = 0; side < 2; side++) {
+            float row[8], higher = peak[side];
+#pragma unroll
+            for (int i = 0; i < 8; i++) {
+                u32 cell = page * PAGE + i / 4 * 16 + 4 * t + i % 4;
+                bool seen = own[side].from <= cell && cell < own[side].to;
+                row[i] = seen ? args.scale * scores[i / 4][i % 2][2 * side + i % 4 / 2] : -INF;
+                higher = fmaxf(higher, row[i]);
+            }
+            higher = warp_reduce<4>(higher, Most());
+            float base = higher == -INF ? 0.0f : higher, fade = __expf(peak[side] - base);
+            peak[side] = higher, total[side] *= fade;
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                float a = __expf(row[2 * i] - base), b = __expf(row[2 * i + 1] - base);
+                weights[i / 2][i % 2 * 2 + side] = pair_of(a, b), total[side] += a + b;
+            }
+#pragma unroll
+            for (int i = 0; i < DIM / 4; i++) sums[i / 16][i % 8][2 * side + i / 8 % 2] *= fade;
+        }
+#pragma unroll
+        for (int i = 0; i < DIM / 4; i++) {
+            int half = i / (DIM / 8), part = i / 8 % (DIM / 64), column = i % 8;
+            auto pair = [&](int token) {
+                u32 a = values[half][part][token].pairs[column / 2], b = values[half][part][token + 1].pairs[column / 2];
+                return __byte_perm(a, b, column % 2 ? 0x7632 : 0x5410);
+            };
+            multiply_tile(sums[part][column], weights[half], {pair(0), pair(2)});
+        }
+    }
+
+#pragma unroll
+    for (int side = 0; side < 2; side++) {
+        float weight = warp_reduce<4>(total[side], Sum()), scale = weight == 0 ? 0.0f : 1 / weight;
+        if (!own[side].exists) continue;
+        Four* parts = parts_of(args, own[side].row, own[side].head, share.split, DIM / 4);
+        Eight* to = (Eight*)((u16*)out.data + own[side].row * out.stride + own[side].head * DIM);
+        if (args.splits > 1 && t == 0) parts[0] = {{peak[side], weight}};
+#pragma unroll
+        for (int i = 0; i < DIM / 32; i++) {
+            u32 eight = i / 2 * 8 + 2 * t + i % 2;
+            auto sum = [&](int column) { return sums[i / 2][column][2 * side + i % 2]; };
+            auto pair = [&](int column) { return pair_of(sum(column) * scale, sum(column + 1) * scale); };
+            if (args.splits == 1) {
+                to[eight] = {{pair(0), pair(2), pair(4), pair(6)}};
+            } else if (weight != 0) {
+                parts[1 + 2 * eight] = {{sum(0), sum(1), sum(2), sum(3)}};
+                parts[2 + 2 * eight] = {{sum(4), sum(5), sum(6), sum(7)}};
+            }
+        }
+    }
+}
+
+KERNEL attend_tiles_64(View qkv, Cache cache, Attention args, View out) { attend_in_tiles<64>(qkv, cache, args, out); }
+KERNEL attend_tiles_128(View qkv, Cache cache, Attention args, View out) { attend_in_tiles<128>(qkv, cache, args, out); }
+
 // Joins the splits, of which there are at most 32. A warp takes one head of one row.
 KERNEL join_splits(Attention args, View out) {
+    const int DEPTH = 16;
     __shared__ float shares[WARPS][32];
-    u32 unit = blockIdx.x * WARPS + WARP, dim = out.cols / args.query_heads;
-    if (unit >= out.rows * args.query_heads) return;
-    const float* parts = args.parts + (u64)unit * args.splits * (2 + dim);
-    float peak = LANE < args.splits ? parts[LANE * (2 + dim)] : -INF;
-    float weight = LANE < args.splits ? parts[LANE * (2 + dim) + 1] : 0.0f;
+    u32 unit = blockIdx.x * WARPS + WARP, row = unit / args.query_heads, head = unit % args.query_heads;
+    if (row >= out.rows) return;
+    u32 dim = out.cols / args.query_heads, fours = div_ceil(dim, 4);
+    const Four* parts = parts_of(args, row, head, 0, fours);
+    Four own = LANE < args.splits ? parts[LANE * (1 + fours)] : Four{{-INF, 0}};
+    float peak = own.x[0], weight = own.x[1];
     float highest = warp_reduce(peak, Most()), fade = weight == 0 ? 0.0f : expf(peak - highest);
     float total = warp_reduce(weight * fade, Sum());
     shares[WARP][LANE] = weight == 0 ? 0.0f : fade / total;
     __syncwarp();
-    for (u32 column = LANE; column < dim; column += 32) {
-        float sum = 0;
-        for (u32 split = 0; split < args.splits; split++) {
-            float share = shares[WARP][split];
-            if (share != 0) sum += share * parts[split * (2 + dim) + 2 + column];
+    for (u32 four = LANE; four < fours; four += 32) {
+        Four sum = {};
+        for (u32 first = 0; first < args.splits; first += DEPTH) {
+            Four some[DEPTH] = {};
+#pragma unroll
+            for (int i = 0; i < DEPTH; i++) {
+                if (shares[WARP][first + i] != 0) some[i] = parts[(first + i) * (1 + fours) + 1 + four];
+            }
+#pragma unroll
+            for (int i = 0; i < 4 * DEPTH; i++) sum.x[i % 4] += shares[WARP][first + i / 4] * some[i / 4].x[i % 4];
         }
-        store(out, unit / args.query_heads, unit % args.query_heads * dim + column, sum);
+        store_four(out, row, head, dim, four, sum, 1);
     }
 }

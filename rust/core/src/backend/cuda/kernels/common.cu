@@ -18,6 +18,7 @@ typedef long long i64;
 #define LANE (threadIdx.x % 32)
 #define WARP (threadIdx.x / 32)
 #define WHOLE_WARP 0xffffffffu
+#define EACH (CHUNK / THREADS)
 
 enum Kind : u32 { F32, F16, BF16, F64, I8, I16, I32, I64, U8, U16, U32, U64 };
 
@@ -35,6 +36,15 @@ struct Values {
     u32 kind, unused;
 };
 
+// What one instruction reads: four f32, or eight bf16.
+struct alignas(16) Four {
+    float x[4];
+};
+
+struct alignas(16) Eight {
+    u32 pairs[4];
+};
+
 template <class T> INLINE T least(T a, T b) { return b < a ? b : a; }
 template <class T> INLINE T most(T a, T b) { return a < b ? b : a; }
 INLINE u32 div_ceil(u32 a, u32 b) { return (a + b - 1) / b; }
@@ -43,15 +53,38 @@ INLINE bool is_finite(float x) { return fabsf(x) < INF; }
 
 INLINE float from_bf16(u32 bits) { return __uint_as_float(bits << 16); }
 
+// Single instructions. The tests' stand-in has its own.
+#ifdef __CUDA_ARCH__
 INLINE float from_f16(u32 bits) {
-    u32 rest = (bits & 0x7fff) << 13;
-    u32 size = (bits & 0x7c00) == 0x7c00 ? rest | 0x7f800000u : __float_as_uint(__uint_as_float(rest) * 0x1p112f);
-    return __uint_as_float(size | (bits & 0x8000) << 16);
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((u16)bits));
+    return value;
 }
+
+// A warp adds a [16, 16] · b [16, 8] to `sums`; `a` and `b` hold pairs of bf16. Lane 4g + t has rows g and g + 8 of
+// the sums, at columns 2t and 2t + 1. It gives those rows of `a`, and column g of `b`, at 2t and then at 2t + 8.
+INLINE void multiply_tile(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+                 : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+#endif
+}
+#endif
 
 INLINE u16 to_bf16(float x) {
     u32 bits = __float_as_uint(x);
     return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+INLINE u32 pair_of(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    return to_bf16(low) | (u32)to_bf16(high) << 16;
+#endif
 }
 
 INLINE float load(const char* data, u32 kind, i64 at) {
@@ -63,7 +96,7 @@ INLINE float load(const char* data, u32 kind, i64 at) {
 // Only f32 and bf16 are ever written.
 INLINE void store(char* data, u32 kind, i64 at, float value) {
     if (kind == F32) ((float*)data)[at] = value;
-    else ((u16*)data)[at] = to_bf16(value);
+    else ((u16*)data)[at] = pair_of(value, 0);
 }
 
 INLINE float load(const View& x, u64 row, u32 column) { return load(x.data, x.kind, row * x.stride + column); }
@@ -94,14 +127,59 @@ template <class T> INLINE T& element(const Values& x, u32 i, u32 j = 0) {
 
 INLINE bool within(i64 value, u64 end) { return (u64)value < end; }
 
-// This block's share, when each row is cut into chunks of CHUNK columns.
+// This block's share, when each row is cut into chunks of `size` columns.
 struct Tile {
     u32 row, chunk, chunks, first, end;
 };
 
-INLINE Tile tile_of(u32 cols) {
-    u32 chunks = div_ceil(cols, CHUNK), chunk = blockIdx.x % chunks;
-    return {blockIdx.x / chunks, chunk, chunks, chunk * CHUNK, least(cols, (chunk + 1) * CHUNK)};
+INLINE Tile tile_of(u32 cols, u32 size = CHUNK) {
+    u32 chunks = div_ceil(cols, size), chunk = blockIdx.x % chunks;
+    return {blockIdx.x / chunks, chunk, chunks, chunk * size, least(cols, (chunk + 1) * size)};
+}
+
+INLINE u32 own_column(const Tile& tile, int i) { return tile.first + i * THREADS + threadIdx.x; }
+
+// This thread's columns from `first`, with `fill` from `end` on. The type is tested once, so that the loads overlap.
+template <int N> INLINE void load_own(const View& x, u64 row, u32 first, u32 end, float fill, float (&values)[N]) {
+    const int APART = THREADS, left = (int)end - (int)(first + threadIdx.x);
+    u64 at = row * x.stride + first + threadIdx.x;
+    if (x.kind == F32) {
+        const float* from = (const float*)x.data + at;
+#pragma unroll
+        for (int i = 0; i < N; i++) values[i] = i * APART < left ? from[i * APART] : fill;
+    } else if (x.kind == BF16) {
+        const u16* from = (const u16*)x.data + at;
+        u32 bits[N];
+#pragma unroll
+        for (int i = 0; i < N; i++) bits[i] = i * APART < left ? from[i * APART] : __float_as_uint(fill) >> 16;
+#pragma unroll
+        for (int i = 0; i < N; i++) values[i] = from_bf16(bits[i]);
+    } else {
+        const u16* from = (const u16*)x.data + at;
+        u32 bits[N];
+#pragma unroll
+        for (int i = 0; i < N; i++) bits[i] = i * APART < left ? from[i * APART] : 0;
+#pragma unroll
+        for (int i = 0; i < N; i++) values[i] = i * APART < left ? from_f16(bits[i]) : fill;
+    }
+}
+
+template <int N, class Value> INLINE void store_own(const View& x, u64 row, u32 first, u32 end, Value value) {
+    const int APART = THREADS, left = (int)end - (int)(first + threadIdx.x);
+    u64 at = row * x.stride + first + threadIdx.x;
+    if (x.kind == F32) {
+        float* to = (float*)x.data + at;
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            if (i * APART < left) to[i * APART] = value(i);
+        }
+    } else {
+        u16* to = (u16*)x.data + at;
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            if (i * APART < left) to[i * APART] = pair_of(value(i), 0);
+        }
+    }
 }
 
 struct Sum {
@@ -114,9 +192,10 @@ struct Least {
     template <class T> INLINE T operator()(T a, T b) const { return least(a, b); }
 };
 
-template <class T, class Op> INLINE T warp_reduce(T value, Op op) {
+// Over each run of LANES lanes.
+template <int LANES = 32, class T, class Op> INLINE T warp_reduce(T value, Op op) {
 #pragma unroll
-    for (int offset = 16; offset > 0; offset /= 2) value = op(value, __shfl_xor_sync(WHOLE_WARP, value, offset));
+    for (int offset = LANES / 2; offset > 0; offset /= 2) value = op(value, __shfl_xor_sync(WHOLE_WARP, value, offset));
     return value;
 }
 

@@ -2,7 +2,6 @@
 // device. A survey sums up each chunk. Filters find the lowest logit that they keep by a radix search, and the row
 // is surveyed again above it.
 
-#define EACH (CHUNK / THREADS)
 #define BINS THREADS
 
 struct Check {
@@ -92,24 +91,21 @@ INLINE u64 ranked(float value, u32 column) { return (u64)ordered(value) << 32 | 
 INLINE float ranked_value(u64 key) { return from_ordered(key >> 32); }
 INLINE u32 ranked_column(u64 key) { return ~(u32)key; }
 
-INLINE u32 own_column(const Tile& tile, int i) { return tile.first + i * THREADS + threadIdx.x; }
-
-// This thread's part of a chunk, with -inf from `end` on. The type is tested once, so that the loads overlap.
 INLINE void load_chunk(const View& x, u64 row, const Tile& tile, u32 end, float (&values)[EACH]) {
-    if (x.kind == F32) {
-        const float* from = (const float*)x.data + row * x.stride;
-#pragma unroll
-        for (int i = 0; i < EACH; i++) values[i] = own_column(tile, i) < end ? from[own_column(tile, i)] : -INF;
-        return;
-    }
-    const u16* from = (const u16*)x.data + row * x.stride;
-    u32 bits[EACH];
-#pragma unroll
-    for (int i = 0; i < EACH; i++) bits[i] = own_column(tile, i) < end ? from[own_column(tile, i)] : 0;
+    load_own(x, row, tile.first, end, -INF, values);
+}
+
+// The largest of this thread's part of a chunk, `ranked`.
+INLINE u64 best_own(const float (&values)[EACH], u32 first) {
+    float best = -INF;
+    u32 index = 0;
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
-        values[i] = own_column(tile, i) >= end ? -INF : x.kind == BF16 ? from_bf16(bits[i]) : from_f16(bits[i]);
+        // This turns NaN into +inf.
+        float value = fminf(values[i], INF);
+        if (value > best) best = value, index = i;
     }
+    return ranked(best, first + index * THREADS + threadIdx.x);
 }
 
 // Writes a chunk's sum and winner, over its logits from `floor` up.
@@ -119,30 +115,28 @@ INLINE void weigh_chunk(const Logits& logits, const Located& at, const Tile& til
     u64 winner = 0;
     Rule rule = rule_of(at.sampling);
     if (rule != GREEDY && is_finite(peak)) {
+#pragma unroll
+        for (int i = 0; i < EACH; i++) sum += values[i] < floor ? 0.0f : __expf((values[i] - peak) * scale);
+        sum = block_reduce(sum, Sum());
+    }
+    if (rule == COUPLED && is_finite(peak)) {
         u64 key = gumbel_key(at.sampling, at.slot);
 #pragma unroll
         for (int i = 0; i < EACH; i++) {
             float score = (values[i] - peak) * scale;
             if (values[i] < floor || score == -INF) continue;
-            sum += expf(score);
-            if (rule == COUPLED) {
-                u32 column = own_column(tile, i);
-                u32 token = logits.checks ? column : token_of(logits.vocabulary, column, at.extra);
-                winner = most(winner, ranked(score + gumbel(key, token), column));
-            }
+            u32 column = own_column(tile, i);
+            u32 token = logits.checks ? column : token_of(logits.vocabulary, column, at.extra);
+            winner = most(winner, ranked(score + gumbel(key, token), column));
         }
-        sum = block_reduce(sum, Sum());
-        if (rule == COUPLED) winner = block_reduce(winner, Most());
+        winner = block_reduce(winner, Most());
     }
     Chunk& chunk = logits.chunks[blockIdx.x];
     if (threadIdx.x == 0) chunk.sum = sum, chunk.winner = winner, chunk.floor = floor;
 }
 
 INLINE void survey_chunk(const Logits& logits, const Located& at, const Tile& tile, const float (&values)[EACH]) {
-    u64 best = 0;
-#pragma unroll
-    for (int i = 0; i < EACH; i++) best = most(best, ranked(values[i], own_column(tile, i)));
-    best = block_reduce(best, Most());
+    u64 best = block_reduce(best_own(values, tile.first), Most());
     if (threadIdx.x == 0) logits.chunks[blockIdx.x].best = best;
     weigh_chunk(logits, at, tile, values, ranked_value(best), -INF);
 }
@@ -192,36 +186,48 @@ INLINE Distribution distribution_of(const Logits& logits, u32 index, const Sampl
     return row;
 }
 
-// The index at which the running sum of `count` weights passes `left`, which is reduced by those before it. It is
-// never one of weight 0, unless all are. The whole block takes part.
-template <class Weight> INLINE u32 invert(u32 count, double& left, Weight weight) {
-    u32 share = div_ceil(count, THREADS), first = threadIdx.x * share, end = least(count, first + share);
+// The index at which the running sum of the weights passes `left`, which is reduced by those before it. It is never
+// one of weight 0, unless all are. Each thread has `share` adjacent weights.
+template <class Weight> INLINE u32 invert(u32 share, double& left, Weight weight) {
     double sum = 0, running = 0;
-    for (u32 index = first; index < end; index++) sum += weight(index);
-    double before = block_scan(sum, running);
+#pragma unroll
+    for (u32 index = 0; index < share; index++) sum += weight(index);
+    double before = block_scan(sum, running), reached = before;
     u32 owner = block_reduce(sum > 0 && before <= left ? threadIdx.x : 0u, Most()), found = 0;
-    if (threadIdx.x == owner) {
-        double reached = before;
-        for (u32 index = first; index < end && reached <= left; index++) {
-            double own = weight(index);
-            if (own > 0) found = index, before = reached;
-            reached += own;
-        }
+#pragma unroll
+    for (u32 index = 0; index < share; index++) {
+        double own = weight(index);
+        if (own > 0 && reached <= left) found = index, before = reached;
+        reached += own;
     }
     left -= block_share(before, threadIdx.x == owner);
-    return block_share(found, threadIdx.x == owner);
+    return owner * share + block_share(found, threadIdx.x == owner);
 }
 
-// Draws a column of a row, given the weights of its chunks and of its columns.
-template <class OfChunk, class OfColumn> INLINE u32 invert_row(u32 cols, double left, OfChunk of_chunk, OfColumn of_column) {
-    u32 first = CHUNK * invert(div_ceil(cols, CHUNK), left, of_chunk);
-    return first + invert(least<u32>(CHUNK, cols - first), left, [&](u32 index) { return of_column(first + index); });
+// Draws a column of a row, given the weights of its chunks, and of a column with its logit.
+template <class OfChunk, class OfColumn>
+INLINE u32 invert_row(const View& logits, u64 row, double left, OfChunk of_chunk, OfColumn of_column) {
+    // Padded, so that threads which read adjacent weights use different banks.
+    __shared__ float weights[THREADS][EACH + 1];
+    u32 count = div_ceil(logits.cols, CHUNK), share = div_ceil(count, THREADS);
+    u32 first = CHUNK * invert(share, left, [&](u32 index) {
+        return threadIdx.x * share + index < count ? (double)of_chunk(threadIdx.x * share + index) : 0.0;
+    });
+    float values[EACH];
+    load_own(logits, row, first, logits.cols, -INF, values);
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+        u32 at = i * THREADS + threadIdx.x;
+        weights[at / EACH][at % EACH] = of_column(first + at, values[i]);
+    }
+    __syncthreads();
+    return first + invert(EACH, left, [&](u32 index) { return weights[threadIdx.x][index]; });
 }
 
 INLINE u32 draw_column(const Distribution& row, const View& logits, u64 at, double uniform) {
     return invert_row(
-        logits.cols, uniform * row.total, [&](u32 chunk) { return row.chunk_weight(chunk); },
-        [&](u32 column) { return row.weight(load(logits, at, column)); });
+        logits, at, uniform * row.total, [&](u32 chunk) { return row.chunk_weight(chunk); },
+        [&](u32, float logit) { return row.weight(logit); });
 }
 
 // How far the search for a row's floor has come: the leading bytes of the `ordered` logit, and how much of the
@@ -272,6 +278,7 @@ INLINE Cut advance(const Search& search, u32 row, const Sampling& sampling, floa
 // Counts logits, or adds up their weights, by one more byte. Weights are summed in fixed point, so that the order
 // of the atomics does not matter; and in two halves, since shared memory has fast atomics for 32 bits.
 KERNEL narrow(Logits logits, Search search) {
+    static_assert(CHUNK <= 1 << 12, "a chunk's low halves, of 20 bits, must add up in 32");
     __shared__ u32 low[BINS], high[BINS];
     Tile tile = tile_of(logits.rows.cols);
     Located at = locate(logits, tile.row);

@@ -41,22 +41,23 @@ KERNEL score(Logits logits, View base, View bias, const float* gates) {
     Located at = locate(logits, tile.row);
     float values[EACH], biases[EACH] = {};
     u32 live = least(tile.end, logits.vocabulary.live), copied = NO_TOKEN;
-    if (base.data) load_chunk(base, at.row, tile, live, values);
-    else load_chunk(logits.rows, at.row, tile, live, values);
-    if (bias.data) load_chunk(bias, at.row, tile, live, biases);
+    if (bias.data) load_own(bias, at.row, tile.first, live, 0, biases);
+    if (!base.data) base = logits.rows;
+    load_chunk(base, at.row, tile, live, values);
     if (logits.matches && logits.matches[at.row].length > 0) {
         copied = column_of(logits.vocabulary, logits.matches[at.row].token, at.extra);
     }
 #pragma unroll
-    for (int i = 0; i < EACH; i++) {
-        values[i] += biases[i];
-        if (own_column(tile, i) == copied) {
-            // Adding odds(g) times the row's mass to one entry makes q = (1 - g)·network + g·candidate.
-            float added = gates ? logits.matches[at.row].log_total + gates[3 * at.row] : 0.0f;
-            values[i] = fmaxf(values[i], added) + log1pf(expf(-fabsf(values[i] - added)));
+    for (int i = 0; i < EACH; i++) values[i] += biases[i];
+    if (copied != NO_TOKEN && copied % THREADS == threadIdx.x) {
+        // Adding odds(g) times the row's mass to one entry makes q = (1 - g)·network + g·candidate.
+        float added = gates ? logits.matches[at.row].log_total + gates[3 * at.row] : 0.0f;
+#pragma unroll
+        for (int i = 0; i < EACH; i++) {
+            if (own_column(tile, i) == copied) values[i] = fmaxf(values[i], added) + log1pf(expf(-fabsf(values[i] - added)));
         }
-        if (own_column(tile, i) < tile.end) store(logits.rows, at.row, own_column(tile, i), values[i]);
     }
+    store_own<EACH>(logits.rows, at.row, tile.first, tile.end, [&](int i) { return values[i]; });
     survey_chunk(logits, at, tile, values);
 }
 

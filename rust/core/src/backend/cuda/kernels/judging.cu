@@ -132,8 +132,8 @@ KERNEL resample(Logits logits, Drafts drafts, const Rejection* rejections, const
     total = warp_reduce(total, Sum());
     if (total > 0) {
         token = invert_row(
-            logits.rows.cols, noise * total, [&](u32 chunk) { return sums[chunk]; },
-            [&](u32 column) { return residual(drafts, check, at, pick, column, load(logits.rows, check.row + before, column)); });
+            logits.rows, check.row + before, noise * total, [&](u32 chunk) { return sums[chunk]; },
+            [&](u32 column, float logit) { return residual(drafts, check, at, pick, column, logit); });
     } else {
         // Where rounding leaves no residual, p and q are equal, and p is the right law.
         Distribution p = distribution_of(logits, blockIdx.x * logits.slots + before, check.sampling);
