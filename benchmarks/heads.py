@@ -57,7 +57,8 @@ def answer(
 ) -> list[Answer]:
     store, layer_ids = Store(folder), recipe.layer_ids(Design(), llm._target.num_layers)
     how = Brief(seed=0, top=24, feature_width=len(layer_ids) * llm._target.hidden_size, **brief)
-    store.write(llm._new_engine(None, layer_ids=layer_ids), Listed(llm, prompts), how, seconds=seconds, max_bytes=2**62)
+    engine = llm._new_engine(None, layer_ids=layer_ids)
+    store.write(engine, Listed(llm, prompts), how, seconds=seconds, max_bytes=2**62, batch=32)
     return store.answers
 
 

@@ -169,6 +169,23 @@ def test_nothing_is_made_on_the_default_device(model, design):
         assert loss.objective(net(batch), batch, 0.5, paper=design.preset == "paper")[0] == expected
 
 
+@pytest.mark.parametrize("design", ["quick vanilla", "paper rnn"])
+def test_padded_attention_gives_the_same_loss_and_gradients(model, design):
+    net, _ = made(model, DESIGNS[design])
+    groups = []
+    for length, anchors in [(60, [50, 31, 58]), (9, [2]), (30, [1, 28])]:
+        features, ids = (
+            torch.randn(length - 1, 48 * len(net.layout.layer_ids)),
+            torch.arange(256).expand(length - 1, -1),
+        )
+        groups.append((Record(torch.arange(length), features, ids, torch.full(ids.shape, -5.5)), torch.tensor(anchors)))
+    batch, results = Batches([], net.layout, [0], CPU).collate(groups), []
+    for batch.packing.padded in (False, True):
+        value, _ = loss.objective(net(batch), batch, 0.5, paper=False)
+        results.append([value, *torch.autograd.grad(value, list(net.backbone.parameters()))])
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+
+
 def test_small_updates_add_up_under_bfloat16(model, tmp_path):
     net, _ = made(model, DESIGNS["paper rnn"])
     weight, optimizer = net.backbone.norm.weight, Optimizer(net, {}, 6e-4, paper=True)

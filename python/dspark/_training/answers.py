@@ -22,7 +22,6 @@ from dspark.errors import Error, InvalidArgument
 _SHARD_BYTES = 32 << 20
 _HEADER_BYTES = 512
 """At least what an answer adds to its shard's header."""
-_BATCH = 32
 _LEAST_TOKENS = 16
 """An answer is not cut off for time before it has this many."""
 
@@ -104,6 +103,7 @@ class Store:
         *,
         seconds: float,
         max_bytes: int,
+        batch: int,
         report: Callable[[int, float], None] = lambda *_: None,
     ) -> None:
         """Answers prompts in order, until they or the time run out, or the next might not fit in `max_bytes`."""
@@ -128,7 +128,7 @@ class Store:
                     yield brief.request(example, started + seconds)
                 feed.advance()
 
-        for place, deltas in Mailbox(engine, keep_features=True).run(requests(), _BATCH):
+        for place, deltas in Mailbox(engine, keep_features=True).run(requests(), batch):
             example = running.pop(place)
             record = vars(_record(example, deltas, brief.top))
             pending |= {f"{example.number}.{name}": tensor for name, tensor in record.items()}
@@ -163,11 +163,13 @@ def _record(example: Example, deltas: list[Delta], top: int) -> Record:
     features = np.concatenate([delta._features for delta in deltas if delta._features is not None])
     rows = features.reshape(len(tokens) - (not example.answer), -1)[: len(tokens) - 1]
     # An entry starts with the answer's token, and has one too many unless that is among the likeliest.
-    ranked = [sorted(list(entry.items())[:top], key=lambda item: -item[1]) for entry in completion.logprobs or []]
-    likeliest = torch.tensor(ranked[: len(answer)], dtype=torch.float64)
+    entries = (completion.logprobs or [])[: len(answer)]
+    ids = np.array([[*entry][:top] for entry in entries], np.int32)
+    logprobs = np.array([[*entry.values()][:top] for entry in entries])
+    order = np.argsort(-logprobs, kind="stable")
     return Record(
         torch.tensor(tokens, dtype=torch.int32),
         torch.from_numpy(rows).bfloat16(),
-        likeliest[..., 0].int(),
-        likeliest[..., 1].half(),
+        torch.from_numpy(np.take_along_axis(ids, order, 1)),
+        torch.from_numpy(np.take_along_axis(logprobs, order, 1)).half(),
     )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -12,10 +13,33 @@ from dspark._drafters import Layout
 
 @dataclass
 class Packing:
-    """Several sequences, packed: `lengths[i]` rows of context, and a block at each of `anchors[i]`."""
+    """Several sequences, packed: `lengths[i]` rows of context, and a block at each of `anchors[i]`, on the host."""
 
     lengths: Sequence[int]
     anchors: Sequence[Tensor]
+    padded: bool = False
+    """Whether attention takes them all at once, which is more arithmetic and far fewer launches."""
+
+
+class Places:
+    """Where a packing's blocks and rows are, on the device: in their sequences, and in the padded batch."""
+
+    def __init__(self, packing: Packing, device: torch.device) -> None:
+        self.padded, self.sizes = packing.padded, (list(map(len, packing.anchors)), list(packing.lengths))
+        blocks, rows = (torch.from_numpy(np.arange(max(sizes)) < np.array(sizes)[:, None]) for sizes in self.sizes)
+        self.anchors, self.rows = torch.cat(list(packing.anchors)).to(device), rows.nonzero()[:, 1].to(device)
+        self._cells = [real.flatten().nonzero()[:, 0].to(device) for real in (blocks, rows)]
+
+    def sequences(self, x: Tensor, *, is_context: bool = False) -> Sequence[Tensor]:
+        """Packed blocks or rows, as batches of sequences: one padded with zeros, or one for each."""
+        sizes, cells = self.sizes[is_context], self._cells[is_context]
+        if not self.padded:
+            return torch.split(x[None], sizes, 1)
+        whole = x.new_zeros(len(sizes) * max(sizes), *x.shape[1:]).index_copy_(0, cells, x)
+        return [torch.unflatten(whole, 0, (len(sizes), max(sizes)))]
+
+    def packed(self, blocks: list[Tensor]) -> Tensor:
+        return blocks[0].flatten(0, 1).index_select(0, self._cells[0]) if self.padded else torch.cat(blocks, 1)[0]
 
 
 Rotation = tuple[Tensor, Tensor]
@@ -38,16 +62,15 @@ class Attention(nn.Module):
         self.q_norm = Norm(layout.head_dim, layout.eps)
         self.k_norm = Norm(layout.head_dim, layout.eps)
 
-    def forward(self, blocks: Tensor, context: Tensor, packing: Packing, rotations: Sequence[Rotation]) -> Tensor:
+    def forward(self, blocks: Tensor, context: Tensor, places: Places, rotations: Sequence[Rotation]) -> Tensor:
         scale = 1.0 if self.layout.is_gemma else self.layout.head_dim**-0.5
         queries = rotate(self.q_norm(self._split(self.q_proj(blocks))), rotations[0]) * scale
-        counts = [len(anchors) for anchors in packing.anchors]
         parts = (
-            *(torch.split(x, counts) for x in (queries, *self._keys_values(blocks, rotations[0]))),
-            *(torch.split(x, list(packing.lengths)) for x in self._keys_values(context, rotations[1])),
-            packing.anchors,
+            *map(places.sequences, (queries, *self._keys_values(blocks, rotations[0]))),
+            *(places.sequences(x, is_context=True) for x in self._keys_values(context, rotations[1])),
+            places.sequences(places.anchors),
         )
-        output: Tensor = self.o_proj(torch.cat([self._attend(*sequence) for sequence in zip(*parts, strict=True)]))
+        output: Tensor = self.o_proj(places.packed([self._attend(*batch) for batch in zip(*parts, strict=True)]))
         return output
 
     def _split(self, x: Tensor) -> Tensor:
@@ -61,27 +84,27 @@ class Attention(nn.Module):
         return rotate(self.k_norm(keys), rotation), values
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, context_k: Tensor, context_v: Tensor, anchors: Tensor) -> Tensor:
-        """One sequence. A block sees itself, and the context before its anchor."""
-        q = q.reshape(*q.shape[:2], self.layout.kv_heads, -1, self.layout.head_dim)
-        far = torch.einsum("abghd,tgd->gabht", q, context_k)
-        near = torch.einsum("abghd,acgd->gabhc", q, k)
-        unseen = self._unseen(anchors, len(context_k))
-        weights = torch.cat([far, near], -1).masked_fill_(unseen[:, :, None], -torch.inf).softmax(-1)
-        far, near = torch.split(weights, [len(context_k), self.layout.block_size], -1)
-        mixed = torch.einsum("gabht,tgd->abghd", far, context_v) + torch.einsum("gabhc,acgd->abghd", near, v)
-        return mixed.flatten(2)
+        """A block sees itself, and its sequence's context before its anchor."""
+        q, rows = torch.unflatten(q, -2, (self.layout.kv_heads, -1)), context_k.shape[1]
+        far = torch.einsum("sabghd,stgd->sgabht", q, context_k)
+        near = torch.einsum("sabghd,sacgd->sgabhc", q, k)
+        unseen = self._unseen(anchors, rows)[:, None, :, :, None]
+        weights = torch.cat([far, near], -1).masked_fill_(unseen, -torch.inf).softmax(-1)
+        far, near = torch.split(weights, [rows, self.layout.block_size], -1)
+        mixed = torch.einsum("sgabht,stgd->sabghd", far, context_v) + torch.einsum("sgabhc,sacgd->sabghd", near, v)
+        return mixed.flatten(3)
 
     def _unseen(self, anchors: Tensor, rows: int) -> Tensor:
-        """[A, B, rows + B]: what each slot does not see of the context, and then of its block."""
+        """[S, A, B, rows + B]: what each slot does not see of the context, and then of its block."""
         slots = torch.arange(self.layout.block_size, device=anchors.device)
-        back = (anchors[:, None] - torch.arange(rows, device=anchors.device))[:, None].expand(-1, len(slots), -1)
+        back = (anchors[..., None, None] - torch.arange(rows, device=anchors.device)).expand(-1, -1, len(slots), -1)
         ahead = slots - slots[:, None]
         far, near = back < 1, torch.zeros_like(ahead, dtype=torch.bool)
         if self.window and self.layout.window_moves:
             far, near = far | (back + slots[:, None] >= self.window), ahead.abs() >= self.window
         elif self.window:
             far, near = far | (back > self.window), near if self.layout.sees_later_slots else ahead > 0
-        return torch.cat([far, near.expand(len(anchors), -1, -1)], -1)
+        return torch.cat([far, near.expand(*anchors.shape, -1, -1)], -1)
 
 
 class Mlp(nn.Module):
@@ -105,8 +128,8 @@ class Layer(nn.Module):
         self.post_attention_layernorm = Norm(layout.hidden, layout.eps)
         self.mlp = Mlp(layout)
 
-    def forward(self, x: Tensor, context: Tensor, packing: Packing, rotations: Sequence[Rotation]) -> Tensor:
-        x = x.add(self.self_attn(self.input_layernorm(x), context, packing, rotations))
+    def forward(self, x: Tensor, context: Tensor, places: Places, rotations: Sequence[Rotation]) -> Tensor:
+        x = x.add(self.self_attn(self.input_layernorm(x), context, places, rotations))
         return x.add(self.mlp(self.post_attention_layernorm(x)))
 
 
@@ -119,8 +142,8 @@ class GemmaLayer(Layer):
         self.post_feedforward_layernorm = Norm(layout.hidden, layout.eps)
         self.register_buffer("layer_scalar", torch.ones(1))
 
-    def forward(self, x: Tensor, context: Tensor, packing: Packing, rotations: Sequence[Rotation]) -> Tensor:
-        x = x.add(self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), context, packing, rotations)))
+    def forward(self, x: Tensor, context: Tensor, places: Places, rotations: Sequence[Rotation]) -> Tensor:
+        x = x.add(self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), context, places, rotations)))
         return x.add(self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))) * self.layer_scalar
 
 
@@ -135,13 +158,12 @@ class Backbone(nn.Module):
 
     def forward(self, features: Tensor, blocks: Tensor, packing: Packing) -> Tensor:
         """From features [rows, m·d] and embedded blocks [A, B, d] to hidden states [A, B, d]."""
-        context, layout = self.hidden_norm(self.fc(features)), self.layout
-        slots = torch.cat(list(packing.anchors))[:, None] + torch.arange(layout.block_size, device=blocks.device)
-        rows = torch.cat([torch.arange(length, device=blocks.device) for length in packing.lengths])
-        rotations = (rotation(layout, slots), rotation(layout, rows))
+        context, layout, places = self.hidden_norm(self.fc(features)), self.layout, Places(packing, blocks.device)
+        slots = places.anchors[:, None] + torch.arange(layout.block_size, device=blocks.device)
+        rotations = (rotation(layout, slots), rotation(layout, places.rows))
         blocks = blocks * layout.hidden**0.5 if layout.is_gemma else blocks
         for layer in self.layers:
-            blocks = layer(blocks, context, packing, rotations)
+            blocks = layer(blocks, context, places, rotations)
         hidden: Tensor = self.norm(blocks)
         return hidden
 

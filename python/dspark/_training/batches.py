@@ -1,6 +1,8 @@
 """From stored answers to batches of blocks. A batch is a pure function of the seed and the step."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,12 +15,14 @@ from dspark._drafters import Layout
 from dspark._training.answers import Answer, Record
 from dspark._training.backbone import Packing
 
-_GROUP_ANCHORS = 32
 _SPAN = 256
 """A group's anchors lie this close together, so that under a window they need little context."""
-_STEP_GROUPS = 12
+_SMALL, _USUAL, _LARGE = (6, 32), (12, 32), (40, 64)
+"""The groups in a step, and the anchors in a group."""
 _FEW_TOKENS = 200_000
-"""A run with fewer is short of steps, and takes them half as large."""
+"""A run with fewer is short of steps, and takes small ones."""
+MANY_TOKENS = 1_000_000
+"""A run with more can take large steps, which on a GPU cost little more than the usual ones."""
 _CPU_BATCH_GROUPS = 3
 """On a CPU a step is accumulated over batches this small, whose logits stay in the processor's cache."""
 
@@ -50,11 +54,24 @@ class Batches:
         seed: Sequence[int],
         device: torch.device,
         run_tokens: float = 0,
+        large_steps: bool = False,
     ) -> None:
         self._answers, self._layout, self._seed, self._device = answers, layout, seed, device
-        self._step_groups = _STEP_GROUPS // 2 if run_tokens < _FEW_TOKENS else _STEP_GROUPS
+        self._step_groups, self._group_anchors = (
+            _LARGE if large_steps else _SMALL if run_tokens < _FEW_TOKENS else _USUAL
+        )
         self._shuffled = (0, self._shuffle(0))
         self.steps_per_pass = -(-len(self._shuffled[1]) // self._step_groups)
+
+    def steps(self, first: int) -> Generator[list[Batch], None, None]:
+        """Every step from `first` on. While a GPU takes one, a thread reads the next."""
+        if self._device.type == "cpu":
+            yield from map(self.step, itertools.count(first))
+        with ThreadPoolExecutor(1) as pool:
+            coming = pool.submit(self.step, first)
+            for step in itertools.count(first + 1):
+                ready, coming = coming, pool.submit(self.step, step)
+                yield ready.result()
 
     def step(self, step: int) -> list[Batch]:
         number, index = divmod(step, self.steps_per_pass)
@@ -62,7 +79,7 @@ class Batches:
             self._shuffled = (number, self._shuffle(number))
         chosen = self._shuffled[1][index * self._step_groups :][: self._step_groups]
         groups = [(answer.read(), torch.from_numpy(anchors)) for answer, anchors in chosen]
-        size = _CPU_BATCH_GROUPS if self._device.type == "cpu" else _STEP_GROUPS
+        size = _CPU_BATCH_GROUPS if self._device.type == "cpu" else len(groups)
         return [self.collate(groups[at : at + size]) for at in range(0, len(groups), size)]
 
     def collate(self, groups: Sequence[Group]) -> Batch:
@@ -71,7 +88,7 @@ class Batches:
         for record, anchors in groups:
             first = max(int(anchors.min()) - layout.window, 0) if layout.window and all(layout.sliding) else 0
             contexts.append(record.features[first : int(anchors.max())])
-            anchors_in_them.append((anchors - first).to(device))
+            anchors_in_them.append(anchors - first)
             tokens = record.tokens.long()
             wanted = anchors[:, None] + torch.arange(layout.num_drafts)
             at = wanted.clamp(max=len(tokens) - 2)
@@ -79,8 +96,8 @@ class Batches:
             ids, logprobs = (top[at + 1 - record.start] for top in (record.top_ids, record.top_logprobs))
             slots.append((tokens[at], tokens[at + 1], wanted == at, matches[at], ids.long(), logprobs.float().exp()))
         return Batch(
-            Packing(list(map(len, contexts)), anchors_in_them),
-            torch.cat(contexts).to(device).float(),
+            Packing(list(map(len, contexts)), anchors_in_them, padded=device.type != "cpu"),
+            torch.cat([context.to(device) for context in contexts]).float(),
             *(torch.cat(parts).to(device) for parts in zip(*slots, strict=True)),
         )
 
@@ -90,7 +107,7 @@ class Batches:
             (answer, anchors)
             for answer in self._answers
             for span in _pieces(answer.start + np.arange(answer.length - 1), _SPAN)
-            for anchors in _pieces(random.permutation(span), _GROUP_ANCHORS)
+            for anchors in _pieces(random.permutation(span), self._group_anchors)
         ]
         return [groups[index] for index in random.permutation(len(groups))]
 

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,22 +45,23 @@ class Trainer:
         assert place.end is not None
         most_steps = _MAX_PASSES * sum(self.team.gather(batches.steps_per_pass)) / self.team.size
         started, saved = self.clock() - place.chunk_seconds, self.clock()
-        while True:
-            taken = place.step - place.first_step
-            done = max(self.team.gather(max(place.chunk_seconds / max(seconds, 1e-9), taken / most_steps)))
-            if done >= 1:
-                return
-            progress = place.start + (place.end - place.start) * done
-            rate = self.optimizer.rate(place.step, progress)
-            self._accumulate(batches.step(taken), progress)
-            self.optimizer.step(place.step, rate)
-            place.step, place.chunk_seconds = place.step + 1, self.clock() - started
-            if place.step % _METRICS_STEPS == 0:
-                self._record(place, rate)
-            if self.clock() - saved > _CHECKPOINT_SECONDS:
-                save()
-                saved = self.clock()
-            report()
+        with closing(batches.steps(place.step - place.first_step)) as steps:
+            while True:
+                taken = place.step - place.first_step
+                done = max(self.team.gather(max(place.chunk_seconds / max(seconds, 1e-9), taken / most_steps)))
+                if done >= 1:
+                    return
+                progress = place.start + (place.end - place.start) * done
+                rate = self.optimizer.rate(place.step, progress)
+                self._accumulate(next(steps), progress)
+                self.optimizer.step(place.step, rate)
+                place.step, place.chunk_seconds = place.step + 1, self.clock() - started
+                if place.step % _METRICS_STEPS == 0:
+                    self._record(place, rate)
+                if self.clock() - saved > _CHECKPOINT_SECONDS:
+                    save()
+                    saved = self.clock()
+                report()
 
     def _accumulate(self, batches: list[Batch], progress: float) -> None:
         anchors = sum(len(batch.label) for batch in batches)

@@ -15,7 +15,7 @@ from dspark._params import SamplingParams
 from dspark._progress import Progress
 from dspark._training import card, recipe, weights
 from dspark._training.answers import Brief, Store
-from dspark._training.batches import Batches
+from dspark._training.batches import MANY_TOKENS, Batches
 from dspark._training.fit import Trainer
 from dspark._training.network import Network
 from dspark._training.optimizer import Optimizer
@@ -29,6 +29,8 @@ from dspark.errors import InvalidArgument
 
 _SHARES = {"prompts": 0.06, "answers": 0.37, "answers and training": 0.95, "evaluation": 0.03}
 """Of the time. Writing prompts, where that is needed, comes out of the share for answers."""
+_BATCH, _GPU_BATCH = 32, 256
+"""Answers that are written at once. The torch runtime's cost grows with each request, on a GPU too."""
 
 
 class Job:
@@ -39,7 +41,8 @@ class Job:
         self._origins = Origins.read(llm, options)
         lacks_gpu = llm.device.startswith("cuda") and not torch.cuda.is_available()
         self._device = torch.device("cpu" if lacks_gpu else llm.device)
-        if self._device.type == "cuda" and team.size > 1:
+        self._on_gpu = self._device.type == "cuda"
+        if self._on_gpu and team.size > 1:
             torch.cuda.set_device(self._device.index or 0)
         self._plan: recipe.Plan | None = None
         self._place = Place(cursors=list(range(team.size)))
@@ -103,12 +106,14 @@ class Job:
     def _answer(self, store: Store, feed: Feed, prompts: int) -> None:
         """Writes a chunk's answers, and decides what share of the run they are."""
         options, origins, place, budget = self._options, self._origins, self._place, self._seconds("answers")
+        batch = _GPU_BATCH if self._llm.device.startswith("cuda") and self._llm.runtime == "native" else _BATCH
         store.write(
-            self._llm._new_engine(None, layer_ids=origins.layer_ids),
+            self._llm._new_engine(None, layer_ids=origins.layer_ids, max_batch=batch),
             feed,
             Brief(options.max_tokens, options.seed, origins.top, len(origins.layer_ids) * origins.target.hidden),
             seconds=budget - place.answering_seconds,
             max_bytes=options.max_disk_bytes,
+            batch=batch,
             report=lambda count, seconds: self._report(f"answer {place.answers + count * self._team.size}", seconds),
         )
         tokens, cursor = sum(answer.length for answer in store.answers), feed.next.number if feed.next else prompts
@@ -130,12 +135,13 @@ class Job:
             )
             fresh = recipe.config(options.design, origins.target, statistics, place.expected_tokens)
             self._plan = recipe.Plan(origins.init_config or fresh, statistics)
+            place.large_steps = all(team.gather(self._on_gpu)) and place.expected_tokens > MANY_TOKENS * team.size
         tables = list(map(torch.from_numpy, llm._target.tables(llm._device).arrays(llm._device)))
         network, scales = weights.build(
             self._plan, tables, origins.init_tensors, paper=origins.paper, seed=options.seed, device=self._device
         )
         optimizer = Optimizer(network, scales, options.learning_rate or origins.learning_rate, paper=origins.paper)
-        bfloat16 = self._device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        bfloat16 = self._on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
         trainer = Trainer(network, optimizer, origins.paper, team, self._run.metrics, bfloat16=bfloat16)
         if resumes:
             team.lead(lambda: self._run.restore(trainer.state, place.step))
@@ -149,7 +155,9 @@ class Job:
         left = self._seconds("answers and training") - place.training_seconds - place.answering_seconds / place.end
         seed = (self._options.seed, place.chunk, self._team.rank)
         trainer.fit(
-            Batches(store.answers, trainer.network.layout, seed, self._device, place.expected_tokens),
+            Batches(
+                store.answers, trainer.network.layout, seed, self._device, place.expected_tokens, place.large_steps
+            ),
             place,
             left * (place.end - place.start) / (1 - place.start),
             lambda: self._save(trainer),

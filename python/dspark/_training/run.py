@@ -43,6 +43,8 @@ class Place:
     answering_seconds: float = 0.0
     answers: int = 0
     tokens: int = 0
+    large_steps: bool = False
+    """Settled before the first step, so that a step means the same on other hardware."""
 
     @property
     def seconds(self) -> float:
