@@ -71,11 +71,14 @@ def speeds(command: Sequence[str], copies: int) -> list[float]:
 
 
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dtype", default="auto")
+    dtype = parser.parse_args().dtype
+    command = [*COMMAND, "--device", "cpu", "--dtype", dtype]
     timing.announce()
-    seconds, peaks = zip(*(cold_start(COMMAND) for _ in range(3)), strict=True)
-    alone, together = speeds(COMMAND, 1), speeds(COMMAND, 2)
-    llm = dspark.LLM()
+    seconds, peaks = zip(*(cold_start(command) for _ in range(3)), strict=True)
+    alone, together = speeds(command, 1), speeds(command, 2)
+    llm = dspark.LLM(device="cpu", dtype=dtype)
     files = [*_hub.resolve(llm.model, "model").glob("*.safetensors"), dspark._drafters.BUNDLED / "model.safetensors"]
     weights, cache = sum(file.stat().st_size for file in files), 320 * llm._target.token_bytes
     print(f"first token after {statistics.median(seconds):.2f} s")

@@ -21,8 +21,11 @@ from dspark._files import write_json
 from dspark.errors import Error
 
 HERE = Path(__file__).resolve().parent
-TESTS = [sys.executable, "-m", "pytest", "-q", "-m", "cuda"]
-SANITIZED = [*TESTS, "-k", "test_fixture or awkward or match_the_cpu or every_policy"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "tests/cuda"]
+SANITIZED = {
+    "memcheck": "test_fixture or awkward or match_the_cpu or every_policy",
+    "racecheck": "tensor_core or logprobs_match or our_own_drafts or every_policy",
+}
 
 
 def run(command: list[str], seconds: float) -> dict[str, Any]:
@@ -56,14 +59,15 @@ def main() -> int:
         return [sys.executable, str(HERE / script), *options, *["--rehearse"] * args.rehearse]
 
     sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
-    checks = {
-        tool: [sanitizer, "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no", *SANITIZED]
-        for tool in ("memcheck", "racecheck")
+    checks = {"tests": PYTEST, "training": [*PYTEST[:-1], "tests/training/test_on_a_gpu.py"]} | {
+        tool: [sanitizer, "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no", *PYTEST, "-k", chosen]
+        for tool, chosen in SANITIZED.items()
     }
-    # The checks share the GPU, and each timing has it alone.
+    # The checks share the GPU, while torch.compile fills its cache. Each timing has it alone.
     steps = [(75, {"stages": timing("gpu_stages.py")}), (135, {"rounds": timing("gpu_rounds.py")})]
     if not args.rehearse:
-        steps = [(140, {"tests": TESTS, **checks}), *steps, (210, {"compiled": timing("gpu_stages.py", "--compiled")})]
+        checks["compiling"] = timing("gpu_stages.py", "--compiled", "--untimed")
+        steps = [(240, checks), *steps, (140, {"compiled": timing("gpu_stages.py", "--compiled")})]
     report: dict[str, Any] = {"device": _machine.describe(device), "rehearsal": args.rehearse, "parts": {}}
     for seconds, commands in steps:
         with ThreadPoolExecutor() as pool:

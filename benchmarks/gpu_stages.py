@@ -19,6 +19,7 @@ from random_models import K, Shape, Weights
 import dspark
 
 CONTEXT = 512
+_TABLE = "markov_head.markov_w2.weight"
 COST = dspark.CostTable([1, 300, 8192], [400, 380, 14])
 Steps = dict[str, Callable[[], object]]
 
@@ -85,10 +86,17 @@ class Case:
             "draft": lambda: head(weights, *backbone(weights, self.shape, self.cache, anchors), anchors),
         }
 
+    def draft_flops(self) -> int:
+        """Of its products with weights."""
+        return 2 * K * self.requests * sum(weight.numel() for weight in self._named("layers", "lm_head", _TABLE))
+
+    def _named(self, *prefixes: str) -> list[torch.Tensor]:
+        return [weight for name, weight in self.weights.items() if name.startswith(prefixes)]
+
     def least_bytes(self) -> dict[str, int]:
         """Each input read once, and the Markov table once for each slot, since it outgrows the cache."""
-        table = K * self.weights["markov_head.markov_w2.weight"].nbytes
-        layers = sum(weight.nbytes for name, weight in self.weights.items() if name.startswith(("layers", "lm_head")))
+        table = K * self.weights[_TABLE].nbytes
+        layers = sum(weight.nbytes for weight in self._named("layers", "lm_head"))
         return {
             "draft": layers + self.cache.nbytes + table,
             "head": table + self.base.nbytes,
@@ -101,6 +109,7 @@ class Case:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--compiled", action="store_true", help="time torch.compile alone")
+    parser.add_argument("--untimed", action="store_true", help="only call each of PyTorch's steps once")
     parser.add_argument("--rehearse", action="store_true")
     args = parser.parse_args()
     device, shape = ("cpu", random_models.TINY) if args.rehearse else ("cuda", random_models.QWEN3_4B)
@@ -111,17 +120,26 @@ def main() -> None:
         drafter = dspark.Drafter.load(folder, device=device, dtype="bfloat16", kv_cache_bytes=room)
     source, copy = torch.randn(2, 1 << (16 if args.rehearse else 28), device=device)
     bytes_per_ms = 2 * source.nbytes / milliseconds(lambda: copy.copy_(source), device)
-    print(json.dumps({"bytes_per_second": 1000 * bytes_per_ms, "context": CONTEXT}))
+    square = torch.randn((64 if args.rehearse else 8192,) * 2, device=device, dtype=torch.bfloat16)
+    flops_per_ms = 2 * len(square) ** 3 / milliseconds(lambda: square @ square, device)
     functions = [in_torch.backbone, in_torch.head, in_torch.plan, in_torch.verify]
     if args.compiled:
         functions = [torch.compile(function, dynamic=True) for function in functions]
+    if args.untimed:
+        for requests in batches:
+            for theirs in Case(drafter, weights, shape, requests, device).theirs(*functions).values():
+                theirs()
+        return
 
+    print(json.dumps({"bytes_per_second": 1000 * bytes_per_ms, "flops": 1000 * flops_per_ms, "context": CONTEXT}))
     for requests in batches:
         case = Case(drafter, weights, shape, requests, device)
         ours, rows = case.ours(), {}
         for step, theirs in case.theirs(*functions).items():
             row = rows[step] = {"compiled" if args.compiled else "eager": milliseconds(theirs, device)}
             row |= {"dspark": milliseconds(ours[step], device), "bandwidth": case.least_bytes()[step] / bytes_per_ms}
+            if step == "draft":
+                row["arithmetic"] = case.draft_flops() / flops_per_ms
             if device == "cuda":
                 row["dspark_graph"] = milliseconds(graphed(ours[step]), device)
             print(json.dumps({"requests": requests, "step": step, **row}))
