@@ -1,8 +1,10 @@
 """The native runtime against transformers."""
 
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -183,3 +185,11 @@ def test_bf16_dot_products_round_activations_and_keep_output_the_same_with_any_d
         narrow = type(model).from_pretrained(tmp_path / "bf16", dtype="bfloat16")
         theirs = (model(torch.tensor([PROMPT])).logits - narrow(torch.tensor([PROMPT])).logits)[0, -12:].abs().max()
     assert ours < 2 * theirs
+
+
+def test_every_multiply_add_is_inlined():
+    """A kernel that is compiled without its instruction set is still right, but calls a function for each vector."""
+    built = Path(dspark._core.__file__).read_bytes()
+    if b"_ZN11dspark_core" not in built:
+        pytest.skip("this build has no symbols")
+    assert not re.findall(rb"_mm(?:256|512)_fmadd_ps", built)

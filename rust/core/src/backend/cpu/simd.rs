@@ -104,15 +104,29 @@ impl Avx2 {
     }
 }
 
+/// pulp's `vectorize` does not ask for `FnOnce` by name. A closure that borrows mutably then reaches it through a shim
+/// that is compiled without these features, and in which every instruction is a call.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub(super) fn run_avx512<T>(simd: pulp::x86::V4, work: impl FnOnce(pulp::x86::V4) -> T) -> T {
+    #[target_feature(enable = "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,bmi1,bmi2,lzcnt,popcnt")]
+    fn enabled<T>(simd: pulp::x86::V4, work: impl FnOnce(pulp::x86::V4) -> T) -> T {
+        work(simd)
+    }
+    // SAFETY: the token proves these features.
+    unsafe { enabled(simd, work) }
+}
+
 /// Compiles `body` once for each instruction set, and runs the one that `level` names.
 macro_rules! dispatch {
     ($level:expr, |$s:ident| $body:expr) => {{
         use $crate::backend::cpu::Level;
         match $level {
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512($s) => $s.vectorize(
+            Level::Avx512(token) => $crate::backend::cpu::simd::run_avx512(
+                token,
                 #[inline(always)]
-                || $body,
+                |$s| $body,
             ),
             #[cfg(target_arch = "x86_64")]
             Level::Avx2(token) => token.run(
