@@ -125,3 +125,11 @@ def test_misaligned_weights_can_be_lent_to_a_drafter(tiny):
     )
     llm = dspark.LLM(model, drafter=None)
     assert (llm._target.tables(llm._device).arrays(llm._device)[0] == weight.data.numpy()).all()
+
+
+def test_cudnn_attention_is_off_only_during_a_pass(tiny):
+    model, during = tiny("llama"), set()
+    llm = dspark.LLM(model, drafter=None)
+    model.register_forward_hook(lambda *_: during.add(torch.backends.cuda.cudnn_sdp_enabled()))
+    llm.generate([1, 2], greedy(2))
+    assert during == {False} and torch.backends.cuda.cudnn_sdp_enabled()

@@ -1,6 +1,5 @@
 """Choosing a runtime for a model, and loading it."""
 
-import importlib
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -70,10 +69,8 @@ def load(model: Any, tokenizer: Any, *, runtime: str, device: str, dtype: str, t
     if runtime != "torch":
         try:
             backend = _devices.open_backend(device, dtype, threads)
-            # On a GPU the native runtime has not been measured against PyTorch's kernels.
-            if runtime == "native" or backend.name == "cpu" or not _torch_has_gpu():
-                native, ends = _core.NativeModel(backend, folder), _end_tokens(folder, text)
-                return Loaded(native, os.fspath(model), "native", backend.name, backend.dtype, text, ends, backend)
+            native, ends = _core.NativeModel(backend, folder), _end_tokens(folder, text)
+            return Loaded(native, os.fspath(model), "native", backend.name, backend.dtype, text, ends, backend)
         except Unsupported as error:
             if runtime == "native":
                 raise
@@ -84,10 +81,6 @@ def load(model: Any, tokenizer: Any, *, runtime: str, device: str, dtype: str, t
     loaded = load_pretrained(folder, text, device=device, dtype=dtype, threads=threads)
     loaded.name = os.fspath(model)
     return loaded
-
-
-def _torch_has_gpu() -> bool:
-    return _extras.has(*_TORCH) and bool(importlib.import_module("torch").cuda.is_available())
 
 
 def _load_tokenizer(tokenizer: Any) -> Tokenizer:

@@ -103,8 +103,8 @@ def test_generation_writes_what_the_cpu_writes(tiny_folder, drafter, schedule):
 
 
 def test_auto_chooses_the_gpu_in_bfloat16_and_learns_its_cost(tiny_folder):
-    llm = dspark.LLM(tiny_folder, drafter=DRAFTER, runtime="native")
-    assert (llm.device, llm.dtype) == ("cuda:0", "bfloat16") and llm.engine.cost is not None
+    llm = dspark.LLM(tiny_folder, drafter=DRAFTER)
+    assert (llm.runtime, llm.device, llm.dtype) == ("native", "cuda:0", "bfloat16") and llm.engine.cost is not None
     expected = logprobs(dspark.LLM(tiny_folder, drafter=None, device="cpu"), PROMPTS[1])[0]
     assert (logprobs(llm, PROMPTS[1])[0] - expected).abs().mean() < 0.1
 

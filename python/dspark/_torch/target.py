@@ -23,6 +23,18 @@ _PASS = threading.RLock()
 """A pass borrows the model's config and hooks, so passes take turns."""
 
 
+@contextmanager
+def _without_cudnn_attention() -> Iterator[None]:
+    """cuDNN makes a plan for each new length of context, which takes longer than a whole pass."""
+    switches: Any = torch.backends.cuda
+    was_on = switches.cudnn_sdp_enabled()
+    switches.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        switches.enable_cudnn_sdp(was_on)
+
+
 class TorchTarget(Description):
     """Runs packed rows where the model allows it, and otherwise one pass for each request.
 
@@ -57,7 +69,7 @@ class TorchTarget(Description):
         return self._packed is not None
 
     def forward(self, segments: Sequence[Segment], layer_ids: Sequence[int]) -> tuple[Tensor, Tensor]:
-        with _PASS, torch.no_grad():
+        with _PASS, torch.no_grad(), _without_cudnn_attention():
             if self._packed:
                 with self._packed.serving(self.config, segments):
                     results = [self._run(segments, layer_ids, use_cache=False)]
