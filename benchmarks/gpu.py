@@ -8,6 +8,7 @@ Each part runs in a process of its own, under a time limit. What it has printed 
 import argparse
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -28,6 +29,13 @@ SANITIZED = {
 }
 
 
+def has_findings(output: str) -> bool:
+    """Whether compute-sanitizer found something. racecheck also reports cuBLAS's own kernels, which do not count."""
+    racing = re.findall(r"^=========.* access at (\w+)", output, re.M)
+    errors = re.search(r"^========= (ERROR SUMMARY: [1-9]|Internal Sanitizer Error)", output, re.M)
+    return bool(errors) or any(not kernel.startswith("nvjet") for kernel in racing)
+
+
 def run(command: list[str], seconds: float) -> dict[str, Any]:
     if not shutil.which(command[0]):
         return {"status": f"not run: {command[0]} was not found; it comes with the CUDA toolkit"}
@@ -36,7 +44,7 @@ def run(command: list[str], seconds: float) -> dict[str, Any]:
     with subprocess.Popen(command, cwd=HERE.parent, env=environment, start_new_session=True, **pipes) as process:
         try:
             output = process.communicate(timeout=seconds)[0]
-            status = "failed" if process.returncode else "passed"
+            status = "failed" if process.returncode or has_findings(output) else "passed"
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
             output, status = process.communicate()[0], f"stopped after {seconds} s"
@@ -60,14 +68,14 @@ def main() -> int:
 
     sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
     checks = {"tests": PYTEST, "training": [*PYTEST[:-1], "tests/training/test_on_a_gpu.py"]} | {
-        tool: [sanitizer, "--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no", *PYTEST, "-k", chosen]
+        tool: [sanitizer, "--tool", tool, "--print-limit", "0", "--report-api-errors", "no", *PYTEST, "-k", chosen]
         for tool, chosen in SANITIZED.items()
     }
     # The checks share the GPU, while torch.compile fills its cache. Each timing has it alone.
-    steps = [(75, {"stages": timing("gpu_stages.py")}), (135, {"rounds": timing("gpu_rounds.py")})]
+    steps = [(60, {"stages": timing("gpu_stages.py")}), (135, {"rounds": timing("gpu_rounds.py")})]
     if not args.rehearse:
         checks["compiling"] = timing("gpu_stages.py", "--compiled", "--untimed")
-        steps = [(240, checks), *steps, (140, {"compiled": timing("gpu_stages.py", "--compiled")})]
+        steps = [(240, checks), *steps, (160, {"compiled": timing("gpu_stages.py", "--compiled")})]
     report: dict[str, Any] = {"device": _machine.describe(device), "rehearsal": args.rehearse, "parts": {}}
     for seconds, commands in steps:
         with ThreadPoolExecutor() as pool:
