@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from dspark._drafters import Layout
 from dspark._training import backbone
 from dspark._training.batches import Batch, Batches, Group
+from dspark._training.logprobs import judge
 from dspark._training.markov import Frozen
-from dspark._training.network import Prediction, judge
+from dspark._training.network import Prediction
 from dspark._training.optimizer import Scales
 
 

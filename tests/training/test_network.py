@@ -10,7 +10,7 @@ from toys import FIXTURES
 
 import dspark
 from dspark import _core
-from dspark._training import backbone, loss, network, recipe, weights
+from dspark._training import backbone, logprobs, loss, recipe, weights
 from dspark._training.answers import Record
 from dspark._training.batches import Batch, Batches
 from dspark._training.fit import Trainer
@@ -124,7 +124,7 @@ def test_a_window_that_moves_with_the_slot(tmp_path):
 
 @pytest.mark.parametrize("most_logits", [1 << 24, 3000])
 def test_the_papers_loss_and_its_gradients_match_the_reference(monkeypatch, most_logits):
-    monkeypatch.setitem(network._CHUNK_LOGITS, "cpu", most_logits)
+    monkeypatch.setitem(logprobs._CHUNK_LOGITS, "cpu", most_logits)
     (net, _, init, _), case = published("qwen3-markov"), load_file(FIXTURES / "qwen3-markov/loss.safetensors")
     ids, length = case["input_ids"], case["input_ids"].shape[1]
     rows, at = torch.arange(2)[:, None, None], case["anchor_positions"][..., None] + torch.arange(7)
@@ -184,6 +184,36 @@ def test_padded_attention_gives_the_same_loss_and_gradients(model, design):
         value, _ = loss.objective(net(batch), batch, 0.5, paper=False)
         results.append([value, *torch.autograd.grad(value, list(net.backbone.parameters()))])
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_log_probabilities_by_rows_have_autograds_gradient(monkeypatch, dtype):
+    monkeypatch.setattr(logprobs, "_CACHED_LOGITS", 200)
+    logits = (4 * torch.randn(23, 50)).to(dtype).requires_grad_()
+    # Twelve of four columns, so that each is picked several times.
+    columns, weights, results = torch.randint(4, (23, 12)), torch.randn(23, 12), []
+    for pick in (logprobs._PickInCache.apply, logprobs._pick):
+        picked, best, column = pick(logits, columns)
+        results.append([picked, best, column, *torch.autograd.grad(picked, logits, weights)])
+    torch.testing.assert_close(*results)
+
+
+def test_a_step_in_bfloat16_goes_the_same_way_as_in_float32(model, tmp_path):
+    moves = []
+    for bfloat16 in (False, True):
+        torch.manual_seed(0)
+        net, _ = made(model, DESIGNS["quick vanilla"])
+        batch = batch_of(net.layout, torch.arange(60) % 9, torch.randn(59, 4 * 48), list(range(2, 50)))
+        before, optimizer = (
+            net.backbone.fc.weight.detach().clone(),
+            Optimizer(net, {}, 1, paper=False, bfloat16=bfloat16),
+        )
+        Trainer(net, optimizer, False, Team(), tmp_path / "metrics", bfloat16=bfloat16)._accumulate([batch], 0.5)
+        optimizer.step(0, 1e-3)
+        moves.append((net.backbone.fc.weight.detach() - before).flatten())
+    assert not torch.equal(*moves)
+    assert torch.cosine_similarity(*moves, dim=0) > 0.95
+    assert 0.95 < moves[0].norm() / moves[1].norm() < 1.05
 
 
 def test_small_updates_add_up_under_bfloat16(model, tmp_path):

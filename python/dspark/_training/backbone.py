@@ -68,9 +68,15 @@ class Attention(nn.Module):
         parts = (
             *map(places.sequences, (queries, *self._keys_values(blocks, rotations[0]))),
             *(places.sequences(x, is_context=True) for x in self._keys_values(context, rotations[1])),
-            places.sequences(places.anchors),
         )
-        output: Tensor = self.o_proj(places.packed([self._attend(*batch) for batch in zip(*parts, strict=True)]))
+        batches = zip(places.sequences(places.anchors), *parts, strict=True)
+        if places.padded:
+            mixed = [self._attend(*batch) for batch in batches]
+        else:
+            # A CPU compiles a bfloat16 product anew for each shape, and each sequence has shapes of its own.
+            with torch.autocast(blocks.device.type, enabled=False):
+                mixed = [self._attend(anchors, *map(Tensor.float, tensors)) for anchors, *tensors in batches]
+        output: Tensor = self.o_proj(places.packed(mixed))
         return output
 
     def _split(self, x: Tensor) -> Tensor:
@@ -83,7 +89,7 @@ class Attention(nn.Module):
             values = functional.rms_norm(values.float(), [self.layout.head_dim], eps=self.layout.eps)
         return rotate(self.k_norm(keys), rotation), values
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, context_k: Tensor, context_v: Tensor, anchors: Tensor) -> Tensor:
+    def _attend(self, anchors: Tensor, q: Tensor, k: Tensor, v: Tensor, context_k: Tensor, context_v: Tensor) -> Tensor:
         """A block sees itself, and its sequence's context before its anchor."""
         q, rows = torch.unflatten(q, -2, (self.layout.kv_heads, -1)), context_k.shape[1]
         far = torch.einsum("sabghd,stgd->sgabht", q, context_k)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import pad
 
 from dspark import _core
 from dspark._drafters import Layout
@@ -25,6 +26,8 @@ MANY_TOKENS = 1_000_000
 """A run with more can take large steps, which on a GPU cost little more than the usual ones."""
 _CPU_BATCH_GROUPS = 3
 """On a CPU a step is accumulated over batches this small, whose logits stay in the processor's cache."""
+_CPU_ROWS = 64
+"""There a batch's context is padded to a multiple of this, since bfloat16 products are compiled for each shape."""
 
 Group = tuple[Record, Tensor]
 """An answer, and some positions in it to draft from."""
@@ -95,6 +98,8 @@ class Batches:
             matches = torch.from_numpy(_core.copy_matches(tokens[: int(at.max()) + 1]))
             ids, logprobs = (top[at + 1 - record.start] for top in (record.top_ids, record.top_logprobs))
             slots.append((tokens[at], tokens[at + 1], wanted == at, matches[at], ids.long(), logprobs.float().exp()))
+        if device.type == "cpu":
+            contexts[-1] = pad(contexts[-1], (0, 0, 0, -sum(map(len, contexts)) % _CPU_ROWS))
         return Batch(
             Packing(list(map(len, contexts)), anchors_in_them, padded=device.type != "cpu"),
             torch.cat([context.to(device) for context in contexts]).float(),

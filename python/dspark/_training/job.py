@@ -16,7 +16,7 @@ from dspark._progress import Progress
 from dspark._training import card, recipe, weights
 from dspark._training.answers import Brief, Store
 from dspark._training.batches import MANY_TOKENS, Batches
-from dspark._training.fit import Trainer
+from dspark._training.fit import Trainer, has_fast_bfloat16
 from dspark._training.network import Network
 from dspark._training.optimizer import Optimizer
 from dspark._training.options import Options
@@ -140,8 +140,8 @@ class Job:
         network, scales = weights.build(
             self._plan, tables, origins.init_tensors, paper=origins.paper, seed=options.seed, device=self._device
         )
-        optimizer = Optimizer(network, scales, options.learning_rate or origins.learning_rate, paper=origins.paper)
-        bfloat16 = self._on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+        rate, bfloat16 = options.learning_rate or origins.learning_rate, has_fast_bfloat16(self._device)
+        optimizer = Optimizer(network, scales, rate, paper=origins.paper, bfloat16=bfloat16)
         trainer = Trainer(network, optimizer, origins.paper, team, self._run.metrics, bfloat16=bfloat16)
         if resumes:
             team.lead(lambda: self._run.restore(trainer.state, place.step))

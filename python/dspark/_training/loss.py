@@ -5,7 +5,8 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from dspark._training.batches import Batch
-from dspark._training.network import RULED_OUT, Prediction
+from dspark._training.logprobs import RULED_OUT
+from dspark._training.network import Prediction
 
 _NETWORK_SHARE = 0.25
 """The share of the loss on the network without copying, which is what other engines run."""

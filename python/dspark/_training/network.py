@@ -1,23 +1,17 @@
 """The drafter being trained."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from dspark._drafters import Layout
 from dspark._training import copying
 from dspark._training.backbone import Backbone
 from dspark._training.batches import Batch
+from dspark._training.logprobs import RULED_OUT, judge
 from dspark._training.markov import Frozen, SharedMarkov, TableMarkov
-
-RULED_OUT = -1e4
-"""The log-probability of a token that cannot be proposed."""
-
-_CHUNK_LOGITS = {"cpu": 1 << 24, "other": 1 << 27}
-"""The most logits that exist at once."""
 
 
 @dataclass
@@ -101,27 +95,3 @@ class Network(nn.Module):
             if part is not self.backbone:
                 own = {name.partition(".")[2]: each.float() for name, each in stored.items() if name.startswith(prefix)}
                 getattr(part, "restore", part.load_state_dict)(own)
-
-
-def judge(frozen: Frozen, logits: Callable[..., Tensor], wanted: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-    """Under `logits(*inputs)`: the log-probabilities of the `wanted` tokens, and the largest one with its token.
-
-    Many logits are made in chunks, and made again for the gradient.
-    """
-
-    def one(columns: Tensor, *parts: Tensor) -> tuple[Tensor, ...]:
-        log_q = logits(*parts).float().log_softmax(-1)
-        best, column = log_q.detach().max(-1)
-        return (
-            log_q.gather(-1, columns.clamp(min=0)).masked_fill(columns < 0, RULED_OUT),
-            best,
-            frozen.vocabulary[column],
-        )
-
-    budget = _CHUNK_LOGITS.get(wanted.device.type, _CHUNK_LOGITS["other"])
-    blocks = max(1, budget // (len(frozen.vocabulary) * wanted.shape[1]))
-    if blocks >= len(wanted):
-        return one(frozen.columns[wanted], *inputs)
-    chunks = zip(*(torch.split(each, blocks) for each in (frozen.columns[wanted], *inputs)), strict=True)
-    results = [checkpoint(one, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
-    return tuple(map(torch.cat, zip(*results, strict=True)))

@@ -1,7 +1,7 @@
 """The paper's AdamW, or Muon for matrices and Adam for the rest. The state is plain float32 tensors.
 
 `torch.optim.Muon` orthogonalises whole matrices in bf16, which on most processors costs more than the rest of
-a step. This one works in f32, on strips.
+a step. This one works on strips, and in bf16 only where that is fast.
 """
 
 import math
@@ -21,7 +21,10 @@ _PAPER_WARM_UP = 0.04
 
 
 class Optimizer:
-    def __init__(self, network: nn.Module, scales: Scales, peak_rate: float, *, paper: bool) -> None:
+    def __init__(
+        self, network: nn.Module, scales: Scales, peak_rate: float, *, paper: bool, bfloat16: bool = False
+    ) -> None:
+        self._products = torch.bfloat16 if bfloat16 else torch.float32
         self._parameters, self._peak_rate, self._paper = dict(network.named_parameters()), peak_rate, paper
         self._scales = {name: torch.as_tensor(scale).to(self._parameters[name]) for name, scale in scales.items()}
         self.state = {
@@ -48,7 +51,7 @@ class Optimizer:
         for name, gradient in gradients.items():
             parameter, momentum = self._parameters[name], self.state[f"{name}.momentum"]
             if (square := self.state.get(f"{name}.square")) is None:
-                update = _orthogonalize(gradient.lerp(momentum.lerp_(gradient, 0.07), 0.93))
+                update = _orthogonalize(gradient.lerp(momentum.lerp_(gradient, 0.07), 0.93), self._products)
                 parameter.mul_(1 - rate * _MUON_WEIGHT_DECAY)
             else:
                 spread = (square.lerp_(gradient.square(), 1 - decay) / (1 - decay ** (step + 1))).sqrt_().add_(1e-8)
@@ -61,15 +64,15 @@ def _is_matrix(parameter: Tensor) -> bool:
     return parameter.ndim == 2 and min(parameter.shape) >= 32
 
 
-def _orthogonalize(update: Tensor) -> Tensor:
+def _orthogonalize(update: Tensor, dtype: torch.dtype) -> Tensor:
     """Newton-Schulz iterations that bring singular values near 1, then Adam's usual update size of 0.2."""
     is_tall = update.shape[0] > update.shape[1]
     wide = update.T if is_tall else update
     strips = next(count for count in range(-(-len(wide) // _STRIP), len(wide) + 1) if len(wide) % count == 0)
     x: Tensor = wide.reshape(strips, -1, wide.shape[1])
-    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(dtype, memory_format=torch.contiguous_format)
     for _ in range(5):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
-    x = x.reshape(wide.shape).mul(0.2 * wide.shape[1] ** 0.5)
+    x = x.reshape(wide.shape).float().mul_(0.2 * wide.shape[1] ** 0.5)
     return x.mT if is_tall else x
