@@ -24,9 +24,10 @@ _METRICS_STEPS = 20
 
 def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     # Without these instructions oneDNN emulates them, which is slower than float32. PyTorch has no public test.
-    return torch.backends.mkldnn.is_available() and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    has_instructions = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    return bool(has_instructions and torch.backends.mkldnn.is_available())  # type: ignore[no-untyped-call]
 
 
 @dataclass
