@@ -12,6 +12,8 @@ use crate::backend::{Dtype, Finish, HostMatrix, Rows, Tensor};
 
 /// Activations that a task reads over and over should stay in the second-level cache.
 const ROW_BLOCK_BYTES: usize = 256 << 10;
+/// How far ahead weights that are read once are fetched. A large model's next panels would not fit in that cache.
+const FETCH_AHEAD_BYTES: usize = 4 << 10;
 
 /// Weights in panels (see [`super::tile`]), padded with zeros to an even number of panels. In a gated
 /// matrix a panel's first vector is the gate and its second the value, for the same outputs.
@@ -202,8 +204,13 @@ impl Product<'_> {
     ) {
         let (depth, line) = (self.matrix.order.depth(), 2 * S::F32_LANES);
         let panels = &self.matrix.panels.as_slice::<E>()[panel * depth * line..][..PANELS * depth * line];
-        let step = (2 * PANELS * line * size_of::<E>()).div_ceil(passes);
-        let start = panels.as_ptr_range().end.cast::<u8>().wrapping_add(pass * step * (depth / 2));
+        let step = (2 * line * size_of::<E>()).div_ceil(passes);
+        // Several passes over a panel each fetch a part of the next one.
+        let distance = match passes {
+            1 => FETCH_AHEAD_BYTES / PANELS,
+            _ => size_of_val(panels) + pass * step * (depth / 2),
+        };
+        let start = panels.as_ptr().cast::<u8>().wrapping_add(distance);
         let x = self.x.slice(row..row + ROWS);
         let x = Inputs { start: x.address(0).cast(), stride: x.stride() };
         let zeros = [[[s.splat_f32s(0.0); 2]; PANELS]; ROWS];

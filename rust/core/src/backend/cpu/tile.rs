@@ -152,7 +152,8 @@ pub(super) struct Inputs {
     pub stride: usize,
 }
 
-/// Memory to fetch in the background: `step` bytes for every two inputs.
+/// Memory to fetch in the background: `step` bytes for every two inputs. With several panels there is a stream for
+/// each, and they lie a panel apart.
 #[derive(Clone, Copy)]
 pub(super) struct Ahead {
     pub start: *const u8,
@@ -193,11 +194,13 @@ pub(super) unsafe fn accumulate<S: Isa, E: Operand, const ROWS: usize, const PAN
             }
         };
     }
-    let fetches = (2 * PANELS * line * size_of::<E>()).div_ceil(64);
+    let line_bytes = line * size_of::<E>();
     let mut wanted = ahead.start;
     for pair in 0..depth / 2 {
-        for fetch in 0..fetches {
-            prefetch(wanted.wrapping_add(64 * fetch));
+        for panel in 0..PANELS {
+            for fetch in 0..(2 * line_bytes).div_ceil(64) {
+                prefetch(wanted.wrapping_add(panel * depth * line_bytes + 64 * fetch));
+            }
         }
         wanted = wanted.wrapping_add(ahead.step);
         add_input!(2 * pair);
