@@ -23,17 +23,19 @@ def resolve(name: StrPath, what: str) -> Path:
 
 
 def _cached(name: str, what: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
+    # This follows the cache's documented layout. `try_to_load_from_cache` imports an HTTP client, in up to 0.5 s.
+    from huggingface_hub.constants import HF_HUB_CACHE
 
+    if "--" in name:  # No id has this, but the folder of another might.
+        return None
+    repository = Path(HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
     try:
-        config = try_to_load_from_cache(name, "config.json")
-    except ValueError:
+        folder = repository / "snapshots" / (repository / "refs" / "main").read_text()
+    except (OSError, ValueError):
         return None
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
     index = folder / "model.safetensors.index.json"
     needed = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
+    needed.add("config.json")
     if what == "model":
         needed |= {"tokenizer.json", "tokenizer_config.json"}
     return folder if all((folder / file).exists() for file in needed) else None
