@@ -119,19 +119,21 @@ impl Matrix {
         assert!(self.outputs <= stride && out.len() == x.rows() * stride);
         let rounded = self.order.paired.then(|| round_to_pairs(cpu, x)).transpose()?;
         let x = rounded.as_ref().map_or(x, Tensor::view);
-        let pairs = self.outputs.div_ceil(2 * self.panel_outputs());
+        // Tiles of one or two rows take panels in pairs. Single panels divide more evenly between threads.
+        let unit = if x.rows() <= 2 { 2 } else { 1 };
+        let units = self.outputs.div_ceil(unit * self.panel_outputs());
         let block_rows = (ROW_BLOCK_BYTES / (4 * x.cols() * tile_rows)).max(4) * tile_rows;
         let blocks = x.rows().div_ceil(block_rows);
-        let groups = pairs.min(32 * cpu.pool.threads());
+        let groups = units.min(32 * cpu.pool.threads());
         let product = Product { matrix: self, x, out: Disjoint::new(out), stride, add };
         cpu.pool.run(blocks * groups, &|task| {
             let (block, group) = (task / groups, task % groups);
             let rows = even_runs(x.rows(), block_rows).nth(block).expect("a block for each task");
-            let pairs = pairs * group / groups..pairs * (group + 1) / groups;
+            let panels = units * group / groups * unit..units * (group + 1) / groups * unit;
             if self.order.paired {
-                dispatch!(cpu.level, |s| product.run::<_, Pair>(s, rows, pairs));
+                dispatch!(cpu.level, |s| product.run::<_, Pair>(s, rows, panels));
             } else {
-                with_element!(self.dtype, |E| dispatch!(cpu.level, |s| product.run::<_, E>(s, rows, pairs)));
+                with_element!(self.dtype, |E| dispatch!(cpu.level, |s| product.run::<_, E>(s, rows, panels)));
             }
         });
         Ok(())
@@ -169,31 +171,30 @@ struct Product<'a> {
 
 impl Product<'_> {
     #[inline(always)]
-    fn run<S: Isa, E: Operand>(&self, s: S, (first, rows): (usize, usize), pairs: std::ops::Range<usize>) {
-        let tiles = even_runs(rows, S::TILE_ROWS).len();
-        for pair in pairs {
-            // One or two rows need a second panel to keep the multipliers busy.
-            match rows {
-                1 => self.tile::<S, E, 1, 2>(s, first, 2 * pair, (0, 1)),
-                2 => self.tile::<S, E, 2, 2>(s, first, 2 * pair, (0, 1)),
-                _ => {
-                    for panel in 2 * pair..2 * pair + 2 {
-                        for (pass, (start, len)) in even_runs(rows, S::TILE_ROWS).enumerate() {
-                            with_rows!(len, S, |ROWS| self.tile::<S, E, ROWS, 1>(
-                                s,
-                                first + start,
-                                panel,
-                                (pass, tiles)
-                            ));
-                        }
+    fn run<S: Isa, E: Operand>(&self, s: S, (first, rows): (usize, usize), panels: std::ops::Range<usize>) {
+        // One or two rows need a second panel to keep the multipliers busy.
+        match self.x.rows() {
+            1 => {
+                for panel in panels.step_by(2) {
+                    self.tile::<S, E, 1, 2>(s, first, panel, (0, 1));
+                }
+            }
+            2 => {
+                for panel in panels.step_by(2) {
+                    self.tile::<S, E, 2, 2>(s, first, panel, (0, 1));
+                }
+            }
+            _ => {
+                let tiles = even_runs(rows, S::TILE_ROWS).len();
+                for panel in panels {
+                    for (pass, (start, len)) in even_runs(rows, S::TILE_ROWS).enumerate() {
+                        with_rows!(len, S, |ROWS| self.tile::<S, E, ROWS, 1>(s, first + start, panel, (pass, tiles)));
                     }
                 }
             }
         }
     }
 
-    /// One of `passes` over the same panels. Each pass fetches its share of the panels that come next, so
-    /// that memory is busy throughout.
     #[inline(always)]
     fn tile<S: Isa, E: Operand, const ROWS: usize, const PANELS: usize>(
         &self,
@@ -205,7 +206,6 @@ impl Product<'_> {
         let (depth, line) = (self.matrix.order.depth(), 2 * S::F32_LANES);
         let panels = &self.matrix.panels.as_slice::<E>()[panel * depth * line..][..PANELS * depth * line];
         let step = (2 * line * size_of::<E>()).div_ceil(passes);
-        // Several passes over a panel each fetch a part of the next one.
         let distance = match passes {
             1 => FETCH_AHEAD_BYTES / PANELS,
             _ => size_of_val(panels) + pass * step * (depth / 2),
