@@ -38,8 +38,7 @@ def test_a_partial_download_does_not_count(snapshot, missing):
     assert _hub._cached("owner/name", "model") is None
 
 
-def test_a_cached_model_is_where_the_hub_says_and_needs_no_http_client():
-    _hub.resolve(BUNDLED_TARGET, "model")
+def test_a_cached_model_is_where_the_hub_says_and_needs_no_http_client(smol_folder):
     program = f"import sys, dspark; print(dspark._hub.resolve({BUNDLED_TARGET!r}, 'model'), *sys.modules, sep='\\n')"
     folder, *modules = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
     assert Path(folder, "config.json") == Path(try_to_load_from_cache(BUNDLED_TARGET, "config.json"))

@@ -195,6 +195,8 @@ impl Product<'_> {
         }
     }
 
+    /// One of `passes` over the same panels. Where there are several, each fetches its share of the panel that
+    /// comes next, so that memory is busy throughout.
     #[inline(always)]
     fn tile<S: Isa, E: Operand, const ROWS: usize, const PANELS: usize>(
         &self,
