@@ -1,7 +1,7 @@
 """Making a drafter for a model."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ def train(
     keep_answers: bool = False,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     max_tokens: int = 192,
+    temperatures: Sequence[float] | None = None,
     init: StrPath | None = None,
     preset: str | None = None,
     head: str | None = None,
@@ -57,6 +58,7 @@ def train(
         keep_answers: whether a conversation that ends with an answer is learned as it is, and not answered anew.
         chat_template_kwargs: as for `LLM.chat`, such as {"enable_thinking": False}.
         max_tokens: the most in an answer.
+        temperatures: what the answers are written at, in turn; by default a spread from 0 to 1.
         init: a drafter to go on training: a folder, a hub id, or "auto" for the bundled one. It fixes the design.
         preset: "quick" (the default), sized to the time, or "paper". The next five change its design.
         head: "vanilla", "gated", "rnn" or "none".
@@ -87,6 +89,7 @@ def train(
         seed,
         bool(overwrite),
         bool(keep_run),
+        temperatures,
     )
     threads = optional_integer("threads", threads, 1, 1024)
     llm_options = {"tokenizer": tokenizer, "runtime": runtime, "device": device, "dtype": dtype, "threads": threads}

@@ -104,6 +104,22 @@ def test_a_full_disk_loses_nothing_and_the_same_call_resumes(model, prompts, tmp
     assert dspark.train(model, out=tmp_path, prompts=prompts, **FOREVER)["rounds"] > 0
 
 
+def test_answers_take_the_temperatures_in_turn(cli, model, prompts, tmp_path):
+    (tmp_path / "prompts.txt").write_text("\n".join(prompts))
+    command = ["train", "--model", model, "--out", tmp_path / "out", "--prompts", tmp_path / "prompts.txt"]
+    assert cli(*command, "--max-tokens", 24, "--temperatures", 0, 50, "--keep-run")[0] == 0
+
+    (folder,) = tmp_path.glob("out/run/answers-0/*")
+    stored = answers.Store(folder).answers
+    assert {answer.number % 2 for answer in stored} == {0, 1}
+    for answer in stored:
+        record = answer.read()
+        assert record.tokens[record.start :].equal(record.top_ids[:, 0]) == (answer.number % 2 == 0)
+
+    status, _, stderr = cli(*command, "--max-tokens", 24, "--overwrite")
+    assert status == 2 and "different temperatures" in stderr
+
+
 def test_without_prompts_the_model_writes_its_own(model, tmp_path):
     dspark.train(model, out=tmp_path, minutes=0.02, keep_run=True)
     assert len(set(json.loads((tmp_path / "run/prompts.json").read_text())["prompts"])) >= 8
@@ -206,6 +222,9 @@ def test_the_command_runs_under_torchrun(model, tmp_path):
     ("options", "message"),
     [
         ({"minutes": math.nan}, "minutes must be"),
+        ({"temperatures": 0}, "temperatures must be a list"),
+        ({"temperatures": []}, "temperatures must be a list"),
+        ({"temperatures": [0, -1]}, "each of temperatures must be"),
         ({"head": "lstm"}, "head must be one of"),
         ({"head": "none", "copying": True}, "need a sequential head"),
         ({"init": "auto", "layers": 3}, "leave out layers"),

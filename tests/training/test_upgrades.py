@@ -23,6 +23,7 @@ def digest(tensor):
 
 def to_version_1(out, **changes):
     identity = json.loads((out / "run/run.json").read_text())
+    del identity["temperatures"]
     (out / "run/run.json").write_text(json.dumps(identity | {"format_version": 1} | changes))
     with safe_open(out / CHECKPOINT, "pt") as file:
         metadata = file.metadata()

@@ -30,6 +30,7 @@ def register(commands: Any) -> None:
     add("--dataset-split", metavar="NAME", help="(default: train)")
     add("--keep-answers", action="store_true", help="learn a conversation's own last answer, and not a new one")
     add("--max-tokens", type=int, help="in an answer (default: 192)")
+    add("--temperatures", type=float, nargs="+", metavar="T", help="of the answers, in turn (default: from 0 to 1)")
     options.add_template(parser)
 
     add = parser.add_argument_group("design").add_argument

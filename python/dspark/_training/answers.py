@@ -1,7 +1,7 @@
 """Training data: answers, with the features and probabilities that the target gave along them."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from dspark._results import Delta, join
 from dspark._training.prompts import Example, Feed
 from dspark.errors import Error, InvalidArgument
 
+TEMPERATURES = (1.0, 0.5, 0.0, 0.7, 1.0, 0.3)
 _SHARD_BYTES = 32 << 20
 _HEADER_BYTES = 512
 """At least what an answer adds to its shard's header."""
@@ -63,7 +64,7 @@ class Brief:
     top: int
     """How many of the target's likeliest tokens are kept for each position."""
     feature_width: int
-    temperatures: tuple[float, ...] = (1.0, 0.5, 0.0, 0.7, 1.0, 0.3)
+    temperatures: Sequence[float] = TEMPERATURES
 
     def most_bytes(self, example: Example) -> int:
         length = len(example.answer) or self.max_tokens

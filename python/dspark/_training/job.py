@@ -14,7 +14,7 @@ from dspark._llm import LLM
 from dspark._params import SamplingParams
 from dspark._progress import Progress
 from dspark._training import card, recipe, weights
-from dspark._training.answers import Brief, Store
+from dspark._training.answers import TEMPERATURES, Brief, Store
 from dspark._training.batches import MANY_TOKENS, Batches
 from dspark._training.fit import Trainer, has_fast_bfloat16
 from dspark._training.network import Network
@@ -107,10 +107,11 @@ class Job:
         """Writes a chunk's answers, and decides what share of the run they are."""
         options, origins, place, budget = self._options, self._origins, self._place, self._seconds("answers")
         batch = _GPU_BATCH if self._llm.device.startswith("cuda") and self._llm.runtime == "native" else _BATCH
+        width = len(origins.layer_ids) * origins.target.hidden
         store.write(
             self._llm._new_engine(None, layer_ids=origins.layer_ids, max_batch=batch),
             feed,
-            Brief(options.max_tokens, options.seed, origins.top, len(origins.layer_ids) * origins.target.hidden),
+            Brief(options.max_tokens, options.seed, origins.top, width, options.temperatures or TEMPERATURES),
             seconds=budget - place.answering_seconds,
             max_bytes=options.max_disk_bytes,
             batch=batch,

@@ -1,6 +1,6 @@
 """What a training job is asked for, checked before any work starts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -46,6 +46,7 @@ class Options:
     seed: int
     overwrite: bool
     keep_run: bool
+    temperatures: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
         self.minutes = number("minutes", self.minutes, 0, above=True)
@@ -54,6 +55,10 @@ class Options:
         self.seed = integer("seed", self.seed, 0)
         if self.learning_rate is not None:
             self.learning_rate = number("learning_rate", self.learning_rate, 0, 1, above=True)
+        if (listed := self.temperatures) is not None:
+            if not isinstance(listed, list | tuple) or not listed:
+                raise InvalidArgument(f"temperatures must be a list such as [0, 0.7], got {listed!r:.100}")
+            self.temperatures = [number("each of temperatures", each, 0) for each in listed]
         if not isinstance(self.chat_template_kwargs, Mapping):
             raise InvalidArgument("chat_template_kwargs must be a mapping, such as {'enable_thinking': False}")
         given = [name for name, value in asdict(self.design).items() if value is not None]
@@ -62,5 +67,5 @@ class Options:
 
     def identity(self) -> dict[str, Any]:
         """What cannot change when a run resumes."""
-        names = ("max_tokens", "keep_answers", "chat_template_kwargs", "seed")
+        names = ("max_tokens", "temperatures", "keep_answers", "chat_template_kwargs", "seed")
         return asdict(self.design) | {name: getattr(self, name) for name in names}
