@@ -139,15 +139,14 @@ def fit_calibration(recording: Recording, current: _core.Calibration) -> Fit:
         raise InvalidArgument("calibrating needs whole rounds from at least two prompts; give more prompts or tokens")
     (first, first_accepted), (second, second_accepted) = map(_arrays, halves)
     confidence, accepted = np.concatenate([first, second]), np.concatenate([first_accepted, second_accepted])
+    fitted, before = _core.Calibration.fit(confidence, accepted), current.survival(confidence)
     crossed = [
         _core.Calibration.fit(second, second_accepted).survival(first),
         _core.Calibration.fit(first, first_accepted).survival(second),
     ]
-    return Fit(
-        _core.Calibration.fit(confidence, accepted),
-        calibration_error(current.survival(confidence), accepted),
-        calibration_error(np.concatenate(crossed), accepted),
-    )
+    # A fit that changes nothing gains nothing, however lucky the halves are.
+    after = before if np.allclose(fitted.survival(confidence), before) else np.concatenate(crossed)
+    return Fit(fitted, calibration_error(before, accepted), calibration_error(after, accepted))
 
 
 def _arrays(rounds: Sequence[Round]) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
