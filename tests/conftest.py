@@ -1,29 +1,21 @@
-import mmap
+import ctypes
 import os
-from pathlib import Path
+import sys
+import threading
 
 import pytest
 import torch
 import transformers
-from toys import SHARED
+from huggingface_hub import constants
+from local_hub import LocalHub
+from toys import SHARED, TINY_SHAPE
 
 import dspark
-from dspark import _cli, _hub
-from dspark._drafters import BUNDLED_TARGET
+from dspark import _cli
+from dspark._loading import hub
+from dspark._loading.drafters import BUNDLED_TARGET
 
-TINY = {
-    "vocab_size": 160,
-    "hidden_size": 48,
-    "intermediate_size": 72,
-    "num_hidden_layers": 6,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 512,
-    "initializer_range": 0.2,
-    "bos_token_id": None,
-    "eos_token_id": None,
-    "pad_token_id": None,
-}
+TINY = TINY_SHAPE | {"max_position_embeddings": 512}
 
 
 def pytest_configure(config):
@@ -58,7 +50,7 @@ def tiny_folder(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smol_folder():
-    return _hub.resolve(BUNDLED_TARGET, "model")
+    return hub.resolve(BUNDLED_TARGET, "model")
 
 
 @pytest.fixture(scope="session")
@@ -95,8 +87,45 @@ def cli(capsys):
     return run
 
 
+class MallocInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = [
+        (name, ctypes.c_size_t)
+        for name in [
+            "arena",
+            "ordblks",
+            "smblks",
+            "hblks",
+            "hblkhd",
+            "usmblks",
+            "fsmblks",
+            "uordblks",
+            "fordblks",
+            "keepcost",
+        ]
+    ]
+
+
 @pytest.fixture
-def resident_bytes():
-    """Reads this process's resident memory, on Linux; elsewhere it gives 0."""
-    statm = Path("/proc/self/statm")
-    return lambda: int(statm.read_text().split()[1]) * mmap.PAGESIZE if statm.exists() else 0
+def allocated_bytes():
+    """Reads how much of malloc's memory is in use. Resident memory would also move with the kernel's paging."""
+    mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
+    if mallinfo is None:
+        pytest.skip("needs glibc 2.33 or later")
+    mallinfo.restype = MallocInfo
+    return lambda: (info := mallinfo()).uordblks + info.hblkhd
+
+
+@pytest.fixture
+def local_hub(tmp_path, monkeypatch):
+    """Stands in for Hugging Face, with an empty cache."""
+    with LocalHub() as server:
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()

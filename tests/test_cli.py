@@ -14,7 +14,9 @@ import pytest
 from toys import toy_llm
 
 import dspark
-from dspark._drafters import BUNDLED
+from dspark import _cli
+from dspark._cli import options
+from dspark._loading.drafters import BUNDLED
 
 QUESTIONS = ["Count from one to twenty.", "Say hi.", "Write a Python loop that prints squares.", "Why is ice cold?"]
 ROOFLINE = Path(__file__).parents[1] / "examples" / "roofline_h100_qwen3_4b.json"
@@ -135,6 +137,28 @@ def test_auto_does_not_hold_up_prompts_that_are_queueing(smol):
         (["eval", "--prompts", "missing.jsonl"], "cannot read missing.jsonl"),
         (["calibrate", "--prompts", "any.txt"], "give --out"),
         (["bench", "--out", "no/such/folder.json"], "cannot write"),
+        (["generate", "Hi", "--stop", "caf\udce9"], "--stop is not UTF-8 at character 4"),
+        (["generate", "caf\udce9"], "the prompt is not UTF-8"),
+        (["generate", "Hi", "--system", "\udce9"], "--system is not UTF-8"),
+        (["generate", "Hi", "--schedule", "\udce9"], "--schedule is not UTF-8"),
+        (["generate", "Hi", "--\udce9\x1b"], r"unrecognized arguments: --\udce9\x1b"),
+        (["generate", "--prompts", "\udce9\x1b[2J"], r"cannot read \udce9\x1b[2J"),
+        (["generate", "Hi", "--model", "~nouser/x"], "--model ~nouser/x: there is no user named nouser"),
+        (["generate", "Hi", "--calibration", "~nouser/x"], "--calibration ~nouser/x: there is no user"),
+        (["train", "--out", "~nouser/x"], "--out ~nouser/x: there is no user"),
+        (["export", "~nouser/x", "--format", "deepspec", "--out", "any"], "DRAFTER ~nouser/x: there is no user"),
+        (["generate", "Hi", "--prompts", ""], "--prompts is empty"),
+        (["generate", "-"], "the prompt is empty"),
+        (["generate", "Hi", "--chat-template-kwargs", "[" * 9999], "must be a JSON object"),
+        (["generate", "Hi", "--limit", "2"], "--limit counts the prompts of --prompts"),
+        (["generate", "Hi", "--logprobs", "2"], "add --json"),
+        (["generate", "Hi", "--raw", "--system", "S"], "--system needs the chat template"),
+        (["generate", "Hi", "--raw", "--chat-template-kwargs", '{"a": 1}'], "which --raw skips"),
+        (["bench", "--raw", "--chat-template-kwargs", '{"a": 1}'], "--raw skips"),
+        (["generate", "--prompts", "a.txt", "--prompts", "b.txt"], "--prompts is given twice"),
+        (["generate", "Hi", "--model", "./no/such/folder", "--top-p", "2"], "top_p must be"),
+        (["eval", "--prompts", __file__, "--model", "./no/such/folder", "--top-k", "-2"], "top_k must be"),
+        (["bench", "--model", "./no/such/folder", "--min-p", "2"], "min_p must be"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -142,6 +166,26 @@ def test_a_mistake_gets_one_message(cli, arguments, message):
     status, stdout, stderr = cli(*arguments)
     assert (status, stdout, stderr.count("\n")) == (2, "", 1)
     assert message in stderr
+
+
+def test_an_error_that_is_not_ours_gets_one_message_too(cli, monkeypatch):
+    monkeypatch.setattr(options, "llm", lambda args: [][0])
+    status, _, stderr = cli("generate", "Hi")
+    assert (status, stderr.count("\n")) == (2, 1) and "IndexError: list index out of range" in stderr
+
+
+def test_a_path_may_start_at_home(cli, prompts, monkeypatch, smol_folder):
+    monkeypatch.setenv("HOME", str(prompts.parent))
+    stdout = cli("generate", "--prompts=~/prompts.txt", "--model", smol_folder, "--max-tokens", 1, "--json")[1]
+    assert len(lines(stdout)) == len(QUESTIONS)
+
+
+@pytest.mark.parametrize("command", [["generate", "Hi"], ["profile"], ["doctor", "--model", "a/b"]])
+def test_the_revision_and_trust_reach_the_model(command):
+    parse = _cli.build_parser().parse_args
+    named = options.given(parse([*command, "--revision", "v1", "--trust-remote-code"]), dspark.LLM)
+    assert (named["revision"], named["trust_remote_code"]) == ("v1", True)
+    assert not options.given(parse(command), dspark.LLM)["trust_remote_code"]
 
 
 class EmptyHub(BaseHTTPRequestHandler):

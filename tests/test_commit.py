@@ -42,9 +42,12 @@ def test_text_held_for_a_stop_string_is_released(tmp_path):
     assert [delta.text for delta in stream(llm, [0], greedy(3, stop="END"))] == ["", "ENx", "E"]
 
 
-def test_the_earliest_stop_string_wins(tmp_path):
+@pytest.mark.parametrize(
+    ("stops", "text"), [(["de", "bcd"], "a"), (["bcde", "cd"], "ab"), (["de", "bcde"], "abc"), (["bcde", "de"], "a")]
+)
+def test_the_first_stop_string_to_end_wins_and_then_the_first_listed(tmp_path, stops, text):
     llm = perfect(tmp_path, [0, 1, 2], 3, tokenizer=tokenizer_of(["<", "ab", "cde"]))
-    assert llm.generate([0], greedy(stop=["de", "bcd"]))[0].text == "a"
+    assert llm.generate([0], greedy(stop=stops))[0].text == text
 
 
 def test_a_round_counts_only_what_it_emits(tmp_path):

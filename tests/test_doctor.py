@@ -6,8 +6,9 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from toys import edit_json
 
-from dspark._drafters import BUNDLED
+from dspark._loading.drafters import BUNDLED
 
 
 @pytest.fixture
@@ -24,7 +25,7 @@ def doctor(cli):
 
 def planted(folder, **changes):
     shutil.copytree(BUNDLED, folder, dirs_exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+    edit_json(folder / "config.json", **changes)
     return folder
 
 
@@ -38,6 +39,7 @@ def linked(source, folder, *, but):
 def test_the_machine_alone(doctor):
     assert doctor() == (0, {})
     assert {"dspark", "packages", "processor"} <= doctor.findings.keys() and "model" not in doctor.findings
+    assert "to use --max-tokens, --limit, add --model" in doctor.findings["options"]["text"]
     assert "device='cpu'" in doctor.findings["CUDA"]["text"].replace('"', "'")
 
 

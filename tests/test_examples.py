@@ -19,7 +19,9 @@ def example(name):
 
 
 def test_the_serving_loop_writes_what_the_engine_writes(smol, smol_torch):
-    prompts = [smol._text.encode_chat(text) for text in ("Say hi.", "Write a Python function that adds two numbers.")]
+    prompts = [
+        smol.tokenizer.encode_chat(text) for text in ("Say hi.", "Write a Python function that adds two numbers.")
+    ]
     params = dspark.SamplingParams(temperature=0.7, seed=3, max_tokens=32, stop_token_ids=[2])
     drafter = dspark.Drafter.load("auto", target=smol_torch[0])
     answers, passes = example("serving_loop.py")["generate"](smol_torch[0], drafter, prompts, params)

@@ -1,7 +1,9 @@
 """`dspark export`. What the engines make of the result is checked by `scripts/check-stacks`."""
 
 import json
+import os
 import shlex
+import stat
 import subprocess
 import sys
 from importlib.metadata import entry_points
@@ -12,6 +14,7 @@ from safetensors.torch import load_file
 from toys import FIXTURES, drafter_parts, greedy, save_drafter
 
 from dspark import Calibration, Drafter, SamplingParams
+from dspark._cli import export
 
 NAMES = sorted(folder.name for folder in FIXTURES.iterdir())
 REFUSED = {
@@ -84,6 +87,46 @@ def test_mistakes_write_nothing(cli, tmp_path):
     assert "not an empty folder" in cli("export", "auto", "--format", "deepspec", "--out", tmp_path)[2]
     assert "--model" in cli("export", FIXTURES / "zlab-dflash", "--format", "speculators", "--out", tmp_path / "new")[2]
     assert [file.name for file in tmp_path.iterdir()] == ["mine.txt"]
+
+
+PLAIN = ["export", FIXTURES / "qwen3-markov", "--format", "deepspec"]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it needs links and modes")
+@pytest.mark.parametrize("out", [".", "../link"])
+def test_an_empty_folder_is_filled_and_not_replaced(cli, tmp_path, monkeypatch, out):
+    (tmp_path / "real").mkdir(0o700)
+    (tmp_path / "real/.export.killed.partial").mkdir()
+    (tmp_path / "link").symlink_to("real")
+    monkeypatch.chdir(tmp_path / "real")
+    assert cli(*PLAIN, "--out", out)[0] == 0 and Drafter.load(".").num_drafts > 0
+    assert (tmp_path / "link").is_symlink() and stat.S_IMODE((tmp_path / "real").stat().st_mode) == 0o700
+
+
+def test_a_file_that_appears_during_an_export_is_left(cli, tmp_path, monkeypatch):
+    def slow(*arguments, write=export._write):
+        write(*arguments)
+        (tmp_path / "config.json").write_text("mine")
+
+    monkeypatch.setattr(export, "_write", slow)
+    status, _, stderr = cli(*PLAIN, "--out", tmp_path)
+    assert status == 2 and "not an empty folder" in stderr
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"config.json": "mine"}
+
+
+def test_a_failed_export_leaves_no_folder(cli, tmp_path, tiny_folder):
+    status, _, stderr = cli(*PLAIN, "--out", tmp_path / "new/out", "--model", tiny_folder, "--limit", 1)
+    assert status == 2 and "tokenizer" in stderr and not any(tmp_path.iterdir())
+
+
+def test_the_commands_are_quoted(cli, tmp_path):
+    out, model, revision = tmp_path / "it's $HOME; a", "-my (model) & co", "a b"
+    named = [f"--model={model}", "--revision", revision, "--trust-remote-code"]
+    commands = json.loads(cli(*PLAIN, "--out", out, *named, "--json")[1])["commands"]
+    vllm, sglang, llama = (shlex.split(commands[engine]) for engine in ("vLLM", "SGLang", "llama.cpp"))
+    assert vllm[2:6] == sglang[4:8] == [f"./{model}", "--revision", revision, "--trust-remote-code"]
+    assert json.loads(vllm[-1])["model"] == sglang[-3] == llama[2] == str(out)
+    assert sglang[-1] == f"{out}/calibration.json"
 
 
 def test_the_vllm_plugin_is_an_entry_point_that_does_nothing_without_vllm():

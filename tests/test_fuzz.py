@@ -1,4 +1,4 @@
-"""The readers that we wrote, on damaged input: each gives a result or a `dspark.Error`, and nothing else.
+"""The readers that we wrote, on damaged input: each gives a `dspark.Error`, or a result that can then be used.
 
 These runs are seeded. `DSPARK_FUZZ=20000 pytest tests/test_fuzz.py` tries that many fresh cases for each reader.
 """
@@ -8,7 +8,7 @@ import io
 import json
 import os
 import shutil
-from contextlib import suppress
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -16,11 +16,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 from test_prompts import FILES
-from toys import FIXTURES, greedy
+from toys import FIXTURES, edit_json, greedy
 
 import dspark
-from dspark import _files
-from dspark._prompts import read_prompts
+from dspark._support import files
+from dspark._text.prompts import read_prompts
 
 CASES = int(os.environ.get("DSPARK_FUZZ", 0))
 fuzz = settings(
@@ -37,6 +37,23 @@ TABLES = [
     {"sample_batch_tokens": [1, 8], "sample_steps_per_sec": [9, 5], "max_batch_tokens": 16},
     {"bias_seconds": 1, "bs_probes": [1, 4], "alpha_seconds": [0, 1], "m_probes": [1, 8], "theta_seconds": [0, 1]},
 ]
+
+
+@pytest.fixture
+def attempt():
+    """Calls a reader, and returns None if it refuses. A run in which all or none were refused has shown nothing."""
+    outcomes = Counter()
+
+    def call(reader, *args, **options):
+        try:
+            result = reader(*args, **options)
+        except dspark.Error:
+            result = None
+        outcomes["refused" if result is None else "read"] += 1
+        return result
+
+    yield call
+    assert outcomes["read"] >= 3 and outcomes["refused"] >= 3, outcomes
 
 
 def places(value):
@@ -65,21 +82,22 @@ def damaged(data, content):
 
 @fuzz
 @given(st.sampled_from(sorted(FILES)), st.sampled_from(["utf-8", "utf-16"]), st.data())
-def test_a_damaged_prompt_file(tmp_path, name, encoding, data):
+def test_a_damaged_prompt_file(tmp_path, attempt, name, encoding, data):
     (tmp_path / name).write_bytes(damaged(data, FILES[name].encode(encoding)))
-    try:
-        assert all(read_prompts(tmp_path / name))
-    except dspark.Error as error:
-        assert name in str(error)
+    if prompts := attempt(read_prompts, tmp_path / name):
+        assert all(prompts)
+    else:
+        with pytest.raises(dspark.Error, match=name):
+            read_prompts(tmp_path / name)
 
 
 @fuzz
 @given(st.data())
-def test_a_conversation_of_the_wrong_shape(tmp_path, smol, data):
-    record = {"messages": [{"role": "user", "content": "Q"}, {"from": "gpt", "value": "A"}], "turns": ["Q"]}
+def test_a_conversation_of_the_wrong_shape(tmp_path, attempt, smol, data):
+    record = {"messages": [{"role": "user", "content": "Q"}, {"from": "gpt", "value": "A"}], "id": [1]}
     (tmp_path / "a.jsonl").write_bytes(changed(data, record))
-    with suppress(dspark.Error):
-        assert all(map(smol._text.encode_prompt, read_prompts(tmp_path / "a.jsonl")))
+    if encoded := attempt(lambda: [smol.tokenizer.encode_prompt(each) for each in read_prompts(tmp_path / "a.jsonl")]):
+        assert smol.tokenizer.decode(encoded[0]).endswith("<|im_end|>\n<|im_start|>assistant\n")
 
 
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\0\r"), min_size=1).filter(
@@ -104,21 +122,21 @@ def test_any_prompts_survive_being_written_and_read(tmp_path, prompts, indent, d
 
 @fuzz
 @given(st.sampled_from(TABLES), st.data())
-def test_a_damaged_cost_table(tmp_path, table, data):
+def test_a_damaged_cost_table(tmp_path, attempt, table, data):
     (tmp_path / "a.json").write_bytes(changed(data, table))
-    with suppress(dspark.Error):
-        cost = dspark.CostTable.load(tmp_path / "a.json")
+    if cost := attempt(dspark.CostTable.load, tmp_path / "a.json"):
         assert cost.step_seconds(5, requests=2) > 0
         assert set(dspark.Scheduler(cost, policy="auto").plan([[0.9, 0.5]] * 3)) <= {0, 1, 2}
 
 
 @fuzz
 @given(st.data())
-def test_a_damaged_calibration(tmp_path, data):
+def test_a_damaged_calibration(tmp_path, attempt, data):
     whole = changed(data, {"format_version": 1, "temperatures": [1, 2], "sts_temperatures": [1, 2]})
     (tmp_path / "a.json").write_bytes(damaged(data, whole) if data.draw(st.booleans()) else whole)
-    with suppress(dspark.Error):
-        assert 0 <= dspark.Calibration.load(tmp_path / "a.json").survival([[0.5, 1]]).max() <= 1
+    if calibration := attempt(dspark.Calibration.load, tmp_path / "a.json"):
+        survival = calibration.survival([[0.75] * len(calibration.temperatures)])
+        assert 0.5 <= survival.max() <= 1
 
 
 def copy_with_damage(source, folder, data):
@@ -136,21 +154,22 @@ def copy_with_damage(source, folder, data):
 
 @fuzz
 @given(st.sampled_from(["qwen3-rnn", "gemma4-markov", "speculators-dspark", "zlab-dflash"]), st.data())
-def test_a_damaged_drafter(tmp_path, name, data):
+def test_a_damaged_drafter(tmp_path, attempt, name, data):
     copy_with_damage(FIXTURES / name, tmp_path, data)
     width = load_file(FIXTURES / name / "expected.safetensors")["round0.features"].shape[1]
-    with suppress(dspark.Error):
-        drafter = dspark.Drafter.load(tmp_path, target=FIXTURES / name / "target" if name == "zlab-dflash" else None)
-        drafter.extend([0], np.ones((3, width), np.float32), [3])
+    target = FIXTURES / name / "target" if name == "zlab-dflash" else None
+    if drafter := attempt(dspark.Drafter.load, tmp_path, target=target):
+        drafter.extend([0], np.ones((1, width), np.float32), [1])
         assert drafter.propose([0], [1]).tokens.shape == (1, drafter.num_drafts)
 
 
 @fuzz
 @given(st.data())
-def test_a_damaged_model(tmp_path, tiny_folder, data):
+def test_a_damaged_model(tmp_path, attempt, tiny_folder, data):
     copy_with_damage(tiny_folder, tmp_path, data)
-    with suppress(dspark.Error):
-        assert dspark.LLM(tmp_path, drafter=None, runtime="native", threads=1).generate([1], greedy(2))[0].finish_reason
+    if llm := attempt(dspark.LLM, tmp_path, drafter=None, runtime="native", threads=1):
+        (answer,) = llm.generate([1], greedy(1))
+        assert len(answer.token_ids) == 1 or "NaN" in answer.error
 
 
 @pytest.mark.parametrize(
@@ -165,7 +184,7 @@ def test_a_damaged_model(tmp_path, tiny_folder, data):
 )
 def test_a_size_beyond_its_limit_is_refused(tmp_path, changes, message):
     shutil.copytree(FIXTURES / "qwen3-markov", tmp_path, dirs_exist_ok=True)
-    (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | changes))
+    edit_json(tmp_path / "config.json", **changes)
     with pytest.raises(ValueError, match=message):
         dspark.Drafter.load(tmp_path)
 
@@ -181,12 +200,12 @@ def test_an_end_token_that_is_no_id_is_refused(tmp_path, tiny_folder, end):
 def test_files_and_prompts_beyond_their_limits_are_refused(tmp_path, smol):
     with (tmp_path / "huge.json").open("wb") as file:
         file.truncate(1 << 33)
-    for read in (dspark.CostTable.load, dspark.Calibration.load, _files.read_json):
+    for read in (dspark.CostTable.load, dspark.Calibration.load, files.read_json):
         with pytest.raises(ValueError, match="bytes"):
             read(tmp_path / "huge.json")
     with pytest.raises(ValueError, match="65536 entries"):
         dspark.CostTable(range(1, 70_001), [1] * 70_000)
-    long = "a" * 2 * _files.MAX_LINE
+    long = "a" * 2 * files.MAX_LINE
     for name, text in {"a.txt": long, "a.json": json.dumps({"prompt": long})}.items():
         (tmp_path / name).write_text(text)
         with pytest.raises(ValueError, match=r"line 1: .*16777216 characters"):

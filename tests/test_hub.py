@@ -1,45 +1,129 @@
-"""Finding a model in Hugging Face's cache."""
+"""Models by their hub id, through the real `huggingface_hub` and a hub of our own."""
 
-import subprocess
-import sys
-from pathlib import Path
+import shutil
 
+import peft
 import pytest
-from huggingface_hub import constants, try_to_load_from_cache
+from generating import generated
+from huggingface_hub import constants
+from test_checkpoints import oddly_named_shards, pickled
+from toys import FIXTURES, edit_json, greedy
 
-from dspark import _hub
-from dspark._drafters import BUNDLED_TARGET
+import dspark
 
-FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+NAME = "owner/model"
 
 
 @pytest.fixture
-def snapshot(tmp_path, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    repository = tmp_path / "models--owner--name"
-    for folder in ("refs", "snapshots/current", "snapshots/old"):
-        (repository / folder).mkdir(parents=True)
-    (repository / "refs/main").write_text("current")
-    for name in FILES:
-        for revision in ("current", "old"):
-            (repository / "snapshots" / revision / name).touch()
-    return repository / "snapshots/current"
+def folder(tiny_folder, tmp_path):
+    """A model to publish, whose end token is the second that it writes."""
+    folder = shutil.copytree(tiny_folder, tmp_path / "model")
+    edit_json(folder / "generation_config.json", eos_token_id=tokens(tiny_folder)[1])
+    return folder
 
 
-def test_the_main_revision_is_found_under_its_own_id_alone(snapshot):
-    assert _hub._cached("owner/name", "model") == snapshot
-    assert _hub._cached("owner--name", "model") is None
-    assert _hub._cached("owner/other", "model") is None
+def tokens(model, **options):
+    return dspark.LLM(model, **{"drafter": None, **options}).generate([1, 2, 3], greedy(4))[0].token_ids
 
 
-@pytest.mark.parametrize("missing", [*FILES, "../../refs/main"])
-def test_a_partial_download_does_not_count(snapshot, missing):
-    (snapshot / missing).unlink()
-    assert _hub._cached("owner/name", "model") is None
+def test_a_download_that_failed_in_part_is_never_taken_for_whole(local_hub, folder, monkeypatch):
+    local_hub.publish(NAME, folder)
+    local_hub.failing.add("generation_config.json")
+    with pytest.raises(dspark.Error, match="only in part"):
+        tokens(NAME)
+    with monkeypatch.context() as offline, pytest.raises(dspark.Error, match="only in part"):
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        tokens(NAME)
+    local_hub.failing.clear()
+    assert len(tokens(NAME)) == 2
 
 
-def test_a_cached_model_is_where_the_hub_says_and_needs_no_http_client(smol_folder):
-    program = f"import sys, dspark; print(dspark._hub.resolve({BUNDLED_TARGET!r}, 'model'), *sys.modules, sep='\\n')"
-    folder, *modules = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
-    assert Path(folder, "config.json") == Path(try_to_load_from_cache(BUNDLED_TARGET, "config.json"))
-    assert "huggingface_hub.file_download" not in modules
+def test_a_cached_model_is_refreshed_and_a_revision_pins_it(local_hub, folder, tiny_folder):
+    first = local_hub.publish(NAME, folder)
+    assert len(tokens(NAME)) == 2
+    local_hub.publish(NAME, tiny_folder)
+    local_hub.publish(NAME, folder, "v1")
+    assert [len(tokens(NAME, revision=revision)) for revision in (None, "v1", first)] == [4, 2, 2]
+
+
+def test_a_failed_update_leaves_the_cached_model_usable(local_hub, folder, tiny_folder, monkeypatch):
+    local_hub.publish(NAME, folder)
+    assert len(tokens(NAME)) == 2
+    local_hub.publish(NAME, tiny_folder)
+    local_hub.failing.add("generation_config.json")
+    with pytest.warns(UserWarning, match="the cached version is used"):
+        assert len(tokens(NAME)) == 2
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert len(tokens(NAME)) == 2
+    local_hub.failing.clear()
+    assert len(tokens(NAME)) == 4
+
+
+def test_a_cached_model_loads_offline_and_in_silence(local_hub, folder, monkeypatch, capfd):
+    local_hub.publish(NAME, folder)
+    expected = tokens(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    capfd.readouterr()
+    assert tokens(NAME) == expected
+    assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize("save", [oddly_named_shards, pickled])
+def test_the_weights_are_fetched_whatever_their_names(local_hub, tiny, tmp_path, save):
+    save(tiny("llama"), tmp_path / "model")
+    local_hub.publish(NAME, tmp_path / "model")
+    assert tokens(NAME) == tokens(tmp_path / "model")
+
+
+def test_only_what_is_read_is_fetched(local_hub, folder, smol_folder):
+    needed = {file.name for file in folder.iterdir()}
+    for name in ("pytorch_model.bin", "consolidated.safetensors", "own.py", "onnx/config.json", "merges.txt"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(name)
+    shutil.copy(smol_folder / "tokenizer.json", folder)
+    local_hub.publish(NAME, folder)
+    dspark.LLM(NAME, drafter=None)
+    assert set(local_hub.downloaded) == needed | {"tokenizer.json"}
+
+
+def test_a_tokenizer_without_tokenizer_json_is_fetched_and_no_weights_with_it(local_hub, folder, tiny_folder):
+    (folder / "vocab.json").write_text('{"a": 0, "b": 1, "ab": 2}')
+    (folder / "merges.txt").write_text("#version: 0.2\na b\n")
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    local_hub.publish(NAME, folder)
+    assert dspark.LLM(tiny_folder, tokenizer=NAME, drafter=None).tokenizer.encode("aba") == [2, 0]
+    assert "model.safetensors" not in local_hub.downloaded
+
+
+def test_an_adapter_brings_its_base_model_at_the_revision_that_it_names(local_hub, tiny, tiny_folder, tmp_path):
+    model = peft.get_peft_model(
+        tiny("qwen3", head_dim=16), peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+    )
+    model.save_pretrained(tmp_path / "adapter")
+    edit_json(tmp_path / "adapter" / "adapter_config.json", base_model_name_or_path=NAME, revision="v1")
+    local_hub.publish("owner/adapter", tmp_path / "adapter")
+    with pytest.raises(dspark.Error, match=f"base model cannot be found.*{NAME}"):
+        tokens("owner/adapter")
+    local_hub.publish(NAME, tiny_folder, "v1")
+    expected = generated(model, [1, 2, 3], 4)
+    assert tokens("owner/adapter") == expected != tokens(tiny_folder)
+
+
+def test_a_drafter_by_id(local_hub, tiny_folder):
+    local_hub.publish("owner/drafter", FIXTURES / "qwen3-markov")
+    assert tokens(tiny_folder, drafter="owner/drafter") == tokens(tiny_folder)
+    assert sorted(local_hub.downloaded) == ["config.json", "model.safetensors"]
+
+
+def test_what_does_not_exist_is_named(local_hub, folder, tiny):
+    local_hub.publish(NAME, folder)
+    for model, revision, message in [
+        ("owner/other", None, "there is no model 'owner/other'"),
+        (NAME, "v9", "has no revision 'v9'"),
+        (folder, "v1", "a folder, which has no revisions"),
+        (tiny("llama"), "v1", "a loaded model has no revisions"),
+        ("~nobody-has-this-name/x", None, "neither a folder nor a Hugging Face id"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            dspark.LLM(model, revision=revision)

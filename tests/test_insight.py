@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from toys import FIXTURES, FLAT_COST, chain, greedy, table_drafter, tokenizer_of, toy_llm
 
 import dspark
-from dspark._progress import Progress
+from dspark._support.progress import Progress
 
 PIECES = ["a", "<script>", "$", "<0xC3>", "<0xA9>", "x"]
 CYCLE = [0, 1, 2, 3, 4, 0]
@@ -98,7 +98,7 @@ def test_without_copying_nothing_is_matched():
 @pytest.mark.parametrize("live", [False, True])
 def test_only_long_work_shows_progress(capsys, monkeypatch, live):
     now = [0.0]
-    monkeypatch.setattr("dspark._progress.time.monotonic", lambda: now[0])
+    monkeypatch.setattr("dspark._support.progress.time.monotonic", lambda: now[0])
     monkeypatch.setattr("sys.stderr.isatty", lambda: live)
     assert list(Progress().counting("ab", 2, "letter")) == ["a", "b"] and not capsys.readouterr().err
     for _ in Progress().counting("ab", 2, "letter"):

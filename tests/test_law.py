@@ -113,7 +113,7 @@ def test_rejection_accepts_at_the_overlap_of_p_and_q(tmp_path):
     p, q = np.array([0.1, 0.6, 0.3]), np.array([0.6, 0.39, 0.01])
     llm = toy_llm(np.log(p), table_drafter(tmp_path, np.log(q)), "fixed:1")
     answers = llm.generate([[0]] * 100, [SamplingParams(max_tokens=300, seed=s, rule="rejection") for s in range(100)])
-    stats = dspark._results.total(answer.stats for answer in answers)
+    stats = dspark._generation.results.total(answer.stats for answer in answers)
     assert stats.accepted / stats.verified == pytest.approx(np.minimum(p, q).sum(), abs=0.012)
     assert follows([token for answer in answers for token in answer.token_ids], p)
 

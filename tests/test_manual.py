@@ -1,5 +1,6 @@
 """The README and the manual: their Python runs, their commands parse, and their links lead somewhere."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -10,7 +11,10 @@ import pytest
 from dspark import _cli
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path: path.read_text("utf-8") for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {
+    path: path.read_text("utf-8")
+    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+}
 
 
 def pages_with(pattern):
@@ -43,3 +47,12 @@ def test_the_links_lead_somewhere(path, links):
         assert target.exists(), name
         headings = re.findall("^#+ (.*)", target.read_text("utf-8") if anchor else "", re.MULTILINE)
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_the_readmes_first_command_gives_a_right_answer_from_few_passes(cli):
+    (command,) = re.findall(r"^    pip install \. && dspark (.*)$", PAGES[ROOT / "README.md"], re.MULTILINE)
+    status, output, _ = cli(*shlex.split(command), "--json", "--schedule", "fixed:7")
+    answer, names = json.loads(output), {}
+    exec(re.search("```python(.*?)```", answer["text"], re.DOTALL)[1], names)
+    assert [number for number in range(30) if names["is_prime"](number)] == [2, 3, 5, 7, 11, 13, 17, 19, 23, 29]
+    assert (status, answer["finish_reason"]) == (0, "stop") and answer["stats"]["accepted_length"] > 4

@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from toys import FIXTURES, greedy
+from toys import FIXTURES, greedy, table_drafter, toy_llm, with_poisoned_token
 
 import dspark
-from dspark._requests import Mailbox, Request
+from dspark._generation.requests import Mailbox, Request
+from dspark._generation.results import total
 
 PROMPT = np.random.default_rng(0).integers(160, size=300).tolist()
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 500.0}
@@ -69,7 +70,7 @@ def test_sixteen_bit_weights_are_read_exactly(tiny, tmp_path, dtype):
 
 
 def test_smollm2_logits_match_transformers(smol, smol_torch):
-    assert logit_error(smol, smol_torch[0], smol._text.encode_chat("Explain why the sky is blue."), 24) < 1e-3
+    assert logit_error(smol, smol_torch[0], smol.tokenizer.encode_chat("Explain why the sky is blue."), 24) < 1e-3
 
 
 def test_the_older_spelling_of_rope_settings(tiny, tmp_path):
@@ -117,17 +118,58 @@ def test_features_are_the_outputs_of_the_named_layers(tiny, tmp_path, runtime):
     assert (delta._features.reshape(2, 3, 48) == np.array([-1, 1, 3])[:, None]).all()
 
 
+def knowing_drafter(folder, answers):
+    """Proposes what followed each token in those answers, which is right often, but not always."""
+    table = np.zeros((160, 160))
+    for answer in answers:
+        table[answer.token_ids[:-1], answer.token_ids[1:]] += 20
+    return table_drafter(folder, table, hidden=48)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"seed": 3}, {"seed": 3, "temperature": 0.7, "top_p": 0.9}])
-def test_output_is_bit_identical_for_every_drafter_schedule_batch_and_thread_count(tiny_folder, dtype, options):
+def test_output_is_bit_identical_for_every_drafter_schedule_batch_and_thread_count(
+    tiny_folder, tmp_path, dtype, options
+):
     prompts = [PROMPT[:length] for length in (300, 1, 37, 64)]
     params = dspark.SamplingParams(max_tokens=50, logprobs=1, **options)
     alone = native(tiny_folder, dtype=dtype, threads=1, max_batch=1, prefix_cache=False).generate(prompts, params)
-    for drafter in ("copy", FIXTURES / "qwen3-markov"):
+    for drafter in ("copy", FIXTURES / "qwen3-markov", knowing_drafter(tmp_path, alone)):
         for schedule, threads, batch in [("fixed:7", 2, 4), ("auto", 1, 2), ("lagged", 3, 1), ("threshold:0.2", 2, 3)]:
             llm = native(tiny_folder, dtype=dtype, drafter=drafter, schedule=schedule, threads=threads, max_batch=batch)
             answers = llm.generate(prompts, params)
             assert [(a.token_ids, a.logprobs) for a in answers] == [(a.token_ids, a.logprobs) for a in alone]
+            if drafter == tmp_path and schedule == "fixed:7":
+                stats = total(answer.stats for answer in answers)
+                assert 0 < stats.accepted < stats.verified
+
+
+@pytest.mark.parametrize("runtime", ["native", "torch"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_rejected_draft_that_is_not_a_number_has_no_effect(tiny, tmp_path, runtime, value):
+    model, poisoned = with_poisoned_token(tiny("llama"), tmp_path, value)
+    options = {"runtime": runtime, "schedule": "fixed:7"}
+    (plain,) = dspark.LLM(model, drafter=None, **options).generate([1, 2, 3], greedy(12))
+    (answer,) = dspark.LLM(model, drafter=poisoned, **options).generate([1, 2, 3], greedy(12))
+    assert (answer.token_ids, answer.finish_reason) == (plain.token_ids, "length")
+    assert answer.stats.verified > 0
+    # A row that does see it still fails.
+    assert dspark.LLM(model, drafter=None, **options).generate([1, 159, 3], greedy(2))[0].finish_reason == "error"
+
+
+def test_logprobs_are_computed_with_the_chosen_instruction_set(monkeypatch):
+    """The sets add in different orders, so they round differently."""
+    table = np.random.default_rng(0).normal(size=(50, 50, 50)) * 3
+
+    def logprobs():
+        llm = toy_llm(table, threads=1)
+        return llm._device.details, llm.generate([0], dspark.SamplingParams(seed=0, logprobs=0))[0].logprobs
+
+    best, expected = logprobs()
+    monkeypatch.setenv("DSPARK_SIMD", "portable")
+    chosen, found = logprobs()
+    assert (found == expected) == (chosen == best)
+    assert found == [pytest.approx(entry, abs=1e-5) for entry in expected]
 
 
 def test_lengths_that_differ_within_a_round(tiny_folder):
@@ -148,7 +190,7 @@ def test_smollm2_writes_the_same_with_and_without_the_bundled_drafter(smol, opti
     assert [answer.token_ids for answer in smol.chat(prompts, params)] == plain
     answers = dspark.LLM(schedule="fixed:7", threads=2, max_batch=1).chat(prompts, params)
     assert [answer.token_ids for answer in answers] == plain
-    assert dspark._results.total(answer.stats for answer in answers).accepted_length > 1.5
+    assert total(answer.stats for answer in answers).accepted_length > 1.5
 
 
 def test_a_long_prompt_gets_logits_for_its_last_row_only(tiny, tmp_path):
@@ -187,9 +229,10 @@ def test_bf16_dot_products_round_activations_and_keep_output_the_same_with_any_d
     assert ours < 2 * theirs
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="symbols are in a file of their own there")
 def test_every_multiply_add_is_inlined():
     """A kernel that is compiled without its instruction set is still right, but calls a function for each vector."""
     built = Path(dspark._core.__file__).read_bytes()
-    if b"_ZN11dspark_core" not in built:
-        pytest.skip("this build has no symbols")
+    # Every scheme of mangling puts a name's length before it. Without symbols, the search below would find nothing.
+    assert re.search(rb"11dspark_core7backend3cpu", built), "the extension has no symbols; build it without stripping"
     assert not re.findall(rb"_mm(?:256|512)_fmadd_ps", built)

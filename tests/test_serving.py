@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -26,11 +27,11 @@ def is_empty(llm):
 def chatty(**options):
     tokenizer = tokenizer_of("abc")
     llm = toy_llm(CYCLE, "copy", tokenizer=tokenizer, **options)
-    llm._tokenizer.template = dspark._chat.ChatTemplate("{{ messages[0].content }}", {})
+    llm._tokenizer.template = dspark._text.chat.ChatTemplate("{{ messages[0].content }}", {})
     return llm
 
 
-def test_ten_thousand_requests_with_random_arrivals_aborts_and_a_small_pool(tiny_folder, resident_bytes):
+def test_ten_thousand_requests_with_random_arrivals_aborts_and_a_small_pool(tiny_folder, allocated_bytes):
     random = np.random.default_rng(0)
     openings = [random.integers(160, size=length).tolist() for length in (0, 32, 70)]
     kinds = [
@@ -61,11 +62,12 @@ def test_ten_thousand_requests_with_random_arrivals_aborts_and_a_small_pool(tiny
                 del live[delta.request_id]
         assert engine.usage()["pages_in_use"] <= 10
         if added // 2000 not in memory:
-            memory[added // 2000] = resident_bytes()
+            memory[added // 2000] = np.array([allocated_bytes(), sys.getallocatedblocks()])
     usage = engine.usage()
     assert not live and is_empty(llm)
     assert min(aborted, usage["preemptions"], usage["reused_tokens"]) > 50
-    assert memory[5] - memory[1] < 2 << 20
+    more_bytes, more_objects = memory[5] - memory[1]
+    assert more_bytes < 1 << 20 and more_objects < 4000
 
 
 def test_a_cached_prefix_serves_target_and_drafter(tiny_folder):
@@ -155,6 +157,15 @@ def test_a_callback_cannot_deadlock_the_engine():
     assert "cannot call the engine" in answer.error
 
 
+@pytest.fixture
+def interruptible():
+    """A shell's background jobs start with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("where", ["processor", "target", "schedule"])
 def test_ctrl_c_returns_within_a_round_and_leaves_the_engine_usable(where):
     calls = itertools.count()

@@ -1,6 +1,8 @@
 """`Calibration`, `CostTable` and `Scheduler`, and the files that they keep."""
 
+import copy
 import json
+import pickle
 
 import numpy as np
 import pytest
@@ -124,3 +126,28 @@ def test_a_broken_sglang_table_is_named(tmp_path, table, message):
     (tmp_path / "sps.json").write_text(json.dumps(table))
     with pytest.raises(ValueError, match=f"sps.json.*{message}"):
         CostTable.load(tmp_path / "sps.json")
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_calibrations_and_cost_tables_can_be_copied_and_pickled(tmp_path, duplicate):
+    assert duplicate(dspark.Calibration([1.1, 0.3])).temperatures == [1.1, 0.3]
+    table = {"tokens": [1, 8], "steps_per_second": [49, 7], "seconds_by_requests": [[1, 0], [4, 0.5]]}
+    (tmp_path / "cost.json").write_text(json.dumps(table | {"seconds": {"draft": 0.25}}))
+    cost = dspark.CostTable.load(tmp_path / "cost.json")
+    assert duplicate(cost) == cost != dspark.CostTable([1, 8], [49, 7], seconds={"draft": 0.25})
+    assert (duplicate(cost).step_seconds(8, requests=4), duplicate(cost).seconds["draft"]) == (1 / 7 + 0.5, 0.25)
+
+
+@pytest.mark.parametrize("content", ["notes", '{"temperatures": [0.2, 0.7]}', '{"format_version": 1, "name": "run"}'])
+def test_saving_replaces_only_an_earlier_result_of_its_kind(tmp_path, content):
+    calibration, cost, path = dspark.Calibration([2]), dspark.CostTable([1], [5]), tmp_path / "file.json"
+    for own, other in ((calibration, cost), (cost, calibration)):
+        path.write_text(content)
+        with pytest.raises(ValueError, match="is not replaced"):
+            own.save(path)
+        assert path.read_text() == content
+        path.write_text("")
+        own.save(path), own.save(path)
+        with pytest.raises(ValueError, match="is not replaced"):
+            other.save(path)
+        assert type(own).load(path) == own

@@ -25,7 +25,7 @@ def read_only(tensor):
 
 
 def unaligned(tensor):
-    return np.frombuffer(b"\0" + tensor.numpy().tobytes(), np.float32, offset=1).reshape(tensor.shape)
+    return np.frombuffer(bytearray(1) + tensor.numpy().tobytes(), np.float32, offset=1).reshape(tensor.shape)
 
 
 class OnlyDlpack:
@@ -177,13 +177,13 @@ def test_out_is_written_in_place(drafter):
         scheduler.plan(survival, out=torch.zeros(2))
 
 
-def test_a_hundred_thousand_calls_leak_nothing(resident_bytes):
+def test_a_hundred_thousand_calls_leak_nothing(allocated_bytes):
     verifier, draft, params, logits = Verifier(), Draft(TOKENS), greedy(), LOGITS.numpy()
 
     def footprint(calls):
         for _ in range(calls):
             verifier.verify(draft, [3, 3], logits, params)
-        return np.array([resident_bytes(), sys.getallocatedblocks(), sys.getrefcount(logits)])
+        return np.array([allocated_bytes(), sys.getallocatedblocks(), sys.getrefcount(logits)])
 
     before = footprint(1000)
     assert (footprint(100_000) - before <= [2 << 20, 500, 0]).all()
@@ -268,3 +268,25 @@ def test_a_sampling_batch_equals_its_params():
     for name, values in {"top_p": [1, 0], "temperature": [1], "seed": [0.5, 1], "min_p": [0, 2]}.items():
         with pytest.raises(ValueError, match=name):
             Verifier().verify(Draft(TOKENS), [3, 3], LOGITS, dspark.SamplingBatch(**{name: values}))
+
+
+class OlderProducer:
+    """Has the `__dlpack__` of DLPack before 1.0, as NumPy has up to 2.0. That cannot export a read-only array."""
+
+    def __init__(self, array):
+        self.array, self.__array_interface__ = array, array.__array_interface__
+
+    def __dlpack_device__(self):
+        return self.array.__dlpack_device__()
+
+    def __dlpack__(self, *, stream=None):
+        return self.array.__dlpack__(stream=stream)
+
+
+@pytest.mark.parametrize("writeable", [True, False])
+def test_a_producer_with_the_older_signature(writeable):
+    logits = np.eye(3, dtype="f")[[1, 2]]
+    logits.flags.writeable = writeable
+    draft, lengths = dspark.Draft(OlderProducer(np.array([[1]]))), OlderProducer(np.array([1]))
+    verdict = dspark.Verifier().verify(draft, lengths, OlderProducer(logits), dspark.SamplingParams(temperature=0))
+    assert verdict.tokens.tolist() == [[1, 2]]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from generating import generated
 from toys import FIXTURES, greedy
 
 import dspark
@@ -26,15 +27,11 @@ MODELS = {
 }
 
 
-def expected(model, prompt, count):
-    return model.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)[0, len(prompt) :].tolist()
-
-
 @pytest.mark.parametrize("kind", MODELS)
 def test_greedy_output_equals_generate(tiny, kind):
     changes, packs = MODELS[kind]
     model = tiny(kind, **changes)
-    reference = [expected(model, prompt, 20) for prompt in PROMPTS]
+    reference = [generated(model, prompt, 20) for prompt in PROMPTS]
     for drafter in ("copy", DRAFTER):
         llm = dspark.LLM(model, drafter=drafter, schedule="fixed:4")
         assert [answer.token_ids for answer in llm.generate(PROMPTS, greedy(20))] == reference
@@ -48,7 +45,7 @@ def test_gpt2_is_run_by_name():
     prompts = ["one two three one two three one", "The café's naïve owner said"]
     tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
     for prompt, answer in zip(prompts, llm.generate(prompts, greedy(16)), strict=True):
-        assert answer.token_ids == expected(llm._target.model, tokenizer.encode(prompt), 16)
+        assert answer.token_ids == generated(llm._target.model, tokenizer.encode(prompt), 16)
         assert answer.text == tokenizer.decode(answer.token_ids)
 
 
@@ -57,7 +54,7 @@ def test_smollm2_as_a_loaded_model(smol_torch):
     llm = dspark.LLM(model, tokenizer=tokenizer, schedule="fixed:7")
     question = "Write a Python function that adds two numbers."
     (answer,) = llm.chat(question, greedy(32))
-    assert answer.token_ids == expected(model, llm._text.encode_chat(question), 32)
+    assert answer.token_ids == generated(model, llm.tokenizer.encode_chat(question), 32)
     assert llm.drafter == "bundled" and answer.stats.accepted_length > 2
 
 
@@ -94,7 +91,7 @@ def test_the_model_is_used_uncopied_and_left_as_it_was(tiny):
         hooks = [(len(module._forward_hooks), len(module._forward_pre_hooks)) for module in model.modules()]
         return hooks, copy.deepcopy(vars(model.config)), model.training, set(vars(model))
 
-    reference, before = [expected(model, prompt, 8) for prompt in PROMPTS], state()
+    reference, before = [generated(model, prompt, 8) for prompt in PROMPTS], state()
     llm = dspark.LLM(model, drafter=DRAFTER, schedule="fixed:2")
     rows.clear()
     assert [answer.token_ids for answer in llm.generate(PROMPTS, greedy(8))] == reference
@@ -133,3 +130,19 @@ def test_cudnn_attention_is_off_only_during_a_pass(tiny):
     model.register_forward_hook(lambda *_: during.add(torch.backends.cuda.cudnn_sdp_enabled()))
     llm.generate([1, 2], greedy(2))
     assert during == {False} and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_a_rejected_draft_whose_embedding_is_nan_has_no_effect(tiny, packed):
+    model, prompt = tiny("llama"), [5, 9, 17, 3]
+    answer = generated(model, prompt, 3)
+    with torch.no_grad():
+        model.get_input_embeddings().weight[100] = torch.nan
+        reference = model(torch.tensor([prompt + answer])).logits[0, len(prompt) :]
+    target = dspark.LLM(model, drafter=None)._target
+    target._packed = target._packed if packed else None
+    target.forward([(1, 0, prompt, 1), (2, 0, prompt, 1)], [])
+    logits, features = target.forward([(1, 4, [*answer[:2], 100, 7], 4), (2, 4, answer[:1], 1)], [2])
+    torch.testing.assert_close(logits[[0, 1, 4]], reference[[0, 1, 0]], atol=1e-4, rtol=0)
+    assert features[[0, 1, 4]].isfinite().all()
+    torch.testing.assert_close(target.forward([(1, 6, answer[2:], 1)], [])[0], reference[2:], atol=1e-4, rtol=0)

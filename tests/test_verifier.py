@@ -39,6 +39,29 @@ def test_the_residual_gets_noise_of_its_own(tmp_path):
     assert verdict.accepted.mean() == pytest.approx(0.5, abs=0.012)
 
 
+def test_the_law_holds_with_a_new_verifier_for_each_round():
+    p, params = [0.7, 0.3], SamplingParams(**REJECTION)
+    drafts = [
+        Draft([[token]], np.full((1, 1, 2), 0.5, "f")) for token in np.random.default_rng(0).integers(2, size=3000)
+    ]
+    assert follows([Verifier().verify(draft, [1], logs(p, 2), params).tokens[0, 0] for draft in drafts], np.array(p))
+
+
+@pytest.mark.parametrize("whole", [False, True], ids=["the head", "the whole drafter"])
+def test_drafts_follow_q_with_a_new_drafter_for_each_round(tmp_path, whole):
+    q, params = np.array([0.7, 0.3]), SamplingParams(**REJECTION)
+    folder = table_drafter(tmp_path, np.log(q), block=1)
+
+    def first_draft():
+        drafter = dspark.Drafter.load(folder, max_requests=1)
+        if not whole:
+            return drafter.head.sample(np.zeros((1, 1, 8), "f"), np.zeros((1, 1, 2), "f"), [0], params).tokens[0, 0]
+        drafter.extend([0], np.ones((1, 16), "f"), [1])
+        return drafter.propose([0], [0], params).tokens[0, 0]
+
+    assert follows([first_draft() for _ in range(300)], q)
+
+
 @pytest.mark.parametrize("rule", ["rejection", "coupled"])
 def test_bf16_logits_are_drawn_and_judged_in_one_precision(tmp_path, rule):
     logits, params = (
@@ -103,6 +126,7 @@ def test_extreme_options(rule):
     def draw(**options):
         params = SamplingParams(seed=0, rule=rule, **options)
         rows = np.broadcast_to(logits, (N, 700))
+        dspark._core.restart_noise()
         return Verifier().verify(Draft(np.zeros((N, 0), int)), [0] * N, rows, params, positions=range(N)).tokens[:, 0]
 
     assert set(draw(temperature=1e-8)) == set(draw(top_p=1e-9)) == set(draw(min_p=1)) == {logits.argmax()}

@@ -5,12 +5,28 @@ from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
+from safetensors.torch import load_file
+from safetensors.torch import save_file as save_torch_file
 from tokenizers import Tokenizer, decoders, models
 
 import dspark
 
 FIXTURES = Path(__file__).parent / "data" / "fixtures"
 SHARED = Path(__file__).parents[2] / "shared"
+DFLASH_VARIANTS = json.loads((FIXTURES.parent / "dflash" / "variants.json").read_text())
+TINY_SHAPE = {
+    "vocab_size": 160,
+    "hidden_size": 48,
+    "intermediate_size": 72,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.2,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+"""The config of a transformers model that the `qwen3-markov` fixture drafts for."""
 HIDDEN = 8
 FLAT_COST = dspark.CostTable([1], [100])
 NEVER = -1e4
@@ -64,9 +80,11 @@ def tokenizer_of(pieces):
     return tokenizer
 
 
-def drafter_parts(vocab, *, head="vanilla", rank=4, block=7, confidence=True, draft_tokens=None, copy=False, seed=0):
+def drafter_parts(
+    vocab, *, head="vanilla", rank=4, block=7, confidence=True, draft_tokens=None, copy=False, seed=0, hidden=HIDDEN
+):
     """The config and tensors of a one-layer DeepSpec drafter with random weights."""
-    d, columns, rank = HIDDEN, len(draft_tokens or range(vocab)), rank if head else 0
+    d, columns, rank = hidden, len(draft_tokens or range(vocab)), rank if head else 0
     config = {
         "architectures": ["Qwen3DSparkModel"],
         "vocab_size": vocab,
@@ -87,7 +105,8 @@ def drafter_parts(vocab, *, head="vanilla", rank=4, block=7, confidence=True, dr
     }
     shapes = {"embed_tokens": (vocab, d), "lm_head": (columns, d), "fc": (d, 2 * d), "hidden_norm": d, "norm": d}
     layer = {"input_layernorm": d, "post_attention_layernorm": d, "self_attn.q_norm": 4, "self_attn.k_norm": 4}
-    layer |= {f"self_attn.{name}_proj": (rows, d) for name, rows in {"q": d, "k": 4, "v": 4, "o": d}.items()}
+    layer |= {f"self_attn.{name}_proj": (rows, d) for name, rows in {"q": 8, "k": 4, "v": 4}.items()}
+    layer["self_attn.o_proj"] = (d, 8)
     layer |= {f"mlp.{name}_proj": (d, d) for name in ("gate", "up", "down")}
     shapes |= {f"layers.0.{name}": shape for name, shape in layer.items()}
     biased = {}
@@ -117,15 +136,15 @@ def save_drafter(folder, config, tensors):
     return folder
 
 
-def table_drafter(folder, table, *, confidence=0.9, block=7, **changes):
+def table_drafter(folder, table, *, confidence=0.9, block=7, hidden=HIDDEN, **changes):
     """A drafter whose logits are `table[previous token]`, and whose confidence is `confidence[previous token]`."""
     table = np.asarray(table, np.float32)
     vocab = table.shape[-1]
-    config, tensors = drafter_parts(vocab, rank=vocab, block=block)
+    config, tensors = drafter_parts(vocab, rank=vocab, block=block, hidden=hidden)
     chance = np.clip(np.broadcast_to(confidence, vocab), 1e-12, 1 - 1e-12)
     tensors["lm_head.weight"] *= 0
     tensors["confidence_head.proj.bias"] *= 0
-    tensors["confidence_head.proj.weight"][0] = np.r_[np.zeros(HIDDEN), np.log(chance / (1 - chance))]
+    tensors["confidence_head.proj.weight"][0] = np.r_[np.zeros(hidden), np.log(chance / (1 - chance))]
     tensors["markov_head.markov_w1.weight"] = np.eye(vocab, dtype=np.float32)
     tensors["markov_head.markov_w2.weight"] = np.broadcast_to(table, (vocab, vocab)).T
     return save_drafter(folder, config | changes, tensors)
@@ -136,6 +155,31 @@ def as_zlab(config, tensors):
     nested = {name: config.pop(name) for name in ("mask_token_id", "target_layer_ids")}
     del tensors["embed_tokens.weight"], tensors["lm_head.weight"]
     return config | {"architectures": ["DFlashDraftModel"], "dflash_config": nested}, tensors
+
+
+def with_poisoned_token(model, folder, value):
+    """Saves the model with `value` for the embedding of its last token, and a drafter that proposes only that token."""
+    model.get_input_embeddings().weight.data[-1] = value
+    model.get_output_embeddings().weight.data[-1] = 0
+    model.save_pretrained(folder / "model")
+    vocab, hidden = model.get_input_embeddings().weight.shape
+    return folder / "model", table_drafter(folder / "drafter", 30 * np.eye(vocab)[-1], hidden=hidden)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def dflash_variant(folder, name, **changes):
+    """Saves one of `DFLASH_VARIANTS`, with any further changes. Returns what its reference code computes."""
+    recorded = load_file(FIXTURES.parent / "dflash" / "expected.safetensors")
+    tensors = load_file(FIXTURES / "zlab-dflash" / "model.safetensors")
+    if name == "SpecForge":
+        tensors |= {key: value for key, value in recorded.items() if "_head." in key}
+    config = json.loads((FIXTURES / "zlab-dflash" / "config.json").read_text()) | DFLASH_VARIANTS[name] | changes
+    (folder / "config.json").write_text(json.dumps(config))
+    save_torch_file(tensors, folder / "model.safetensors")
+    return {key.removeprefix(f"{name}/"): value for key, value in recorded.items()}
 
 
 def toy_llm(table, drafter=None, schedule="fixed:7", *, max_positions=512, **options):

@@ -31,7 +31,7 @@ jobs:
         run: |
           python -m pip install dist/*.whl
           dspark doctor
-          dspark generate --max-tokens 32 "Explain why the sky is blue."
+          dspark generate --max-tokens 32 --temperature 0 "Write a Python function that reverses a string."
       - uses: actions/upload-artifact@v6
         with:
           name: wheel-${{ matrix.runner }}

@@ -13,12 +13,12 @@ from dspark._core import (
     Verifier,
     __version__,
 )
-from dspark._custom_generate import generate
 from dspark._evaluate import Evaluation, evaluate
-from dspark._llm import LLM
-from dspark._params import SamplingBatch, SamplingParams
-from dspark._results import Completion, Delta, Stats
-from dspark._trace import Trace
+from dspark._generation.custom_generate import generate
+from dspark._generation.llm import LLM
+from dspark._generation.params import SamplingBatch, SamplingParams
+from dspark._generation.results import Completion, Delta, Stats
+from dspark._generation.trace import Trace
 from dspark._train import train
 from dspark.errors import Error
 

@@ -1,12 +1,14 @@
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dspark._files import StrPath
-from dspark._params import SamplingBatch, SamplingParams
-from dspark._results import Delta
+from dspark._generation.params import SamplingBatch, SamplingParams
+from dspark._generation.requests import Submission
+from dspark._generation.results import Delta
+from dspark._support.files import StrPath
 
 __all__ = [
     "Calibration",
@@ -18,6 +20,7 @@ __all__ = [
     "Engine",
     "NativeModel",
     "Network",
+    "Replacement",
     "Scheduler",
     "SequentialHead",
     "Tables",
@@ -26,6 +29,7 @@ __all__ = [
     "__version__",
     "calibration_error",
     "copy_matches",
+    "restart_noise",
 ]
 __version__: str
 
@@ -109,12 +113,16 @@ class Calibration:
     @staticmethod
     def load(path: StrPath) -> Calibration: ...
     def save(self, path: StrPath) -> None: ...
+    @staticmethod
+    def _check_replaceable(path: StrPath) -> None: ...
 
 @final
 class CostTable:
     def __new__(
         cls, tokens: _Tensor, steps_per_second: Sequence[float], *, seconds: dict[str, float] | None = None
     ) -> CostTable: ...
+    def __eq__(self, other: object, /) -> bool: ...
+    def __hash__(self) -> int: ...
     @property
     def tokens(self) -> list[int]: ...
     @property
@@ -125,6 +133,8 @@ class CostTable:
     @staticmethod
     def load(path: StrPath) -> CostTable: ...
     def save(self, path: StrPath, *, format: str = "dspark") -> None: ...
+    @staticmethod
+    def _check_replaceable(path: StrPath) -> None: ...
 
 @final
 class Scheduler:
@@ -173,9 +183,7 @@ class Engine:
     def cost(self) -> CostTable | None: ...
     @property
     def max_context(self) -> int: ...
-    def _add(
-        self, mailbox: int, requests: Sequence[tuple[Any, ...]], trace: bool, keep_features: bool
-    ) -> list[int]: ...
+    def _add(self, mailbox: int, requests: Sequence[Submission], trace: bool, keep_features: bool) -> list[int]: ...
     def _receive(self, mailbox: int) -> list[Delta]: ...
     def _close(self, mailbox: int) -> None: ...
     def _now(self) -> float: ...
@@ -265,5 +273,12 @@ class Network:
     @property
     def calibration(self) -> Calibration: ...
 
+@final
+class Replacement:
+    def __new__(cls, path: StrPath) -> Replacement: ...
+    def __enter__(self) -> Path: ...
+    def __exit__(self, kind: object, _value: object, _traceback: object, /) -> None: ...
+
+def restart_noise() -> None: ...
 def calibration_error(predicted: Sequence[float], happened: Sequence[bool]) -> float: ...
 def copy_matches(tokens: _Tensor) -> NDArray[np.int64]: ...

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dspark import _evaluation, _html
-from dspark._files import StrPath
-from dspark._llm import LLM
-from dspark._params import SamplingParams, for_each
-from dspark._progress import Progress
-from dspark._prompts import listed
+from dspark import _evaluation
+from dspark._generation import html
+from dspark._generation.llm import LLM
+from dspark._generation.params import SamplingParams, for_each
+from dspark._support.files import StrPath
+from dspark._support.progress import Progress
+from dspark._text.prompts import listed
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +47,7 @@ class Evaluation:
         return _evaluation.calibration_error(survival, self.accepted)
 
     def _repr_html_(self) -> str:
-        return _html.table({name: _evaluation.shown(value) for name, value in self.figures.items()})
+        return html.table({name: _evaluation.shown(value) for name, value in self.figures.items()})
 
 
 def evaluate(
@@ -60,9 +61,11 @@ def evaluate(
 
     `prompts` is a prompt file, or a list of strings, conversations or token-id lists; by default eight of our own.
     """
-    (params,) = for_each(params, 1)
+    (params,) = for_each(params, 1, llm.default_params)
     params = replace(params, rule="rejection") if params.rule == "auto" else params
-    encoded = llm._encode_all(listed(prompts), {"enable_thinking": False, **(chat_template_kwargs or {})})
+    encoded = llm._encode_all(
+        listed(prompts, chat_template_kwargs), {"enable_thinking": False, **(chat_template_kwargs or {})}
+    )
     counted = Progress().counting(encoded, len(encoded), "prompt")
     recording = _evaluation.record(llm._new_engine(_evaluation.WHOLE_BLOCK), counted, params)
     rounds = recording.whole_rounds()

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dspark import _core, _results
-from dspark._llm import LLM
-from dspark._params import SamplingParams
-from dspark._requests import Mailbox, Request, cut_off
-from dspark._results import Stats, total
-from dspark._trace import Round
+from dspark import _core
+from dspark._generation import results
+from dspark._generation.llm import LLM
+from dspark._generation.params import SamplingParams
+from dspark._generation.requests import Mailbox, Request, cut_off
+from dspark._generation.results import Stats, total
+from dspark._generation.trace import Round
 from dspark.errors import Error, InvalidArgument
 
 WHOLE_BLOCK = "fixed:64"
@@ -63,7 +64,7 @@ def record(
             raise Error(f"prompt {index + 1} failed: {deltas[-1].error}")
         recording.prompts.append(started[index])
         recording.answers.append([token for delta in deltas for token in delta.token_ids])
-        recording.rounds.append(_results.rounds(deltas))
+        recording.rounds.append(results.rounds(deltas))
         recording.stats = total([recording.stats, deltas[-1].stats])
     return recording
 
@@ -74,7 +75,8 @@ def draft_everywhere(llm: LLM, prompts: Sequence[Sequence[int]], params: Samplin
     It uses the coupled rule, under which a draft is accepted exactly if it equals the answer's token.
     """
     # The last blocks are judged against tokens beyond the answer's end.
-    longer = replace(params, max_tokens=params.max_tokens + 16, rule="coupled", ignore_eos=True)
+    max_tokens = None if params.max_tokens is None else params.max_tokens + 16
+    longer = replace(params, max_tokens=max_tokens, rule="coupled", ignore_eos=True)
     recording = record(llm._new_engine(lambda survival, _: [0] * len(survival)), prompts, longer)
 
     def judged(block: Round, answer: Sequence[int]) -> Round:

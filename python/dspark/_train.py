@@ -5,9 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dspark import _extras
-from dspark._checks import optional_integer
-from dspark._files import StrPath
+from dspark._support import extras
+from dspark._support.checks import optional_integer
+from dspark._support.files import StrPath
+from dspark._support.outputs import output_path
+from dspark._training.folder import DRAFTER_FILES
 from dspark._training.options import Design, Options
 from dspark._training.sources import open_source
 from dspark.errors import Error, InvalidArgument
@@ -38,6 +40,8 @@ def train(
     overwrite: bool = False,
     keep_run: bool = False,
     tokenizer: Any = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
     runtime: str = "auto",
     device: str = "auto",
     dtype: str = "auto",
@@ -48,7 +52,8 @@ def train(
     The same call again resumes. Under `torchrun`, every process makes the same call.
 
     Args:
-        model: as for `LLM`, like `tokenizer`, `runtime`, `device`, `dtype` and `threads`.
+        model: as for `LLM`, like `tokenizer`, `revision`, `trust_remote_code`, `runtime`, `device`, `dtype`
+            and `threads`.
         out: the drafter's folder. Working files go in `out/run`.
         prompts: a prompt file, a Hugging Face dataset (its name, its folder or itself), or a list of strings,
             conversations or records. Without any, the model writes its own.
@@ -69,14 +74,16 @@ def train(
         learning_rate: the peak.
         max_disk_bytes: the most that each process's stored answers take at any time.
         seed: for the answers, the first weights and the order of batches.
-        overwrite: whether to replace a finished drafter in `out`, once the new one is finished.
+        overwrite: whether to replace a finished drafter in `out`, once the new one is finished. A card that you
+            have edited is never replaced.
         keep_run: whether to leave the working files in place at the end.
     """
     for name, path in {"out": out, "init": "auto" if init is None else init}.items():
         if not isinstance(path, str | os.PathLike):
             raise InvalidArgument(f"{name} must be a folder, got {path!r:.100}")
-    if init is not None and Path(init).resolve() == Path(out).resolve():
-        raise InvalidArgument("a run reads init until it ends; choose another folder as out")
+    out = output_path("out", out)
+    for name, given in {"model": model, "tokenizer": tokenizer, "prompts": prompts, "init": init}.items():
+        _check_apart(name, given, out)
     options = Options(
         Design(preset, head, layers, rank, draft_vocab, copying),
         None if init is None else os.fspath(init),
@@ -87,13 +94,20 @@ def train(
         bool(keep_answers),
         chat_template_kwargs or {},
         seed,
-        bool(overwrite),
         bool(keep_run),
         temperatures,
     )
     threads = optional_integer("threads", threads, 1, 1024)
-    llm_options = {"tokenizer": tokenizer, "runtime": runtime, "device": device, "dtype": dtype, "threads": threads}
-    _extras.require("train", "torch", "safetensors", what="training needs")
+    llm_options = {
+        "tokenizer": tokenizer,
+        "revision": revision,
+        "trust_remote_code": trust_remote_code,
+        "runtime": runtime,
+        "device": device,
+        "dtype": dtype,
+        "threads": threads,
+    }
+    extras.require("train", "torch", "safetensors", what="training needs")
     source = None
     if prompts is not None or dataset_split or dataset_config:
         source = open_source(prompts, split=dataset_split, config=dataset_config, keep_answers=keep_answers, seed=seed)
@@ -105,10 +119,12 @@ def train(
     from dspark._training.job import Job
     from dspark._training.run import Run
 
-    run, torch_threads = Run(Path(out)), torch.get_num_threads()
+    run, torch_threads = Run(out, overwrite=bool(overwrite)), torch.get_num_threads()
     try:
         with team.joining(options.minutes) as joined, torch.enable_grad():
-            joined.lead(lambda: run.check(options.overwrite))
+            joined.lead(run.check)
+            if keep_answers and source is None and not joined.lead(run.resumable):
+                raise InvalidArgument("keep_answers needs prompts that come with answers; give them, or leave it out")
             llm_options = team.own_hardware(joined, llm_options, is_loaded=not isinstance(model, str | os.PathLike))
             torch.set_num_threads(llm_options["threads"] or torch_threads)
             return Job(model, llm_options, options, run, joined).run(source)
@@ -117,3 +133,14 @@ def train(
     finally:
         run.release()
         torch.set_num_threads(torch_threads)
+
+
+def _check_apart(name: str, given: object, out: Path) -> None:
+    """Fails if the argument names a file or a folder that training in `out` would change."""
+    if not isinstance(given, str | os.PathLike) or not os.path.exists(path := os.path.expanduser(given)):
+        return
+    source, folder, working = (Path(os.path.realpath(each)) for each in (path, out, out / "run"))
+    if name == "model" and source == folder:
+        raise InvalidArgument(f"{out} holds the model, which is no drafter; choose another folder")
+    if source in (folder, *(folder / file for file in DRAFTER_FILES)) or source.is_relative_to(working):
+        raise InvalidArgument(f"training in {out} would change its own {name}, {path}; choose another folder as out")

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dspark import _extras
 from dspark._core import Calibration, CostTable
 from dspark._evaluate import Evaluation
+from dspark._support import extras
 from dspark.errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -120,7 +120,7 @@ def frontier(rows: _Rows, *, ax: "Axes | None" = None) -> "Axes":
 
 def _axes(ax: "Axes | None", title: str, across: str, up: str) -> "Axes":
     if ax is None:
-        _extras.require("notebooks", "matplotlib", what="plots need")
+        extras.require("notebooks", "matplotlib", what="plots need")
         from matplotlib import pyplot
 
         ax = pyplot.figure(figsize=(6.8, 4.2), layout="constrained").add_subplot()

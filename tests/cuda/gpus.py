@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import standin
 import torch
 
-from dspark import _cuda
+from dspark._loading import cuda
 
 
 class RealGpu:
@@ -36,6 +36,16 @@ class RealGpu:
             calls()
         return graph.replay
 
+    @contextmanager
+    def counting(self, *kernels):
+        """Yields a dict that then holds how often each kernel ran. The profiler sees every launch in the process."""
+        counts = {}
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            yield counts
+            torch.cuda.synchronize()
+        names = [event.name for event in profile.events()]
+        counts |= {kernel: names.count(kernel) for kernel in kernels}
+
 
 def _descriptor(capsule):
     """The leading fields of a DLTensor: its address, and its device's type and number."""
@@ -49,9 +59,10 @@ class StandInTensor:
 
     def __init__(self, gpu, tensor):
         self.gpu, self.tensor, self.stream, self.asked = gpu, tensor, gpu.stream.value, None
+        self.device_type = 2
 
     def __dlpack_device__(self):
-        return 2, 0
+        return self.device_type, 0
 
     def __dlpack__(self, *, stream=None, **_):
         assert stream, "DLPack's number for the default stream is 1"
@@ -60,7 +71,7 @@ class StandInTensor:
             self.gpu.call("cuEventRecord", self.gpu.event, c_void_p(self.stream))
             self.gpu.call("cuStreamWaitEvent", c_void_p(stream), self.gpu.event, 0)
         capsule = torch.utils.dlpack.to_dlpack(self.tensor)
-        _descriptor(capsule)[1][0] = 2
+        _descriptor(capsule)[1][0] = self.device_type
         return capsule
 
 
@@ -76,7 +87,7 @@ class StandInGpu:
             cuda=SimpleNamespace(current_device=lambda: 0),
             _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda _: self.stream.value or 0),
         )
-        _cuda._torch_on_gpu = lambda: its_torch
+        cuda._torch_on_gpu = lambda: its_torch
 
     def call(self, name, *arguments):
         self.driver.cuCtxPushCurrent_v2(self.context)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from toys import FIXTURES, drafter_parts, greedy, save_drafter
+from toys import DFLASH_VARIANTS, FIXTURES, dflash_variant, drafter_parts, greedy, save_drafter
 
 import dspark
 from dspark import Drafter, SamplingParams
@@ -22,6 +22,7 @@ OPTIONS = [
 def load(folder, device="cuda", **options):
     target = folder / "target"
     options = {"max_requests": 8, "target": target if target.exists() else None} | options
+    dspark._core.restart_noise()
     return Drafter.load(folder, device=device, **options)
 
 
@@ -58,6 +59,16 @@ def test_fixture(gpu, name):
             got = {"hidden": gpu.get(draft.hidden)[0], "logits": gpu.get(draft.logits)[0][:, columns]}
             got |= {"confidence": gpu.get(draft.confidence)[0]} if "confidence" in want else {}
             torch.testing.assert_close(got, {name: want[name] for name in got}, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", DFLASH_VARIANTS)
+def test_dflash_options(gpu, tmp_path, name):
+    want = dflash_variant(tmp_path, name)
+    drafter = load(tmp_path, target=FIXTURES / "zlab-dflash" / "target")
+    drafter.extend([0], gpu.put(want["features"]), [len(want["features"])])
+    draft = drafter.propose([0], gpu.put(want["anchor"]), greedy())
+    got = {"hidden": gpu.get(draft.hidden)[0], "logits": gpu.get(draft.logits)[0]}
+    torch.testing.assert_close(got, {key: want[key] for key in got}, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -1,11 +1,9 @@
 """Whole generations on a GPU."""
 
-from contextlib import nullcontext
-
 import numpy as np
 import pytest
 import torch
-from toys import FIXTURES, FLAT_COST, TableTarget, greedy
+from toys import FIXTURES, FLAT_COST, TableTarget, greedy, with_poisoned_token
 
 import dspark
 from dspark import SamplingParams
@@ -70,12 +68,13 @@ def test_the_tensor_core_kernels_match_the_cpu(gpu, tiny, tmp_path, heads, kv_he
     ours = dspark.LLM(tmp_path, drafter=None, **ON_GPU | {"dtype": "bfloat16"})
     theirs = dspark.LLM(tmp_path, drafter=None, device="cpu")
     prompts = [[1, 2, 3], [9, 8, 7, 6, 5]], [list(range(70))], [[token % 151 for token in range(4000)]]
-    with nullcontext({}) if gpu.is_real else gpu.counting("multiply_few", f"attend_tiles_{head_dim}") as counts:
+    kernels = ("multiply_few", f"attend_tiles_{head_dim}")
+    with gpu.counting(*kernels) as counts:
         for batch in prompts[: 3 if gpu.is_real else 2]:
             forced = greedy(3, logprobs=160, logit_bias={4: 100})
             got, expected = (table(llm.generate(batch, forced)) for llm in (ours, theirs))
             assert ((got - expected).norm(dim=1) / expected.std(1) / 160**0.5).max() < 0.025
-    assert all(counts.values())
+    assert [name for name in kernels if counts[name] == 0] == []
 
 
 @pytest.mark.parametrize("vocab", [160, 4097, 70_000])
@@ -127,3 +126,11 @@ def test_a_torch_model_on_a_real_gpu(gpu, tiny):
     expected = tokens(dspark.LLM(model, drafter=None), greedy(12))
     llm = dspark.LLM(model.cuda(), drafter=DRAFTER, schedule="fixed:3")
     assert llm._device.name == "cuda:0" and tokens(llm, greedy(12)) == expected
+
+
+@pytest.mark.parametrize(("dtype", "head_dim"), [("float32", 12), ("bfloat16", 64)])
+def test_a_rejected_draft_that_is_not_a_number_has_no_effect(tiny, tmp_path, dtype, head_dim):
+    model, poisoned = with_poisoned_token(tiny("llama", head_dim=head_dim), tmp_path, torch.nan)
+    llm = dspark.LLM(model, drafter=poisoned, schedule="fixed:7", **ON_GPU | {"dtype": dtype})
+    answer, failed = llm.generate([[1, 2, 3], [1, 159, 3]], greedy(4))
+    assert (answer.finish_reason, failed.finish_reason) == ("length", "error") and answer.stats.verified > 0

@@ -16,6 +16,7 @@ class Stack:
     """A serving stack's round, with every input in a device tensor, and every result written into the last."""
 
     def __init__(self, put, device, params, requests=3):
+        dspark._core.restart_noise()
         self.drafter = Drafter.load(DRAFTER, device=device, max_requests=40, kv_cache_bytes=1 << 20)
         self.scheduler, self.verifier = dspark.Scheduler(FLAT_COST, policy="lagged"), Verifier()
         generator = torch.Generator().manual_seed(0)

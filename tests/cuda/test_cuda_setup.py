@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import standin
 from toys import FIXTURES
 
 import dspark
@@ -24,7 +25,7 @@ def python(script):
     return done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("architecture", [80, 90, 100])
+@pytest.mark.parametrize("architecture", [75, 80, 90, 100])
 def test_real_nvrtc_compiles_every_kernel_with_no_spills(architecture):
     report = python(f"print(dspark._core.Device.compile_kernels({architecture}))")
     spills = dict(
@@ -41,9 +42,13 @@ def test_real_nvrtc_compiles_every_kernel_with_no_spills(architecture):
     ("setup", "message", "unless"),
     [
         ("", "no NVIDIA driver .* install one", "cuda"),
-        ("standin.load().standin_set(b'version', 12040)", r"supports CUDA 12\.4, and 13\.0 is needed; update", None),
-        ("standin.load(['cuda']); dspark._cuda._LIBRARIES = ()", r"NVRTC .* pip install '\.\[cuda\]'", "nvrtc"),
-        ("standin.load(['cuda', 'nvrtc']); dspark._cuda._LIBRARIES = ()", r"cuBLAS .* pip install", "cublas"),
+        (
+            "standin.load().standin_set(b'version', 12040); dspark._loading.cuda._LIBRARIES = ()",
+            r"supports CUDA 12\.4, and 13\.0 is needed; update",
+            None,
+        ),
+        ("standin.load(['cuda']); dspark._loading.cuda._LIBRARIES = ()", r"NVRTC .* pip install '\.\[cuda\]'", "nvrtc"),
+        ("standin.load(['cuda', 'nvrtc']); dspark._loading.cuda._LIBRARIES = ()", r"cuBLAS .* pip install", "cublas"),
     ],
     ids=["no driver", "an old driver", "no NVRTC", "no cuBLAS"],
 )
@@ -53,6 +58,35 @@ def test_what_is_missing_is_named_with_the_fix(tiny_folder, setup, message, unle
     output = python(f"{setup}\nprint(dspark.LLM({str(tiny_folder)!r}, drafter=None).device)\n{LOAD}")
     assert output.startswith("cpu\n") and re.search(f"dspark.errors.Error: .*{message}", output), output
     assert ("run on the CPU" in output) == bool(setup)
+
+
+def fake_nvrtc(folder, file, major):
+    """A library that gives its version, and fails to compile."""
+    functions = ["CreateProgram", "GetProgramLogSize", "GetProgramLog", "GetCUBINSize", "GetCUBIN", "DestroyProgram"]
+    source = f"int nvrtcVersion(int* major, int* minor) {{ return *major = {major}, *minor = 1, 0; }}"
+    source += "int nvrtcCompileProgram() { return 6; }" + "".join(
+        f"int nvrtc{name}() {{ return 0; }}" for name in functions
+    )
+    command = [standin.COMPILE[0], "-shared", "-fPIC", "-x", "c++", "-", "-o", folder / file]
+    subprocess.run(command, input=f'extern "C" {{ {source} }}', text=True, check=True)
+
+
+@pytest.mark.parametrize(
+    ("on_the_path", "driver", "expected"),
+    [
+        ({"libnvrtc.so": 11, "libnvrtc.so.11": 11}, 13000, "NVRTC 13."),
+        ({"libnvrtc.so": 12, "libnvrtc.so.12": 12}, 13000, "NVRTC 13."),
+        ({"libnvrtc.so": 11, "libnvrtc.so.12": 12}, 12040, "NVRTC 12."),
+    ],
+    ids=["pip's 13 over a system's 11", "pip's 13 over a system's 12", "12 where the driver cannot run 13"],
+)
+def test_the_newest_usable_nvrtc_wins(tmp_path, monkeypatch, on_the_path, driver, expected):
+    for file, major in on_the_path.items():
+        fake_nvrtc(tmp_path, file, major)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    # Real NVRTC refuses this architecture at once, and so says which version it is.
+    output = python(f"standin.load(['cuda']).standin_set(b'version', {driver}); dspark._core.Device.compile_kernels(1)")
+    assert expected in output, output
 
 
 def test_a_gpu_that_is_not_there():

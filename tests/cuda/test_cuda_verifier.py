@@ -31,6 +31,12 @@ def random(*shape, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
+def same_verifier():
+    """A new one that draws the same noise as the last."""
+    dspark._core.restart_noise()
+    return Verifier()
+
+
 def ragged(logits):
     return logits[torch.arange(K + 1) <= LENGTHS[:, None]]
 
@@ -49,9 +55,13 @@ def test_drafts_made_elsewhere_match_the_cpu(gpu, vocab, dtype, sampled):
     q = (logits[:, :K] + random(R, K, vocab, seed=1)).softmax(-1).to(dtype)
     q[8, 1, 0], q[12, 0] = -0.1, torch.nan
     tokens, logits = logits[:, :K].argmax(-1), ragged(logits).to(dtype)
-    expected = Verifier().verify(Draft(tokens, q if sampled else None), LENGTHS, logits, OPTIONS, positions=range(R))
+    expected = same_verifier().verify(
+        Draft(tokens, q if sampled else None), LENGTHS, logits, OPTIONS, positions=range(R)
+    )
     draft = Draft(gpu.put(tokens.T, lambda tensor: tensor.T), gpu.put(q) if sampled else None)
-    verdict = Verifier().verify(draft, gpu.put(LENGTHS), gpu.put(logits), OPTIONS, positions=gpu.put(torch.arange(R)))
+    verdict = same_verifier().verify(
+        draft, gpu.put(LENGTHS), gpu.put(logits), OPTIONS, positions=gpu.put(torch.arange(R))
+    )
     assert_same(gpu, verdict, expected)
     assert expected.accepted.any() and (expected.accepted < LENGTHS).any()
 
@@ -62,13 +72,14 @@ def test_our_own_drafts_match_the_cpu(gpu, tmp_path, columns):
     folder, tokens = save_drafter(tmp_path, config, tensors), [1, 4001, 3, 1, 4001, 3] * R
     calls = []
     for device, put in (("cuda", gpu.put), ("cpu", torch.as_tensor)):
+        dspark._core.restart_noise()
         drafter = Drafter.load(folder, device=device, max_requests=R)
         drafter.extend(range(R), put(random(6 * R, 16)), [6] * R, tokens=tokens)
         calls.append(drafter.propose(range(R), [1] * R, OPTIONS))
     q = calls[1].logits.clamp(min=-3)
     logits = ragged(torch.cat([q, q[:, :1]], 1) + 2 * random(R, K + 1, 4200))
-    expected = Verifier().verify(calls[1], LENGTHS, logits, OPTIONS)
-    assert_same(gpu, Verifier().verify(calls[0], LENGTHS, gpu.put(logits), OPTIONS), expected)
+    expected = same_verifier().verify(calls[1], LENGTHS, logits, OPTIONS)
+    assert_same(gpu, same_verifier().verify(calls[0], LENGTHS, gpu.put(logits), OPTIONS), expected)
     assert expected.accepted[8:].any() and (expected.accepted < LENGTHS)[8:].any()
 
 
@@ -148,3 +159,24 @@ def test_a_bad_value_on_the_device_fails_its_request_alone(gpu, bad):
 def test_an_empty_batch(gpu):
     verdict = dspark.Verifier().verify(Draft(np.zeros((0, 2), int)), [], gpu.put(torch.zeros(0, 3)))
     assert verdict.tokens.shape == (0, 3)
+
+
+def test_the_law_holds_with_a_new_verifier_for_each_round(gpu):
+    p, params = np.array([0.7, 0.3]), SamplingParams(seed=0, rule="rejection")
+    logits, q = gpu.put(torch.tensor(p).float().log().expand(2, 2)), gpu.put(torch.full((1, 1, 2), 0.5))
+    drafts = [Draft([[token]], q) for token in np.random.default_rng(0).integers(2, size=300)]
+    assert follows([gpu.get(Verifier().verify(draft, [1], logits, params).tokens)[0, 0] for draft in drafts], p)
+
+
+def test_managed_memory_and_a_producer_with_the_older_signature(stand_in):
+    managed, plain = stand_in.put(torch.eye(3)[[1, 2]]), stand_in.put([1])
+    managed.device_type = 13
+
+    class Older:
+        __dlpack_device__ = plain.__dlpack_device__
+
+        def __dlpack__(self, *, stream=None):
+            return plain.__dlpack__(stream=stream)
+
+    verdict = Verifier().verify(Draft([[1]]), Older(), managed, greedy())
+    assert (stand_in.get(verdict.tokens).tolist(), plain.asked) == ([[1, 2]], 1)

@@ -7,7 +7,7 @@ import pytest
 from llama_tools import convert, server
 
 import dspark
-from dspark._prompts import SAMPLE_PROMPTS
+from dspark._text.prompts import SAMPLE_PROMPTS
 
 SOURCE = Path(os.environ["LLAMA_CPP"])
 TOKENS = 96
@@ -16,9 +16,9 @@ TOKENS = 96
 @pytest.mark.parametrize("form", ["deepspec", "speculators"])
 def test_its_accepted_length_is_ours(smol_folder, exports, tmp_path, form):
     llm = dspark.LLM(drafter=exports[form], schedule="fixed:7")
-    prompts = [llm._text.encode_chat(prompt) for prompt in SAMPLE_PROMPTS]
+    prompts = [llm.tokenizer.encode_chat(prompt) for prompt in SAMPLE_PROMPTS]
     answers = llm.generate(prompts, dspark.SamplingParams(temperature=0, max_tokens=TOKENS))
-    ours = dspark._results.total(answer.stats for answer in answers).accepted_length
+    ours = dspark._generation.results.total(answer.stats for answer in answers).accepted_length
 
     target = convert(SOURCE / "convert_hf_to_gguf.py", smol_folder, tmp_path / "target.gguf")
     drafter = convert(

@@ -3,10 +3,12 @@
 import dataclasses
 import itertools
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import constants
 from safetensors.torch import load_file
 from vllm import distributed
 from vllm.config import set_current_vllm_config
@@ -19,7 +21,7 @@ from vllm.v1.worker.gpu.spec_decode import init_speculator
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
 
 import dspark
-from dspark._requests import Mailbox, Request
+from dspark._generation.requests import Mailbox, Request
 
 CPU, SLOTS, LAYERS = torch.device("cpu"), 3, (2, 11, 20, 29)
 
@@ -79,7 +81,7 @@ def record(smol):
         "Why is ice cold?",
         "Say a poem.",
     ]
-    prompts = [smol._text.encode_chat(question) for question in questions]
+    prompts = [smol.tokenizer.encode_chat(question) for question in questions]
     params = dspark.SamplingParams(temperature=0, max_tokens=60, ignore_eos=True)
     mailbox = Mailbox(smol._new_engine(lambda survival, _: [0] * len(survival)), trace=True, keep_features=True)
     finished = sorted(mailbox.run([Request(prompt, params) for prompt in prompts], 4), key=lambda pair: pair[0])
@@ -219,3 +221,12 @@ def test_sampled_drafts_come_with_their_distribution_and_agree_between_ranks(smo
 def test_bad_options_are_named(smol_folder, options, message):
     with pytest.raises(ValueError, match=message):
         configure(smol_folder, method="dspark_rust", **options)
+
+
+def test_the_drafter_is_read_at_its_revision(smol_folder, exports, local_hub):
+    local_hub.publish("owner/drafter", exports["deepspec"])
+    local_hub.publish("owner/drafter", exports["speculators"], "windowed")
+    config = configure(smol_folder, method="dspark_rust", model="owner/drafter", revision="windowed")
+    init_speculator(config, CPU, None)
+    (snapshot,) = Path(constants.HF_HUB_CACHE).glob("models--owner--drafter/snapshots/*")
+    assert (snapshot / "config.json").read_bytes() == (exports["speculators"] / "config.json").read_bytes()

@@ -234,6 +234,8 @@ def test_the_command_runs_under_torchrun(model, tmp_path):
         ({"prompts": [str(index) * 600 for index in range(9)]}, "leaves no room"),
         ({"prompts": "missing/prompts.jsonl"}, "cannot read"),
         ({"dataset_split": "test"}, "need a dataset"),
+        ({"prompts": None, "keep_answers": True}, "keep_answers needs prompts"),
+        ({"revision": "main"}, "has no revisions"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

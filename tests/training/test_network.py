@@ -6,10 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file
-from toys import FIXTURES
+from toys import DFLASH_VARIANTS, FIXTURES, dflash_variant
 
 import dspark
 from dspark import _core
+from dspark._loading.drafters import Layout
 from dspark._training import backbone, logprobs, loss, recipe, weights
 from dspark._training.answers import Record
 from dspark._training.batches import Batch, Batches
@@ -238,3 +239,17 @@ def test_small_updates_add_up_under_bfloat16(model, tmp_path):
         torch.testing.assert_close(
             backbone.rotation(net.bfloat16().layout, torch.tensor([4001])), exact, atol=0, rtol=0
         )
+
+
+@pytest.mark.parametrize("name", DFLASH_VARIANTS)
+def test_training_from_dflash_and_specforge_keeps_their_options(tmp_path, name):
+    dflash_variant(tmp_path, name)
+    target, init = FIXTURES / "zlab-dflash" / "target", load_file(tmp_path / "model.safetensors")
+    config = recipe.for_target(
+        json.loads((tmp_path / "config.json").read_text()), recipe.Target("", None, *[0] * 4, {})
+    )
+    net, _ = weights.build(
+        recipe.Plan(config, recipe.Statistics(None, None)), tables_of(target), init, paper=True, seed=0, device=CPU
+    )
+    assert net.layout == replace(Layout.read(tmp_path), target_name="")
+    check_against_rust(net, dspark.Drafter.load(tmp_path, target=target), 1)

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from dspark import _core
-from dspark._requests import Mailbox, Request
-from dspark._results import Stats, total
+from dspark._generation.requests import Mailbox, Request
+from dspark._generation.results import Stats, total
 from dspark.errors import Error
 
 _TURN_SECONDS = 0.05

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from dspark import _core
-from dspark._llm import LLM
-from dspark._params import SamplingParams
-from dspark._requests import Mailbox, Request
+from dspark._generation.llm import LLM
+from dspark._generation.params import SamplingParams
+from dspark._generation.requests import Mailbox, Request
 from dspark.errors import InvalidArgument
 
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from dspark import _core, _evaluation
-from dspark._llm import LLM, Schedule
-from dspark._params import SamplingParams
-from dspark._requests import Request
-from dspark._trace import Round
+from dspark._generation.llm import LLM, Schedule
+from dspark._generation.params import SamplingParams
+from dspark._generation.requests import Request
+from dspark._generation.trace import Round
 from dspark.errors import InvalidArgument
 
 

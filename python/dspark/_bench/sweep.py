@@ -7,13 +7,13 @@ from typing import Any
 from dspark import _core
 from dspark._bench import load
 from dspark._bench.simulation import Simulation
-from dspark._checks import integer, number, optional_integer
-from dspark._files import StrPath
-from dspark._llm import LLM, Schedule
-from dspark._params import SamplingParams, for_each
-from dspark._progress import Progress
-from dspark._prompts import listed
-from dspark._requests import Request
+from dspark._generation.llm import LLM, Schedule
+from dspark._generation.params import SamplingParams, for_each
+from dspark._generation.requests import Request
+from dspark._support.checks import integer, number, optional_integer
+from dspark._support.files import StrPath
+from dspark._support.progress import Progress
+from dspark._text.prompts import listed
 from dspark.errors import InvalidArgument
 
 SCHEDULES = ("plain", "fixed:1", "fixed:7", "threshold:0.5", "auto")
@@ -34,7 +34,7 @@ def bench(
 
     Args:
         prompts: as for `evaluate`. They are sent in turn.
-        params: every answer is `max_tokens` long; by default 128.
+        params: every answer is `max_tokens` long. By default the model's own, with 128 tokens.
         schedules: names, "plain", or functions, which go by their own names.
         users: closed-loop loads. Without these or `rates`: 1, 2, 4, 8, 16 and 32.
         rates: Poisson arrivals, in requests a second.
@@ -43,7 +43,10 @@ def bench(
     """
     if simulate is not None and not isinstance(simulate, _core.CostTable):
         raise InvalidArgument(f"simulate must be a CostTable, such as CostTable.load(path); got {simulate!r:.100}")
-    traffic, (params,) = loads(users, rates, requests), for_each(params or SamplingParams(max_tokens=128), 1)
+    traffic = loads(users, rates, requests)
+    (params,) = for_each(params, 1, replace(llm.default_params, min_tokens=0, max_tokens=128))
+    if params.max_tokens is None:
+        raise InvalidArgument("every answer in a load test is max_tokens long; give it a number")
     encoded = llm._encode_all(listed(prompts), {"enable_thinking": False})
     schedules = [schedules] if isinstance(schedules, str) or callable(schedules) else schedules
     rows = sweep(llm, encoded, params, schedules, traffic, simulate)

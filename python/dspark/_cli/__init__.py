@@ -5,17 +5,20 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
+from typing import NoReturn, TextIO, cast
 
 from dspark import __version__
-from dspark._cli import bench, doctor, evaluate, export, generate, train
+from dspark._cli import arguments, bench, doctor, evaluate, export, generate, train
+from dspark._support.terminal import EscapingStream, say
 from dspark.errors import Error
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"dspark: {message}; see `{self.prog} --help`\n")
+        say(f"dspark: {message}; see `{self.prog} --help`")
+        self.exit(2)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -29,19 +32,44 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print(f"dspark: {message}", file=sys.stderr)
+        with _prepared_stdout(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: say(f"dspark: {message}")
+            arguments.check(args)
             return int(args.run(args) or 0)
     except BrokenPipeError:
-        # Otherwise Python fails again when it flushes stdout at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (Error, OSError) as error:
-        print(f"dspark: {error}", file=sys.stderr)
+        say(f"dspark: {error}")
         return 2
     except KeyboardInterrupt:
-        print("\ndspark: interrupted", file=sys.stderr)
+        say("\ndspark: interrupted")
         return 130
+    except Exception as error:
+        if sys.flags.dev_mode:
+            raise
+        cause = " ".join(f"{type(error).__name__}: {error}".split())
+        say(f"dspark: failed unexpectedly ({cause:.500}); set PYTHONDEVMODE=1 to see where")
+        return 2
+
+
+@contextmanager
+def _prepared_stdout() -> Iterator[None]:
+    """Makes stdout UTF-8. A terminal gets control characters escaped; a pipe or a file gets the text as it is."""
+    stdout = sys.stdout
+    if stdout is None:
+        yield
+        return
+    if isinstance(stdout, io.TextIOWrapper):
+        stdout.reconfigure(encoding="utf-8", errors="surrogateescape", newline=None if stdout.isatty() else "\n")
+    try:
+        with redirect_stdout(cast(TextIO, EscapingStream(stdout)) if stdout.isatty() else stdout):
+            yield
+    finally:
+        try:
+            stdout.flush()
+        except OSError:
+            # Otherwise Python fails again, and says so, when it flushes stdout at exit.
+            with suppress(OSError):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stdout.fileno())
+            raise

@@ -1,16 +1,19 @@
 """`dspark bench` and `dspark profile`."""
 
 import json
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from dspark import _core, _extras, _machine, plot
+from dspark import _core, plot
 from dspark._bench import frontier, sweep
 from dspark._bench.profile import profile
-from dspark._checks import integer, number
-from dspark._cli import options
-from dspark._files import write_json
-from dspark._progress import Progress
+from dspark._cli import options, results
+from dspark._loading import machine
+from dspark._support import extras
+from dspark._support.checks import integer, number
+from dspark._support.outputs import ResultFile, write_json
+from dspark._support.progress import Progress
 from dspark.errors import InvalidArgument
 
 
@@ -30,7 +33,11 @@ def register(commands: Any) -> None:
         default=[],
         help="Poisson arrivals, in requests a second, such as 0.5,1",
     )
-    add("--requests", type=int, help="at each load (default: twice the users, at least 8; 32 for a rate)")
+    add(
+        "--requests",
+        type=int,
+        help="at each load, and at least one for each user (default: twice the users, at least 8; 32 for a rate)",
+    )
     add(
         "--required-speed",
         type=float,
@@ -55,11 +62,12 @@ def register(commands: Any) -> None:
 
 
 def run_profile(args: options.Args) -> None:
-    out, progress = options.output_file(args.out), Progress()
+    out, progress = ResultFile("--out", args.out, results.COST_TABLE), Progress()
     seconds, context = number("--seconds", args.seconds, 0), integer("--context", args.context, 1)
     table = profile(options.llm(args, schedule="fixed:0"), seconds, context, progress.update)
-    table.save(out)
-    progress.say(f"wrote {out}")
+    with out.writing() as file:
+        table.save(file)
+    progress.say(f"wrote {out.path}")
     if args.json:
         print(
             json.dumps({"tokens": table.tokens, "steps_per_second": table.steps_per_second, "seconds": table.seconds})
@@ -69,16 +77,14 @@ def run_profile(args: options.Args) -> None:
 
 
 def run_bench(args: options.Args) -> None:
-    out, picture = (options.output_file(name) if name else None for name in (args.out, args.plot))
-    if picture:
-        _extras.require("notebooks", "matplotlib", what="--plot needs")
-    if picture and picture.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise InvalidArgument(f"--plot must end in .png, .svg or .pdf, got {picture}")
-    loads, params = sweep.loads(args.users, args.rates, args.requests), options.params(args)
+    out, picture = _result_files(args)
+    _check_options(args)
+    options.check_sampling(args)
+    loads = sweep.loads(args.users, args.rates, args.requests)
     cost = _core.CostTable.load(args.simulate) if args.simulate else None
     conversations, llm = options.conversations(args), options.llm(args, schedule="fixed:0")
-    prompts = options.encode(llm, conversations, args, enable_thinking=False)
-    hardware = _machine.describe(llm._device) if llm.device == llm._device.name else llm.device
+    params, prompts = options.params(args, llm), options.encode(llm, conversations, args, enable_thinking=False)
+    hardware = machine.describe(llm._device) if llm.device == llm._device.name else llm.device
     label = (
         f"SIMULATED under {args.simulate}, on drafts recorded from {llm.model}"
         if cost
@@ -98,14 +104,49 @@ def run_bench(args: options.Args) -> None:
     print(json.dumps(summary) if args.json else _headline(summary["headline"]))
     if out:
         settings = {name: value for name, value in vars(args).items() if name != "run" and value is not None}
-        write_json(out, summary | {"settings": settings, "results": rows})
+        with out.writing() as file:
+            write_json(file, summary | {"settings": settings, "results": rows})
     if picture:
-        from matplotlib.figure import Figure
+        _draw(rows, label, picture)
 
-        figure = Figure(figsize=(7.5, 4.8), layout="constrained")
-        plot.frontier(rows, ax=figure.add_subplot())
-        figure.supxlabel(label, fontsize=8, wrap=True)
-        figure.savefig(picture, dpi=110)
+
+def _result_files(args: options.Args) -> tuple[ResultFile | None, ResultFile | None]:
+    """Returns the report's file and the plot's, each None if it was not asked for."""
+    out = None if args.out is None else ResultFile("--out", args.out, results.BENCH_REPORT)
+    if args.plot is None:
+        return out, None
+    picture = ResultFile("--plot", args.plot, results.BENCH_PLOT)
+    extras.require("notebooks", "matplotlib", what="--plot needs")
+    if picture.path.suffix.lower() not in results.PLOT_SIGNATURES:
+        raise InvalidArgument(f"--plot must end in .png, .svg or .pdf, got {picture.path}")
+    if out and os.path.realpath(out.path) == os.path.realpath(picture.path):
+        raise InvalidArgument(f"--out and --plot both name {out.path}; give each a file of its own")
+    return out, picture
+
+
+def _check_options(args: options.Args) -> None:
+    """Refuses the options that could have no effect beside the others."""
+    if args.simulate and args.cost:
+        raise InvalidArgument("a simulation schedules by the table that it runs under; leave out --cost")
+    if args.required_speed is not None:
+        number("--required-speed", args.required_speed, 0, above=True)
+        if not {"auto", "fixed:1"} <= set(args.schedules) or (args.rates and not args.users):
+            raise InvalidArgument(
+                "--required-speed compares auto with fixed:1 in a closed loop; "
+                "list both in --schedules and give --users, or leave it out"
+            )
+
+
+def _draw(rows: list[dict[str, Any]], label: str, picture: ResultFile) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7.5, 4.8), layout="constrained")
+    plot.frontier(rows, ax=figure.add_subplot())
+    # The label holds the user's names for files, and matplotlib would typeset what stands between two dollar signs.
+    figure.supxlabel(label.replace("$", r"\$"), fontsize=8, wrap=True)
+    with picture.writing() as file:
+        form = picture.path.suffix.lower().removeprefix(".")
+        figure.savefig(file, format=form, dpi=110, metadata={"Creator": results.PLOT_CREATOR})
 
 
 def _listed(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:

@@ -6,17 +6,21 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from dspark import _core, _drafters
-from dspark._checks import integer
-from dspark._cli import options
+from dspark import _core
+from dspark._cli import arguments, options
 from dspark._doctor import Finding, causes, machine, trial
+from dspark._loading import drafters
+from dspark._support.checks import integer
+from dspark._text.records import Prompt
 from dspark.errors import InvalidArgument
+
+_MAX_TOKENS = 64
 
 
 def register(commands: Any) -> None:
     parser = options.command(commands, "doctor", run, "check this machine, and a model with its drafter", None)
     parser.add_argument("--drafter", help="auto, copy, a folder or a Hugging Face id")
-    parser.add_argument("--max-tokens", type=int, default=64, help="for each prompt (default: %(default)s)")
+    parser.add_argument("--max-tokens", type=int, help=f"for each prompt (default: {_MAX_TOKENS})")
     options.add_prompts(parser, required=False)
     parser.epilog = (
         "With no --model and no --drafter it checks only the machine. It exits with 1 if it finds a problem."
@@ -24,26 +28,37 @@ def register(commands: Any) -> None:
 
 
 def run(args: options.Args) -> int:
+    if args.model or args.drafter:
+        max_tokens = integer("--max-tokens", _MAX_TOKENS if args.max_tokens is None else args.max_tokens, 2)
+        pair = _examine_pair(args, options.conversations(args), max_tokens)
+    else:
+        pair = _unused_options(args)
     has_problem = False
-    for finding in itertools.chain(machine.examine(), _examine_pair(args) if args.model or args.drafter else ()):
+    for finding in itertools.chain(machine.examine(), pair):
         has_problem |= finding.status == "problem"
         line = f"{finding.status:8}{finding.topic}: {finding.text}"
         print(json.dumps(finding._asdict()) if args.json else line, flush=True)
     return int(has_problem)
 
 
-def _examine_pair(args: options.Args) -> Iterator[Finding]:
-    drafter, max_tokens = args.drafter or "auto", integer("--max-tokens", args.max_tokens, 2)
-    folder = None if drafter in ("copy", "none") else _drafters.find(drafter)
-    args.model = args.model or (_drafters.Layout.read(folder).target_name if folder else _drafters.BUNDLED_TARGET)
+def _unused_options(args: options.Args) -> Iterator[Finding]:
+    given = [name for name, value in vars(args).items() if value is not None and value is not False]
+    if unused := [arguments.option(name) for name in given if name not in ("run", "json")]:
+        yield Finding("note", "options", f"no model was checked; to use {', '.join(unused)}, add --model or --drafter")
+
+
+def _examine_pair(args: options.Args, conversations: list[Prompt], max_tokens: int) -> Iterator[Finding]:
+    drafter = args.drafter or "auto"
+    folder = None if drafter in ("copy", "none") else drafters.find(drafter)
+    args.model = args.model or (drafters.Layout.read(folder).target_name if folder else drafters.BUNDLED_TARGET)
     if not args.model:
         raise InvalidArgument("this drafter does not name its target; give that as --model")
-    conversations, llm = options.conversations(args), options.llm(args, drafter=None)
+    llm = options.llm(args, drafter=None)
     prompts = options.encode(llm, conversations, args, enable_thinking=False)
     yield Finding("ok", "model", f"{llm.model}, on the {llm.runtime} runtime, {llm.device}, {llm.dtype}")
     if folder:
         try:
-            _core.Network.check(folder, llm._target, len(llm._text.pieces))
+            _core.Network.check(folder, llm._target, len(llm.tokenizer.pieces))
         except InvalidArgument as error:
             if drafter != "auto":
                 yield causes.misfit(llm, folder, error)

@@ -1,15 +1,17 @@
 """`dspark eval` and `dspark calibrate`, which both decode with the whole block verified."""
 
 import json
-import sys
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from dspark import _evaluation
-from dspark._cli import options
-from dspark._llm import LLM
-from dspark._progress import Progress
+from dspark._cli import options, results
+from dspark._generation.llm import LLM
+from dspark._support.outputs import ResultFile
+from dspark._support.progress import Progress
+from dspark._support.terminal import say
 from dspark.errors import InvalidArgument
 
 
@@ -27,17 +29,17 @@ def register(commands: Any) -> None:
 
 
 def run_eval(args: options.Args) -> None:
-    params, prompts = options.params(args), options.conversations(args)
-    llm = options.llm(args)
+    options.check_sampling(args)
+    prompts, llm = options.conversations(args), options.llm(args)
+    params = options.params(args, llm)
     show(_evaluation.figures(_evaluation.record(llm.engine, _counted(llm, prompts, args), params)), args.json)
 
 
 def run_calibrate(args: options.Args) -> None:
-    if args.out is None and (args.drafter in (None, "auto") or not Path(args.drafter).is_dir()):
-        raise InvalidArgument("give --out FILE, and later use it with --calibration FILE; or give a drafter's folder")
-    out = options.output_file(args.out or f"{args.drafter}/calibration.json")
-    params, prompts = options.params(args), options.conversations(args)
-    llm = options.llm(args, schedule=_evaluation.WHOLE_BLOCK)
+    out = ResultFile("--out", _own_calibration(args.drafter) if args.out is None else args.out, results.CALIBRATION)
+    options.check_sampling(args)
+    prompts, llm = options.conversations(args), options.llm(args, schedule=_evaluation.WHOLE_BLOCK)
+    params = options.params(args, llm)
     if not getattr(llm._drafter, "has_confidence", False):
         raise InvalidArgument(
             "this drafter has no confidence head, so there is nothing to calibrate; its rates are learned as it runs"
@@ -47,12 +49,10 @@ def run_calibrate(args: options.Args) -> None:
         _evaluation.record(llm.engine, _counted(llm, prompts, args), params), llm._calibration
     )
     kept = fit.calibration if fit.helps else llm._calibration
-    if fit.helps or not out.exists():
-        kept.save(out)
-    print(
-        f"wrote {out}" if fit.helps else "the fit is no better, so the calibration in use stays",
-        file=sys.stderr,
-    )
+    if fit.helps or not out.holds_a_result:
+        with out.writing() as file:
+            kept.save(file)
+    say(f"wrote {out.path}" if fit.helps else "the fit is no better, so the calibration in use stays")
     show(
         {
             "kept": fit.helps,
@@ -62,6 +62,19 @@ def run_calibrate(args: options.Args) -> None:
         },
         args.json,
     )
+
+
+def _own_calibration(drafter: str | None) -> Path:
+    """Returns the calibration file in the drafter's folder, which must be the user's own."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    advice = "give --out FILE, and later use it with --calibration FILE"
+    if drafter is None or drafter == "auto" or not os.path.isdir(folder := os.path.expanduser(drafter)):
+        raise InvalidArgument(f"{advice}; or give a drafter's folder")
+    path = Path(folder, "calibration.json")
+    if Path(os.path.realpath(path)).is_relative_to(os.path.realpath(HF_HUB_CACHE)):
+        raise InvalidArgument(f"{path} belongs to the hub's cache; {advice}")
+    return path
 
 
 def _counted(llm: LLM, prompts: list[Any], args: options.Args) -> Iterator[list[int]]:

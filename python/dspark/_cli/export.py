@@ -1,19 +1,22 @@
 """`dspark export`."""
 
 import json
-import os
 import shutil
-import sys
-import tempfile
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dspark import _core, _drafters, _evaluation, _extras, _hub
+from dspark import _core, _evaluation
 from dspark._cli import options
-from dspark._export import commands, configs
-from dspark._files import read_json, replacing, write_json
-from dspark._params import SamplingParams
-from dspark.errors import InvalidArgument
+from dspark._export import commands, configs, destination
+from dspark._generation.params import SamplingParams
+from dspark._loading import drafters, targets
+from dspark._support import extras
+from dspark._support.files import read_json
+from dspark._support.outputs import output_path, write_json
+from dspark._support.terminal import say
+from dspark.errors import Error, InvalidArgument
 
 
 def register(subcommands: Any) -> None:
@@ -25,80 +28,109 @@ def register(subcommands: Any) -> None:
     parser.add_argument("--out", required=True, metavar="DIR", help="a new or empty folder")
     parser.epilog = "If the format lacks something, its cost is measured on --prompts, or on a few of our own."
     options.add_prompts(parser, required=False)
-    parser.add_argument("--temperature", type=float, default=1.0, help="for that measurement (default: %(default)s)")
+    parser.add_argument("--temperature", type=float, help="for that measurement (default: the model's)")
 
 
 def run(args: options.Args) -> None:
-    out, source = Path(args.out).absolute(), _drafters.find(args.source)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InvalidArgument(f"{args.out} exists and is not an empty folder; choose another")
-    layout, config = _drafters.Layout.read(source), read_json(source / "config.json")
+    out = output_path("--out", args.out).absolute()
+    destination.check(out)
+    source = drafters.find(args.source)
+    layout, config = drafters.Layout.read(source), read_json(source / "config.json")
     dropped = configs.losses(args.format, config, layout)
     verifier = config.get("speculators_config", {}).get("verifier", {})
     args.model = args.model or layout.target_name or verifier.get("name_or_path")
-    needs_target = bool(dropped) or _core.Network.borrows(source)
-    if needs_target and not args.model:
-        raise InvalidArgument("this drafter borrows from its target; name that with --model")
-    _extras.require("train", "torch", "safetensors", what="exporting needs")
-    params, prompts = SamplingParams(temperature=args.temperature, max_tokens=128, seed=0), options.conversations(args)
-    original = _core.Drafter.load(source, target=args.model if needs_target else None, max_requests=1)
+    if args.revision is None and args.model == layout.target_name:
+        args.revision = (config.get("dspark") or {}).get("target_revision")
+    measuring_options = (args.prompts, args.limit, args.temperature, args.chat_template_kwargs)
+    measures = bool(dropped) or args.raw or any(option is not None for option in measuring_options)
+    borrows = _core.Network.borrows(source)
+    if (borrows or measures) and not args.model:
+        reason = "this drafter borrows from its target" if borrows else "measuring needs the drafter's target"
+        raise InvalidArgument(f"{reason}; name that with --model")
+    extras.require("train", "torch", "safetensors", what="exporting needs")
+    options.check_sampling(args)
+    prompts = options.conversations(args)
 
-    out.parent.mkdir(parents=True, exist_ok=True)
+    model_files = None
+    if borrows or measures:
+        model_files = targets.Source.find(args.model, args.revision, trust_remote_code=args.trust_remote_code)
+    lender, tables = _borrow(args, model_files) if model_files and borrows else (None, None)
+    original = _core.Drafter.load(source, target=lender, max_requests=1)
+    classes = read_json(model_files.folder / "config.json") if model_files else verifier
+    target = {"name_or_path": args.model, "architectures": classes.get("architectures", [])}
+
     report: dict[str, Any] = {"dropped": dropped}
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=f"{out.name}.partial") as parent:
-        staged = Path(parent, "drafter")
-        staged.mkdir()
-        classes = read_json(_hub.resolve(args.model, "model") / "config.json") if needs_target else verifier
-        target = {"name_or_path": args.model, "architectures": classes.get("architectures", [])}
-        _write(source, staged, args.format, layout, target)
+    with destination.filling(out) as staged:
+        _write(source, staged, args.format, layout, target, tables)
         if layout.confidence_reads_markov is not None:
             original.calibration.save(staged / "calibration.json")
-        if dropped:
-            report["accepted_length"] = _measure(args, source, staged, prompts, params)
+        if measures:
+            report["accepted_length"], params = _measure(args, source, staged, prompts, recalibrate=bool(dropped))
         if (source / "README.md").exists():
             shutil.copyfile(source / "README.md", staged / "ORIGINAL_CARD.md")
-        if out.exists():
-            os.rmdir(out)
-        staged.replace(out)
+        report["files"] = sorted(str(out / file.name) for file in staged.iterdir())
 
-    report["files"] = sorted(map(str, out.iterdir()))
-    report["commands"] = commands.serving(args.format, layout, out, args.model or "TARGET")
-    if dropped:
+    served = commands.ServedModel(args.model or "TARGET", args.revision, args.trust_remote_code)
+    if model_files and model_files.adapter:
+        say(f"{args.model} is an adapter; merge it into its base model, and serve that")
+        served = commands.ServedModel("MERGED_MODEL", None, args.trust_remote_code)
+    report["commands"] = commands.serving(args.format, layout, out, served)
+    if measures:
         lengths = report["accepted_length"]
-        print(
-            f"dropped {' and '.join(dropped)}. Accepted length goes from {lengths['before']:.2f} to "
-            f"{lengths['after']:.2f} on {len(prompts)} prompts at temperature {args.temperature:g}",
-            file=sys.stderr,
+        say(
+            f"dropped {' and '.join(dropped) or 'nothing'}. Accepted length goes from {lengths['before']:.2f} to "
+            f"{lengths['after']:.2f} on {len(prompts)} prompts at temperature {params.temperature:g}"
         )
-    served = (f"\n{engine}:\n  {command}" for engine, command in report["commands"].items())
-    print(json.dumps(report) if args.json else "\n".join([f"wrote {out}", *served]))
+    lines = (f"\n{engine}:\n  {command}" for engine, command in report["commands"].items())
+    print(json.dumps(report) if args.json else "\n".join([f"wrote {out}", *lines]))
 
 
-def _write(source: Path, folder: Path, form: str, layout: _drafters.Layout, target: dict[str, Any]) -> None:
+def _borrow(args: options.Args, model_files: targets.Source) -> tuple[Any, _core.Tables]:
+    """Returns the target as `Drafter.load` takes it, and its embedding and head.
+
+    The whole model is loaded only if an adapter may change those two, or if they cannot be read from its files alone.
+    """
+    if not model_files.adapter:
+        with suppress(Error):
+            return model_files.folder, _core.Tables.read(_core.Device("cpu", "auto", None), model_files.folder)
+    llm = options.llm(args, drafter=None, runtime="torch", device="cpu", dtype="float32")
+    target: Any = llm._target
+    return target.model, target.tables(llm._device)
+
+
+def _write(
+    source: Path, folder: Path, form: str, layout: drafters.Layout, target: dict[str, Any], lent: _core.Tables | None
+) -> None:
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     from dspark._export import tensors
 
-    stock = tensors.make_stock(tensors.read(source), layout, target["name_or_path"], whole=form == "deepspec")
+    stock = tensors.make_stock(tensors.read(source), layout, lent, whole=form == "deepspec")
     sizes = {"rank": stock[tensors.W1].shape[1] if layout.head else 0, "draft_vocab": len(stock["lm_head.weight"])}
-    with replacing(folder / "model.safetensors") as partial:
+    with _core.Replacement(folder / "model.safetensors") as temporary:
         try:
-            save_file(stock, partial, {"format": "pt"})
+            save_file(stock, temporary, {"format": "pt"})
         except SafetensorError as error:
             raise OSError(f"cannot write the weights ({error}); check the disk's space") from None
     write_json(folder / "config.json", configs.write(form, read_json(source / "config.json"), layout, sizes, target))
 
 
-def _measure(args: options.Args, source: Path, staged: Path, prompts: list[Any], params: SamplingParams) -> Any:
-    """Both drafters meet the same text. The copy gate also corrected confidence, so the export is calibrated anew."""
+def _measure(
+    args: options.Args, source: Path, staged: Path, prompts: list[Any], *, recalibrate: bool
+) -> tuple[dict[str, float], SamplingParams]:
+    """Returns the accepted lengths of both drafters on the same text, and how that was sampled.
+
+    What was dropped may have corrected confidence too, so `recalibrate` fits the export's calibration anew.
+    """
     lengths = {}
     for name, folder in (("before", source), ("after", staged)):
         llm = options.llm(args, drafter=folder, schedule=_evaluation.WHOLE_BLOCK)
+        params = replace(options.params(args, llm), max_tokens=128, min_tokens=0, seed=0)
         recording = _evaluation.record(llm.engine, options.encode(llm, prompts, args, enable_thinking=False), params)
         lengths[name] = recording.stats.accepted_length
-    if (staged / "calibration.json").exists() and len(prompts) > 1:
+    if recalibrate and (staged / "calibration.json").exists() and len(prompts) > 1:
         fit = _evaluation.fit_calibration(recording, _core.Calibration.load(staged / "calibration.json"))
         if fit.helps:
             fit.calibration.save(staged / "calibration.json")
-    return lengths
+    return lengths, params

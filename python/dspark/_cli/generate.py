@@ -1,21 +1,27 @@
 """`dspark generate`."""
 
 import json
-import sys
 import time
+from dataclasses import replace
 from typing import Any
 
-from dspark._cli import options
-from dspark._llm import LLM
-from dspark._params import SamplingParams
-from dspark._requests import Mailbox, Request
-from dspark._results import Completion, Delta, as_json, join, total
+from dspark._cli import options, piped
+from dspark._generation.llm import LLM
+from dspark._generation.params import SamplingParams
+from dspark._generation.requests import Mailbox, Request
+from dspark._generation.results import Completion, Delta, as_json, join, total
+from dspark._support.terminal import say
+from dspark._text.chat import ChatWithTools
+from dspark._text.messages import as_messages
+from dspark._text.prompt_files import STANDARD_INPUT
+from dspark._text.records import Prompt, with_system
 from dspark.errors import InvalidArgument
 
 
 def register(commands: Any) -> None:
     parser = options.command(commands, "generate", run, "answer a prompt, or a file of them")
-    parser.add_argument("prompt", nargs="?", metavar="PROMPT")
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="piped text is added to it; - is standard input")
+    parser.add_argument("--system", metavar="TEXT", help="a system message for every prompt")
     options.add_prompts(parser, required=False)
     options.add_schedule(parser, "auto", "auto")
     options.add_engine(parser)
@@ -26,30 +32,72 @@ def register(commands: Any) -> None:
     add("--min-tokens", type=int)
     for penalty in ("repetition", "presence", "frequency"):
         add(f"--{penalty}-penalty", type=float)
-    add("--logprobs", type=int, metavar="N", help="with --json: each token's, and those of the N likeliest")
+    add("--logprobs", type=int, metavar="N", help="with --json: each token's, and those of the N likeliest; -1 is all")
 
 
 def run(args: options.Args) -> int:
-    if (args.prompt is None) == (args.prompts is None):
-        raise InvalidArgument('give either a prompt, as in: dspark generate "Hello", or --prompts FILE')
-    if args.prompt == "":
-        raise InvalidArgument("the prompt is empty; give it some text")
-    params, prompts = options.params(args), options.conversations(args) if args.prompts else [args.prompt]
+    _check_options(args)
+    prompts: list[Prompt] = options.conversations(args) if args.prompts else [_single_prompt(args.prompt)]
+    if args.system is not None:
+        prompts = _with_system(prompts, args)
     llm = options.llm(args)
-    encoded = options.encode(llm, prompts, args)
+    params, encoded = options.params(args, llm), options.encode(llm, prompts, args)
     write = _stream if len(encoded) == 1 and not args.json else _batch
     completions, speed = write(llm, encoded, params, args.json)
     for number, completion in enumerate(completions, 1):
         if completion.error:
-            print(f"dspark: prompt {number} failed: {completion.error}", file=sys.stderr)
+            say(f"dspark: prompt {number} failed: {completion.error}")
     stats = total(completion.stats for completion in completions)
-    print(
+    say(
         f"{sum(len(completion.token_ids) for completion in completions)} tokens, "
         f"accepted length {stats.accepted_length:.2f}, {speed:.1f} tokens/s "
-        f"(drafter {llm.drafter or 'none'}, {llm.runtime} runtime, {llm.device}, {llm.dtype})",
-        file=sys.stderr,
+        f"(drafter {llm.drafter or 'none'}, {llm.runtime} runtime, {llm.device}, {llm.dtype})"
     )
     return int(any(completion.error for completion in completions))
+
+
+def _check_options(args: options.Args) -> None:
+    """Refuses the options that are wrong, or that could have no effect beside the others."""
+    if args.prompt is not None and args.prompts:
+        raise InvalidArgument("give either a prompt or --prompts FILE, and not both; --system adds text to a file's")
+    if args.limit is not None and not args.prompts:
+        raise InvalidArgument("--limit counts the prompts of --prompts FILE; for a shorter answer, use --max-tokens")
+    if args.system is not None and args.raw:
+        raise InvalidArgument("--system needs the chat template, which --raw skips; leave out one")
+    options.check_template(args)
+    options.check_sampling(args)
+    if args.logprobs is not None and not args.json:
+        raise InvalidArgument("log-probabilities are printed only as JSON; add --json, or leave out --logprobs")
+
+
+def _single_prompt(argument: str | None) -> str:
+    """Returns the prompt that the argument and standard input make together."""
+    if argument == STANDARD_INPUT:
+        prompt = piped.read_all()
+    elif not (text := piped.read_if_offered()).strip():
+        if argument is None:
+            raise InvalidArgument('give either a prompt, as in: dspark generate "Hello", or --prompts FILE')
+        prompt = argument
+    elif argument:
+        # Inside `... | while read`, the pipe holds the loop's other lines, and the user must learn where they went.
+        say(f"dspark: added {len(text)} characters from standard input to the prompt")
+        prompt = f"{argument}\n\n{text}"
+    else:
+        prompt = text
+    if not prompt:
+        raise InvalidArgument("the prompt is empty; give it some text")
+    return prompt
+
+
+def _with_system(prompts: list[Prompt], args: options.Args) -> list[Prompt]:
+    changed: list[Prompt] = []
+    for number, prompt in enumerate(prompts, 1):
+        with options.blaming(args, number):
+            if isinstance(prompt, ChatWithTools):
+                changed.append(replace(prompt, messages=with_system(prompt.messages, args.system, "--system")))
+            else:
+                changed.append(with_system(as_messages(prompt), args.system, "--system"))
+    return changed
 
 
 def _stream(llm: LLM, prompts: list[list[int]], params: SamplingParams, _: bool) -> tuple[list[Completion], float]:

@@ -5,19 +5,30 @@ import dataclasses
 import inspect
 import itertools
 import json
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from dspark._checks import optional_integer
-from dspark._drafters import BUNDLED_TARGET
-from dspark._llm import LLM
-from dspark._params import SamplingParams
-from dspark._prompts import SAMPLE_PROMPTS, stream_prompts
+from dspark._generation.llm import LLM
+from dspark._generation.params import SamplingParams
+from dspark._loading.drafters import BUNDLED_TARGET
+from dspark._support.checks import INT_MAX, optional_integer
+from dspark._text.prompt_files import PromptFile
+from dspark._text.prompts import SAMPLE_PROMPTS, reader_for, stream_prompts
+from dspark._text.records import Prompt
 from dspark.errors import InvalidArgument
 
 Parser = argparse.ArgumentParser
 Args = argparse.Namespace
+
+
+class Once(argparse.Action):
+    """Stores a value, and refuses a second one, which would silently take the place of the first."""
+
+    def __call__(self, parser: Parser, namespace: Args, value: Any, option: str | None = None) -> None:
+        if getattr(namespace, self.dest) is not None:
+            parser.error(f"{option} is given twice, and takes one file; join the files")
+        setattr(namespace, self.dest, value)
 
 
 def command(
@@ -31,6 +42,8 @@ def command(
     add = parser.add_argument_group("model").add_argument
     default = model or "the one that the drafter names"
     add("--model", default=model, help=f"a Hugging Face id or a folder (default: {default})")
+    add("--revision", help="the model's branch, tag or commit on the hub")
+    add("--trust-remote-code", action="store_true", help="run Python code that comes with the model")
     add("--runtime", help="auto, native or torch")
     add("--device", help="auto, cpu, cuda, cuda:N, or another torch device")
     add("--dtype", help="auto, float32 or bfloat16")
@@ -56,33 +69,40 @@ def add_schedule(parser: Parser, default: str, meaning: str) -> None:
     parser.add_argument("--cost", metavar="FILE", help="a cost table, in place of the learned one")
 
 
-def add_sampling(parser: Parser, max_tokens: int = 256, rule: str = "auto") -> Any:
-    group = parser.add_argument_group("sampling")
+def add_sampling(parser: Parser, max_tokens: int | None = None, rule: str = "auto") -> Any:
+    group = parser.add_argument_group("sampling", "What is not given comes from the model's generation_config.json.")
     add = group.add_argument
-    add("--max-tokens", type=int, default=max_tokens, help="(default: %(default)s)")
-    add("--temperature", type=float, help="0 is greedy (default: 1)")
+    add(
+        "--max-tokens", type=int, default=max_tokens, help=f"(default: {max_tokens or '256, unless the model sets it'})"
+    )
+    add("--temperature", type=float, help="0 is greedy")
     add("--top-k", type=int)
     add("--top-p", type=float)
     add("--min-p", type=float)
-    add("--seed", type=int)
+    add("--seed", type=int, help="-1 is no seed")
     add("--rule", default=rule, help="auto, coupled or rejection (default: %(default)s)")
     return group
 
 
 def add_prompts(parser: Parser, *, required: bool) -> None:
-    parser.add_argument("--prompts", metavar="FILE", required=required, help="JSON Lines, JSON, CSV, TSV or text")
+    formats = "JSON Lines, JSON, CSV, TSV, Parquet or text; - is standard input"
+    parser.add_argument("--prompts", action=Once, metavar="FILE", required=required, help=formats)
     parser.add_argument("--limit", type=int, metavar="N", help="use only the first N prompts")
     parser.add_argument("--raw", action="store_true", help="apply no chat template")
     add_template(parser)
 
 
 def add_template(parser: Parser) -> None:
-    def json_object(text: str) -> dict[str, Any]:
-        return {**json.loads(text)}
-
     parser.add_argument(
-        "--chat-template-kwargs", type=json_object, metavar="JSON", help="""such as '{"enable_thinking": false}'"""
+        "--chat-template-kwargs", type=_json_object, metavar="JSON", help="""such as '{"enable_thinking": false}'"""
     )
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError(f"""it must be a JSON object, as in '{{"name": false}}'; got {text:.60}""")
 
 
 def given(args: Args, function: Callable[..., Any]) -> dict[str, Any]:
@@ -98,36 +118,66 @@ def llm(args: Args, **changes: Any) -> LLM:
     return LLM(**given(args, LLM) | changes)
 
 
-def params(args: Args) -> SamplingParams:
-    fields = (field.name for field in dataclasses.fields(SamplingParams))
-    return SamplingParams(**{name: value for name in fields if (value := getattr(args, name, None)) is not None})
+def check_sampling(args: Args) -> None:
+    """Refuses a bad sampling option without waiting for the model, which may have any `max_tokens` as its default."""
+    dataclasses.replace(SamplingParams(max_tokens=INT_MAX), **given(args, SamplingParams))
 
 
-def conversations(args: Args) -> list[Any]:
-    prompts = stream_prompts(args.prompts) if args.prompts else SAMPLE_PROMPTS
+def params(args: Args, model: LLM) -> SamplingParams:
+    """Returns the model's sampling defaults, with the options that the user named in their place."""
+    defaults, named = model.default_params, given(args, SamplingParams)
+    if "max_tokens" in named:
+        named.setdefault("min_tokens", min(defaults.min_tokens, named["max_tokens"]))
+    return dataclasses.replace(defaults, **named)
+
+
+def check_template(args: Args) -> None:
+    if args.raw and args.chat_template_kwargs:
+        raise InvalidArgument("--chat-template-kwargs is for the chat template, which --raw skips; leave out one")
+
+
+def conversations(args: Args) -> list[Prompt]:
+    """Returns the prompts of `--prompts`, or the sample prompts."""
+    check_template(args)
+    prompts = (
+        stream_prompts(PromptFile(args.prompts), reader_for(args.chat_template_kwargs))
+        if args.prompts
+        else SAMPLE_PROMPTS
+    )
     return list(itertools.islice(prompts, optional_integer("--limit", args.limit, 1)))
 
 
-def encode(model: LLM, prompts: list[Any], args: Args, **template_options: Any) -> list[list[int]]:
-    """Token ids, all checked before any work starts."""
-    encoded, room = [], model.engine.max_context
+def encode(model: LLM, prompts: list[Prompt], args: Args, **template_options: Any) -> list[list[int]]:
+    """Returns each prompt's token ids, all checked before any work starts."""
+    if args.chat_template_kwargs and not model.tokenizer.template:
+        raise InvalidArgument(f"{model.model} has no chat template; leave out --chat-template-kwargs")
+    encoded, options = [], template_options | (args.chat_template_kwargs or {})
     for number, prompt in enumerate(prompts, 1):
-        try:
-            if args.raw and not isinstance(prompt, str):
-                raise InvalidArgument("a conversation needs the chat template; leave out --raw")
-            options = template_options | (args.chat_template_kwargs or {})
-            tokens = model._encode(prompt) if args.raw else model._text.encode_prompt(prompt, options)
-            if len(prompts) > 1 and len(tokens) >= room:
-                raise InvalidArgument(f"its {len(tokens)} tokens fill the context of {room}; shorten or remove it")
-        except InvalidArgument as error:
-            raise InvalidArgument(f"{args.prompts}, prompt {number}: {error}" if args.prompts else str(error)) from None
-        encoded.append(tokens)
+        with blaming(args, number):
+            encoded.append(_encode_one(model, prompt, options, raw=args.raw))
     return encoded
 
 
-def output_file(name: str) -> Path:
-    """Fails now, not after the work, if the file cannot be placed."""
-    path = Path(name)
-    if path.is_dir() or not path.parent.is_dir():
-        raise InvalidArgument(f"cannot write {path}; name a file in a folder that exists")
-    return path
+def _encode_one(model: LLM, prompt: Prompt, template_options: dict[str, Any], *, raw: bool) -> list[int]:
+    tokenizer, context = model.tokenizer, model.engine.max_context
+    if not isinstance(prompt, str) and (raw or not tokenizer.template):
+        remedy = "leave out --raw" if raw else f"{model.model} has none, so give it plain text"
+        raise InvalidArgument(f"a conversation, a system message or tools need the chat template; {remedy}")
+    if raw and isinstance(prompt, str):
+        tokens = tokenizer.encode(prompt, max_context=context)
+    else:
+        tokens = tokenizer.encode_prompt(prompt, template_options, max_context=context)
+    if len(tokens) >= context:
+        raise InvalidArgument(f"the prompt has {len(tokens)} tokens, and the context holds {context}; shorten it")
+    return tokens
+
+
+@contextmanager
+def blaming(args: Args, number: int) -> Iterator[None]:
+    """Adds to an error which prompt of `--prompts` it is about."""
+    try:
+        yield
+    except InvalidArgument as error:
+        if not args.prompts:
+            raise
+        raise InvalidArgument(f"{PromptFile(args.prompts).name}, prompt {number}: {error}") from None

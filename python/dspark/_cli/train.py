@@ -23,6 +23,7 @@ def register(commands: Any) -> None:
     add = parser.add_argument_group("data").add_argument
     add(
         "--prompts",
+        action=options.Once,
         metavar="SOURCE",
         help="a file, or a dataset's name or folder; without it, the model writes its own",
     )

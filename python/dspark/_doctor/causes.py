@@ -1,5 +1,6 @@
 """Why a drafter's acceptance is low. Each guess is tried: the drafter is rerun as that guess would have it."""
 
+import json
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -10,11 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dspark import _core, _drafters, _evaluation
+from dspark import _core, _evaluation
 from dspark._doctor import Finding
-from dspark._files import read_json, write_json
-from dspark._llm import LLM
-from dspark._params import SamplingParams
+from dspark._generation.llm import LLM
+from dspark._generation.params import SamplingParams
+from dspark._loading import drafters
+from dspark._support.files import read_json
+from dspark._support.outputs import write_json
 from dspark.errors import InvalidArgument
 
 _LOW = 0.25
@@ -28,13 +31,13 @@ Config = dict[str, Any]
 
 def examine(llm: LLM, folder: Path, prompts: Sequence[Sequence[int]], max_tokens: int) -> Iterator[Finding]:
     """`llm` is the target. Only findings are yielded: none means that no cause was found."""
-    config, layout = read_json(folder / "config.json"), _drafters.Layout.read(folder)
+    config, layout = read_json(folder / "config.json"), drafters.Layout.read(folder)
     tables, params = llm._target.tables(llm._device), SamplingParams(max_tokens=max_tokens, temperature=0)
 
     def load(changed: Config) -> _core.Network:
         with _variant(llm, folder, changed) as variant:
             # Copying works whatever is wrong with the network, and would hide it.
-            return _core.Network(llm._device, variant, tables, len(llm._text.pieces), ["copying"])
+            return _core.Network(llm._device, variant, tables, len(llm.tokenizer.pieces), ["copying"])
 
     def accepted(network: _core.Network) -> NDArray[np.int64]:
         drafted = _evaluation.draft_everywhere(llm._with_drafter(network, "fixed:0"), prompts, params)
@@ -56,7 +59,7 @@ def examine(llm: LLM, folder: Path, prompts: Sequence[Sequence[int]], max_tokens
 
     is_low, has_other_weights = (
         own.mean() < _LOW and not better,
-        _drafters.has_other_weights(network, tables, llm._device),
+        drafters.has_other_weights(network, tables, llm._device),
     )
     remedy = f"use the model that it was trained for, or: dspark train --model {llm.model} --init DRAFTER --out DIR"
     if has_other_weights:
@@ -73,7 +76,7 @@ def examine(llm: LLM, folder: Path, prompts: Sequence[Sequence[int]], max_tokens
 def misfit(llm: LLM, folder: Path, error: InvalidArgument) -> Finding:
     """Why the drafter does not fit the model at all."""
     with suppress(InvalidArgument):
-        layout = _drafters.Layout.read(folder)
+        layout = drafters.Layout.read(folder)
         for topic, change, changed in _guesses(read_json(folder / "config.json"), layout):
             with suppress(InvalidArgument), _variant(llm, folder, changed):
                 return Finding("problem", topic, f"{error}. Or put {change} in its config.json, with which it fits")
@@ -82,31 +85,35 @@ def misfit(llm: LLM, folder: Path, error: InvalidArgument) -> Finding:
 
 def template(llm: LLM, *, raw: bool) -> Iterator[Finding]:
     why = "A drafter learns from the model's answers in a chat, and does worse on other text"
-    if llm._text.template and raw:
+    if llm.tokenizer.template and raw:
         yield Finding(
             "problem", "missing chat template", f"the prompts bypass the model's template. {why}; leave out --raw"
         )
-    pieces = llm._text.pieces
+    pieces = llm.tokenizer.pieces
     marks = [mark for mark in _CHAT_TOKENS if mark.encode() in pieces]
-    if marks and not llm._text.template:
+    if marks and not llm.tokenizer.template:
         remedy = "unless it is a base model, restore chat_template.jinja or tokenizer_config.json"
         yield Finding(
             "problem", "missing chat template", f"the tokenizer has {marks[0]} but no template. {why}; {remedy}"
         )
 
 
-def _guesses(config: Config, layout: _drafters.Layout) -> Iterator[tuple[str, str, Config]]:
+def _guesses(config: Config, layout: drafters.Layout) -> Iterator[tuple[str, str, Config]]:
     """(the fault, its correction in words, the corrected config)."""
-    holder = config.get("dflash_config") or config
-    key = "aux_hidden_state_layer_ids" if config.get("speculators_model_type") else "target_layer_ids"
+    nested = config.get("dflash_config") or {}
+
+    def corrected(key: str, value: object) -> tuple[str, Config]:
+        changed = {"dflash_config": nested | {key: value}} if key in nested else {key: value}
+        return f'"{key}": {json.dumps(value)}', config | changed
+
+    if config.get("speculators_model_type"):  # That format numbers the embedding 0, and not -1.
+        key, layer_ids = "aux_hidden_state_layer_ids", [layer + 1 for layer in layout.layer_ids]
+    else:
+        key, layer_ids = "target_layer_ids", layout.layer_ids
     for shift in (1, -1):
-        ids = [layer + shift for layer in holder[key]]
-        changed = {key: ids} if holder is config else {"dflash_config": holder | {key: ids}}
-        yield "layers off by one", f'"{key}": {ids}', config | changed
+        yield "layers off by one", *corrected(key, [layer + shift for layer in layer_ids])
     if not layout.always_greedy:
-        flipped = layout.num_drafts < layout.block_size
-        change = f'"sample_from_anchor": {str(flipped).lower()}'
-        yield "wrong block layout", change, config | {"sample_from_anchor": flipped}
+        yield "wrong block layout", *corrected("sample_from_anchor", layout.num_drafts < layout.block_size)
 
 
 @contextmanager
@@ -120,7 +127,7 @@ def _variant(llm: LLM, source: Path, config: Config) -> Iterator[Path]:
                 (folder / file.name).symlink_to(file.resolve())
             except OSError:
                 shutil.copyfile(file, folder / file.name)
-        _core.Network.check(folder, llm._target, len(llm._text.pieces))
+        _core.Network.check(folder, llm._target, len(llm.tokenizer.pieces))
         yield folder
 
 

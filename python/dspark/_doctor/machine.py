@@ -4,8 +4,10 @@ import platform
 from collections.abc import Iterator
 from importlib import metadata
 
-from dspark import _core, _extras, _machine
+from dspark import _core
 from dspark._doctor import Finding
+from dspark._loading import machine
+from dspark._support import extras
 from dspark.errors import Error
 
 _NEEDED = ("numpy", "tokenizers", "huggingface_hub")
@@ -18,8 +20,8 @@ def examine() -> Iterator[Finding]:
     versions = {name: _version(name) for name in (*_NEEDED, *_OPTIONAL)}
     yield Finding("ok", "packages", ", ".join(f"{name} {version}" for name, version in versions.items() if version))
     if missing := [name for name in _OPTIONAL if not versions[name]]:
-        extras = ",".join(dict.fromkeys(_OPTIONAL[name] for name in missing))
-        yield Finding("note", "extras", f"no {', '.join(missing)}; if needed: {_extras.advice(extras)}")
+        wanted = ",".join(dict.fromkeys(_OPTIONAL[name] for name in missing))
+        yield Finding("note", "extras", f"no {', '.join(missing)}; if needed: {extras.advice(wanted)}")
     yield _processor()
     yield from _gpus()
 
@@ -33,10 +35,10 @@ def _version(package: str) -> str | None:
 
 def _processor() -> Finding:
     try:
-        described = _machine.describe(_core.Device("cpu", "auto", None))
+        described = machine.describe(_core.Device("cpu", "auto", None))
     except Error as error:
         return Finding("problem", "processor", str(error))
-    features = " ".join(_machine.features())
+    features = " ".join(machine.features())
     described += f"; it has {features}" if features else ""
     if "portable" in described:
         return Finding("note", "processor", f"{described}. Without AVX2 or NEON, or under DSPARK_SIMD, it is slow")

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from dspark import _evaluation
 from dspark._doctor import Finding
-from dspark._llm import LLM
-from dspark._params import SamplingParams
+from dspark._generation.llm import LLM
+from dspark._generation.params import SamplingParams
 
 _TIMED_PROMPTS = 3
 

@@ -2,15 +2,32 @@
 
 import json
 import shlex
+from dataclasses import dataclass
 from pathlib import Path
 
-from dspark._drafters import Layout
+from dspark._loading.drafters import Layout
 from dspark._vllm import METHOD
 
 
-def serving(form: str, layout: Layout, folder: Path, model: str) -> dict[str, str]:
-    """For each engine that can run it."""
-    drafter, target, drafts = shlex.quote(str(folder)), shlex.quote(model), layout.num_drafts
+@dataclass(frozen=True)
+class ServedModel:
+    """The target, as a command must name it."""
+
+    name: str
+    revision: str | None = None
+    trust_remote_code: bool = False
+
+    def arguments(self) -> list[str]:
+        """Returns its name and its options, which dspark, vLLM and SGLang spell alike."""
+        # Only a folder's name can start with a dash, and it must not be taken for an option.
+        name = f"./{self.name}" if self.name.startswith("-") else self.name
+        revision = ["--revision", self.revision] if self.revision else []
+        return [name, *revision, *(["--trust-remote-code"] if self.trust_remote_code else [])]
+
+
+def serving(form: str, layout: Layout, folder: Path, model: ServedModel) -> dict[str, str]:
+    """Returns a shell command for each engine that can run the drafter in `folder`."""
+    drafter, target, drafts = shlex.quote(str(folder)), shlex.join(model.arguments()), layout.num_drafts
     is_plain = layout.head == "vanilla"
     config = {"method": "dspark" if is_plain else METHOD, "model": str(folder), "num_speculative_tokens": drafts}
     commands = {"vLLM": f"vllm serve {target} --speculative-config {shlex.quote(json.dumps(config))}"}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dspark._drafters import Layout
+from dspark._loading.drafters import Layout
 from dspark.errors import Unsupported
 
 Json = dict[str, Any]
@@ -11,7 +11,9 @@ Json = dict[str, Any]
 _DRAFTER_KEYS = {
     *("architectures", "auto_map", "dspark", "dflash_config", "draft_vocab_size", "sample_from_anchor", "block_size"),
     *("mask_token_id", "target_layer_ids", "num_target_layers", "num_anchors", "markov_rank", "markov_head_type"),
-    *("enable_confidence_head", "confidence_head_with_markov", "transformers_version"),
+    *("enable_confidence_head", "confidence_head_with_markov", "transformers_version", "confidence_head_alpha"),
+    *("projector_type", "is_causal", "causal", "use_swa", "swa_window_size", "input_embedding_scale", "shift_label"),
+    *("output_multiplier", "final_logit_softcapping"),
 }
 """The keys of a flat config that do not describe its layers."""
 
@@ -19,8 +21,16 @@ _DRAFTER_KEYS = {
 def losses(form: str, source: Json, layout: Layout) -> list[str]:
     """What the format lacks and the drafter can do without. It refuses what would make a wrong drafter."""
     ours = source.get("dspark") or {}
+    held_by_neither = {
+        "causal attention in full layers": layout.is_causal,
+        "input_embedding_scale": not layout.is_gemma and layout.embedding_scale != 1,
+        "output_multiplier": layout.output_multiplier != 1,
+        "a soft cap on logits without Gemma layers": layout.softcap and not layout.is_gemma,
+    }
+    if found := [name for name, has in held_by_neither.items() if has]:
+        raise Unsupported(f"the {form} format cannot hold {' or '.join(found)}; serve the drafter as it is")
     if form == "deepspec":
-        is_reduced = (source.get("draft_vocab_size") or layout.vocab) < layout.vocab
+        is_reduced = layout.draft_vocab < layout.vocab
         other, faults = (
             "speculators",
             {
@@ -62,7 +72,9 @@ def write(form: str, source: Json, layout: Layout, sizes: Mapping[str, int], tar
     }
     if layout.head:
         heads["markov_head_type"] = layout.head
-    if not layout.is_gemma:
+    if layout.is_gemma:
+        layers["final_logit_softcapping"] = layout.softcap
+    else:
         layers |= _attention(layout, slides=form == "speculators" and bool(layout.window))
     if form == "deepspec":
         heads["architectures"] = ["Gemma4DSparkModel" if layout.is_gemma else "Qwen3DSparkModel"]

@@ -7,9 +7,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from dspark import _core, _hub
-from dspark._drafters import Layout
-from dspark._files import read_json
+from dspark import _core
+from dspark._loading.drafters import Layout
+from dspark._support.files import read_json
 
 W1, W2 = "markov_head.markov_w1.weight", "markov_head.markov_w2.weight"
 _CONFIDENCE = "confidence_head.proj.weight"
@@ -24,20 +24,25 @@ def read(folder: Path) -> dict[str, Tensor]:
     names = ["model.safetensors"]
     if not (folder / names[0]).exists():
         names = sorted(set(read_json(folder / "model.safetensors.index.json")["weight_map"].values()))
-    return {key: tensor for name in names for key, tensor in load_file(folder / name).items()}
+    # SpecForge's earlier checkpoints keep their heads under this prefix.
+    stored = (item for name in names for item in load_file(folder / name).items())
+    return {key.removeprefix("logit_head."): tensor for key, tensor in stored}
 
 
-def make_stock(stored: dict[str, Tensor], layout: Layout, target: str | None, *, whole: bool) -> dict[str, Tensor]:
-    """Fills in what is borrowed or compact, and leaves out the copy gate. `whole` undoes a reduced vocabulary."""
+def make_stock(
+    stored: dict[str, Tensor], layout: Layout, lent: _core.Tables | None, *, whole: bool
+) -> dict[str, Tensor]:
+    """Fills in what is borrowed or compact, and leaves out the copy gate. `whole` undoes a reduced vocabulary.
+
+    `lent` holds the target's embedding and head on the CPU, if the drafter borrows either.
+    """
     tensors = {name: tensor for name, tensor in stored.items() if not name.startswith(("copy_head.", "t2d"))}
     offsets = tensors.pop("d2t", torch.zeros(layout.vocab, dtype=torch.long))
     tokens = offsets + torch.arange(len(offsets))
     lent_head = None
     if not {"embed_tokens.weight", "lm_head.weight"} <= tensors.keys():
-        assert target is not None
-        device = _core.Device("cpu", "auto", None)
-        lent = _core.Tables.read(device, _hub.resolve(target, "model")).arrays(device)
-        embedding, head = map(torch.from_numpy, lent)
+        assert lent is not None
+        embedding, head = map(torch.from_numpy, lent.arrays(_core.Device("cpu", "auto", None)))
         tensors.setdefault("embed_tokens.weight", _narrowest(embedding))
         if "lm_head.weight" not in tensors:
             lent_head = _narrowest(head)

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 
 from dspark import _core
+from dspark._torch import rotary
 from dspark.errors import InvalidArgument
 
-_NO_LIMIT = 1 << 24
+NO_LIMIT = 1 << 24
+"""The context of a model that names none."""
 
 
 class Description:
@@ -19,16 +21,13 @@ class Description:
         self.model = model
         self.config = config = model.config.get_text_config(decoder=True)
         head = model.get_output_embeddings()
-        self.vocab_size: int = getattr(head, "out_features", config.vocab_size)
+        self.vocab_size: int = getattr(head, "out_features", None) or config.vocab_size
         self.hidden_size: int = config.hidden_size
         self.num_layers: int = config.num_hidden_layers
-        limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
-        self.max_positions: int = limit if limit and limit > 0 else _NO_LIMIT
-        heads = getattr(config, "num_attention_heads", 1)
-        width = (getattr(config, "num_key_value_heads", None) or heads) * (
-            getattr(config, "head_dim", None) or self.hidden_size // heads
-        )
-        self.token_bytes: int = 2 * self.num_layers * width * model.dtype.itemsize
+        names = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+        limit = next((limit for name in names if (limit := getattr(config, name, None)) and limit > 0), NO_LIMIT)
+        self.max_positions: int = min(max(limit, rotary.scaled_positions(config)), NO_LIMIT)
+        self.token_bytes: int = 2 * sum(map(_key_width, config.per_layer_config)) * model.dtype.itemsize
 
     def tables(self, device: _core.Device) -> _core.Tables:
         embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
@@ -40,6 +39,13 @@ class Description:
             with torch.no_grad():
                 weight = head(torch.eye(self.hidden_size, dtype=self.model.dtype, device=weight.device)).T
         return _core.Tables(device, readable(embedding.weight), readable(weight))
+
+
+def _key_width(layer: Any) -> int:
+    """Returns the size of one token's keys in a layer with that config. In Gemma 4 it differs between layers."""
+    heads = getattr(layer, "num_attention_heads", None) or 1
+    head_dim = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+    return int((getattr(layer, "num_key_value_heads", None) or heads) * head_dim)
 
 
 def readable(tensor: torch.Tensor, device: str = "cpu") -> torch.Tensor:

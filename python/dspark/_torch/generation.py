@@ -1,8 +1,8 @@
 """A call of `model.generate`, translated into engine requests and back."""
 
-import copy
+import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,207 +10,148 @@ import torch
 import transformers
 from numpy.typing import NDArray
 from torch import Tensor
-from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from dspark._llm import LLM
-from dspark._params import SamplingParams
-from dspark._requests import Mailbox, Request
-from dspark.errors import Error, InvalidArgument, Unsupported
+from dspark._generation.llm import LLM
+from dspark._generation.params import SamplingParams
+from dspark._generation.requests import Mailbox, Request
+from dspark._torch import adapters, processors, rotary
+from dspark._torch.description import NO_LIMIT
+from dspark._torch.steps import Steps, Streamers
+from dspark._torch.target import TorchTarget
+from dspark.errors import Error
 
 _engines: "weakref.WeakKeyDictionary[Any, tuple[tuple[Any, ...], LLM]]" = weakref.WeakKeyDictionary()
 """Each model's last engine, so that its drafter is loaded, and its costs learned, once."""
 
-_WARPERS = {
-    transformers.TemperatureLogitsWarper: "temperature",
-    transformers.TopKLogitsWarper: "top_k",
-    transformers.TopPLogitsWarper: "top_p",
-    transformers.MinPLogitsWarper: "min_p",
-}
-_BY_ROW = {
-    transformers.EncoderRepetitionPenaltyLogitsProcessor: "encoder_input_ids",
-    transformers.RepetitionPenaltyLogitsProcessor: "prompt_ignore_length",
-}
-_UNDERSTOOD = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "cache", "past_key_values"}
-
 
 class Generation:
     def __init__(
-        self,
-        model: Any,
-        input_ids: Tensor,
-        processors: Any,
-        criteria: Any,
-        config: Any,
-        model_kwargs: dict[str, Any],
+        self, model: Any, input_ids: Tensor, mask: Tensor, logits_processors: Any, criteria: Any, config: Any
     ) -> None:
-        if config is None:
-            raise InvalidArgument(
-                "pass this function to transformers: model.generate(..., custom_generate=dspark.generate)"
-            )
-        self._model, self._input_ids, self._config = model, input_ids, config
-        mask = model_kwargs.get("attention_mask")
-        self._mask = torch.ones_like(input_ids, dtype=torch.bool) if mask is None else mask.bool()
-        _refuse_unsupported(config, model_kwargs, self._mask, processors or ())
-        self._keeps = config.return_dict_in_generate and (config.output_scores or config.output_logits)
-        self._processors, self._options = (
-            list(processors or ()),
-            {"temperature": 1.0 if config.do_sample else 0.0},
+        self._model, self._input_ids, self._mask = model, input_ids, mask
+        self._processors, self._criteria, self._config = logits_processors, criteria, config
+        limits = [each.max_length for each in criteria if type(each) is transformers.MaxLengthCriteria]
+        self._max_length = min([*limits, NO_LIMIT])
+        self._failure: BaseException | None = None
+
+    def run(self, drafter: Any, schedule: Any, streamers: Streamers, model_kwargs: dict[str, Any]) -> Any:
+        model = _with_virtual_tokens(self._model)
+        adapters.refuse_unsupported(model)
+        if not (obstacle := self._obstacle_in_call()):
+            llm = _engine(model, drafter, schedule)
+            assert isinstance(llm._target, TorchTarget)
+            if not (obstacle := self._obstacle_in_model(llm._target)):
+                return self._speculate(llm, Steps(self._input_ids, self._criteria, self._config, streamers))
+        warnings.warn(f"transformers decodes this call, with no drafts, since {obstacle}", stacklevel=2)
+        return self._model._sample(
+            self._input_ids, self._processors, self._criteria, self._config, streamer=streamers, **model_kwargs
         )
-        if config.do_sample and not self._keeps:
-            self._take_warpers()
-        self._criteria = list(criteria or ())
-        limits = self._take_criteria(transformers.MaxLengthCriteria)
-        self._max_tokens = min(each.max_length for each in limits) - input_ids.shape[1]
-        self._end_tokens = [
-            int(token) for each in self._take_criteria(transformers.EosTokenCriteria) for token in each.eos_token_id
-        ]
-        self._kept: list[list[tuple[Tensor, Tensor]]] = [[] for _ in input_ids]
-        self._failure: Exception | None = None
 
-    def run(self, drafter: Any, schedule: Any, streamer: Any) -> Any:
-        model = self._model
-        key = (drafter, schedule, model.dtype, model.device, model.get_input_embeddings().weight.shape)
-        cached = _engines.get(self._model)
-        if cached is None or cached[0] != key:
-            cached = _engines[self._model] = (
-                key,
-                LLM(weakref.proxy(self._model), drafter=drafter, schedule=schedule),
+    def _obstacle_in_call(self) -> str | None:
+        """Returns why running each row on its own might not give transformers' result, if the call has a reason."""
+        hooks = adapters.hooks(self._model)
+        if any("xlora" in str(hook.__module__) for hook in hooks):
+            adapters.refuse_method("XLORA")
+        if (self._mask[:, :-1] > self._mask[:, 1:]).any() or not self._mask[:, -1].all():
+            return "the attention mask has padding that is not on the left; set padding_side='left'"
+        if len(self._input_ids) == 1:
+            return None
+        if hooks:
+            return "adapter_names gives each row its own adapter; pass one prompt at a time for speed"
+        for processor in filter(processors.may_need_the_batch, self._processors):
+            name = getattr(processor, "__name__", type(processor).__name__)
+            return f"the logits processor {name} may need the whole batch; pass one prompt at a time for speed"
+        return None
+
+    def _obstacle_in_model(self, target: TorchTarget) -> str | None:
+        """As `_obstacle_in_call`, for reasons that lie in how the model treats positions."""
+        is_padded, rule = not self._mask.all(), target.findings.rule
+        if self._max_length > target.max_positions:
+            return f"the text may outgrow the model's {target.max_positions} positions; lower max_new_tokens for speed"
+        if is_padded and not target.findings.follows_position_ids:
+            return "this model may count padding as positions; pass one prompt at a time for speed"
+        changes_passes = is_padded or self._config.use_cache is False or self._config.prefill_chunk_size
+        if changes_passes and rule and self._max_length > rule.free_length:
+            return (
+                f"beyond {rule.free_length} tokens this model's text depends on padding, use_cache and "
+                "prefill_chunk_size"
             )
-        pad = self._config._pad_token_tensor
-        answers: list[list[int]] = [[] for _ in self._input_ids]
-        steps: list[list[int]] = []
-        if streamer:
-            streamer.put(self._input_ids.cpu())
-        try:
-            with Mailbox(cached[1].engine) as mailbox:
-                running = {
-                    id_: row for row, id_ in enumerate(mailbox.add([self._request(row) for row in range(len(answers))]))
-                }
-                for delta in mailbox.deltas():
-                    if delta.error:
-                        raise self._failure or Error(delta.error)
-                    answers[running[delta.request_id]] += delta.token_ids
-                    if delta.finish_reason:
-                        del running[delta.request_id]
-                    # A step is complete once every running row has reached it.
-                    ready = min((len(answers[row]) for row in running.values()), default=max(map(len, answers)))
-                    for step in range(len(steps), ready):
-                        steps.append([answer[step] if step < len(answer) else int(pad or 0) for answer in answers])
-                        if streamer:
-                            streamer.put(torch.tensor(steps[-1]))
-        finally:
-            if streamer:
-                streamer.end()
-        sequences: Any = torch.cat([self._input_ids, self._input_ids.new_tensor(steps).T], 1)
-        if not self._config.return_dict_in_generate:
-            return sequences
-        logits, scores = (
-            self._by_step(which, len(steps)) if wanted else None
-            for which, wanted in enumerate((self._config.output_logits, self._config.output_scores))
+        return None
+
+    def _speculate(self, llm: LLM, steps: Steps) -> Any:
+        problem = None
+        with Mailbox(llm.engine) as mailbox:
+            mailbox.add([self._request(row, steps, llm._target.vocab_size) for row in range(len(self._input_ids))])
+            for delta in mailbox.deltas():
+                if self._failure:
+                    raise self._failure
+                if steps.are_over:
+                    return steps.result()
+                # A row may fail beyond the step at which a criterion, still waiting for the others, will end it.
+                problem = problem or delta.error
+        raise Error(problem or f"the context ended after {llm.engine.max_context} tokens; lower max_new_tokens")
+
+    def _request(self, row: int, steps: Steps, vocab_size: int) -> Request:
+        padded_prompt, prompt = self._input_ids[row], self._input_ids[row][self._mask[row]].tolist()
+        shared = list(self._processors)
+        options: dict[str, Any] = {"temperature": 1.0 if self._config.do_sample else 0.0}
+        if self._config.do_sample and not steps.keeps_scores:
+            shared, warpers = processors.split_warpers(shared)
+            options |= warpers
+        own: Any = transformers.LogitsProcessorList(
+            processors.for_row(each, row, len(self._input_ids)) for each in shared
         )
-        return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits)
 
-    def _take_warpers(self) -> None:
-        """Moves the warpers that end the list into the engine, which then filters the drafts alike."""
-        options: dict[str, Any] = {}
-        rest = list(self._processors)
-        for kind, name in reversed(_WARPERS.items()):
-            last = rest[-1] if rest else None
-            if (
-                type(last) is kind
-                and getattr(last, "min_tokens_to_keep", 1) == 1
-                and getattr(last, "filter_value", -np.inf) == -np.inf
-            ):
-                options[name] = getattr(rest.pop(), name)
-        # transformers applies min-p after top-p, and the engine before it.
-        if not {"top_p", "min_p"} <= options.keys() and options.get("top_p") != 0:
-            self._processors, self._options = rest, self._options | options
+        def process(tokens: list[int], logits: NDArray[np.float32]) -> Tensor:
+            ids = torch.cat([padded_prompt, padded_prompt.new_tensor(tokens[len(prompt) :])])[None]
+            raw = torch.tensor(logits, device=ids.device)[None]
+            scores: Tensor = own(ids, raw)
+            steps.add_scores(row, raw[0], scores[0])
+            return scores[0].cpu()
 
-    def _take_criteria(self, kind: type) -> list[Any]:
-        taken = [each for each in self._criteria if type(each) is kind]
-        self._criteria = [each for each in self._criteria if type(each) is not kind]
-        return taken
+        ends = [each.eos_token_id.tolist() for each in self._criteria if type(each) is transformers.EosTokenCriteria]
+        params = SamplingParams(
+            max_tokens=max(1, self._max_length - len(padded_prompt)),
+            # From torch's generator, so that `torch.manual_seed` fixes the text.
+            seed=int(torch.randint(2**62, ())) if self._config.do_sample else None,
+            stop_token_ids=[token for tokens in ends for token in np.ravel(tokens) if 0 <= token < vocab_size],
+            ignore_eos=True,
+            logits_processors=[self._guarded(process)] if own or steps.keeps_scores else [],
+            **options,
+        )
+        return Request(prompt, params, self._guarded(lambda tokens: steps.add_token(row, tokens[-1])))
 
-    def _request(self, row: int) -> Request:
-        prompt = self._input_ids[row][self._mask[row]].tolist()
-        processors = [_for_row(processor, row) for processor in self._processors]
+    def _guarded(self, callback: Callable[..., Any]) -> Callable[..., Any]:
+        """Keeps what a callback raises for the caller, since the engine reports only its message."""
 
-        def padded(tokens: list[int]) -> Tensor:
-            return torch.cat([self._input_ids[row], self._input_ids.new_tensor(tokens[len(prompt) :])])[None]
-
-        def guarded(function: Any, *args: Any) -> Any:
+        def guarded(*args: Any) -> Any:
             try:
-                return function(*args)
-            except Exception as error:
+                return callback(*args)
+            except BaseException as error:
                 self._failure = self._failure or error
                 raise
 
-        def process(tokens: list[int], logits: NDArray[np.float32]) -> Tensor:
-            ids, raw = padded(tokens), torch.from_numpy(logits)[None].to(self._input_ids.device)
-            scores = raw.clone()
-            for processor in processors:
-                scores = guarded(processor, ids, scores)
-            if self._keeps:
-                self._kept[row].append((raw[0], scores[0]))
-            return scores[0].cpu()
-
-        def stop_when(tokens: list[int]) -> bool:
-            return any(bool(guarded(criterion, padded(tokens), None)) for criterion in self._criteria)
-
-        options: dict[str, Any] = self._options
-        params = SamplingParams(
-            max_tokens=self._max_tokens,
-            # From torch's generator, so that `torch.manual_seed` fixes the text.
-            seed=int(torch.randint(2**62, ())) if self._config.do_sample else None,
-            stop_token_ids=[
-                token for token in self._end_tokens if token < self._model.get_input_embeddings().num_embeddings
-            ],
-            ignore_eos=True,
-            logits_processors=[process] if processors or self._keeps else [],
-            **options,
-        )
-        return Request(prompt, params, stop_when if self._criteria else None)
-
-    def _by_step(self, which: int, steps: int) -> Any:
-        """One [batch, V] tensor for each step. A row that has finished holds zeros."""
-        zeros = torch.zeros_like(self._kept[0][0][which])
-        return tuple(
-            torch.stack([kept[step][which] if step < len(kept) else zeros for kept in self._kept])
-            for step in range(steps)
-        )
+        return guarded
 
 
-def _for_row(processor: Any, row: int) -> Any:
-    """transformers' processors that index by batch row, made to see a batch of that row alone."""
-    if isinstance(processor, transformers.PrefixConstrainedLogitsProcessor):
-        allowed = processor._prefix_allowed_tokens_fn
-        return transformers.PrefixConstrainedLogitsProcessor(lambda _, tokens: allowed(row, tokens), 1)
-    for kind, name in _BY_ROW.items():
-        if isinstance(processor, kind) and isinstance(values := getattr(processor, name), Tensor) and len(values) > 1:
-            processor = copy.copy(processor)
-            setattr(processor, name, values[row : row + 1])
-    return processor
+def _with_virtual_tokens(model: Any) -> Any:
+    """Returns the PEFT model whose `generate` is running, if it does prompt learning, and otherwise `model`.
+
+    transformers hands us the base model. PEFT adds its virtual tokens by lending it one of its own methods.
+    """
+    owner = getattr(model.prepare_inputs_for_generation, "__self__", model)
+    return owner if hasattr(owner, "prompt_encoder") else model
 
 
-def _refuse_unsupported(config: Any, model_kwargs: dict[str, Any], mask: Tensor, processors: Sequence[Any]) -> None:
-    cache = model_kwargs.get("cache", model_kwargs.get("past_key_values"))
-    positions = model_kwargs.get("position_ids")
-    returns = config.return_dict_in_generate
-    whole_batch = (
-        transformers.EncoderNoRepeatNGramLogitsProcessor,
-        transformers.SynthIDTextWatermarkLogitsProcessor,
-    )
-    refused = {
-        "beam search (num_beams)": (config.num_beams or 1) > 1,
-        "contrastive search (penalty_alpha)": config.penalty_alpha,
-        "dola_layers": config.dola_layers,
-        "guidance_scale": config.guidance_scale not in (None, 1),
-        "output_attentions": returns and config.output_attentions,
-        "output_hidden_states": returns and config.output_hidden_states,
-        "a cache that already holds tokens": cache is not None and cache.get_seq_length() > 0,
-        "position_ids of your own": positions is not None and bool(((positions != mask.cumsum(-1) - 1) & mask).any()),
-        **{f"{type(each).__name__} on a batch": len(mask) > 1 for each in processors if isinstance(each, whole_batch)},
-        **{name: True for name, value in model_kwargs.items() if value is not None and name not in _UNDERSTOOD},
-    }
-    if names := [name for name, asked in refused.items() if asked]:
-        raise Unsupported(f"dspark.generate cannot do {', '.join(names)}; leave out custom_generate for this call")
+def _engine(model: Any, drafter: Any, schedule: Any) -> LLM:
+    methods = {name: adapters.method(config) for name, config in adapters.configs(model).items()}
+    key = (drafter, schedule, model.dtype, model.device, model.get_input_embeddings().weight.shape, methods)
+    cached = _engines.get(model)
+    if cached is None or cached[0] != key:
+        # Like `generate`, it runs all rows at once, in any memory, and at any position that RoPE can rotate to.
+        plain = LLM(weakref.proxy(model), drafter=None, max_batch=1 << 16, kv_cache_bytes=2**63)
+        assert isinstance(plain._target, TorchTarget)
+        if rotary.parameter_sets(plain._target.config):
+            plain._target.max_positions = NO_LIMIT
+        cached = _engines[model] = (key, plain._with_drafter(drafter, schedule))
+    return cached[1]

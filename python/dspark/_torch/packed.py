@@ -1,15 +1,18 @@
 """One pass for all requests, with no padding, through an attention function of our own."""
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import causal_mask_function
 
-from dspark._targets import Segment
+from dspark._loading.targets import Segment
+from dspark._torch.caches import NoCache
+from dspark._torch.runner import Output, Runner
 from dspark.errors import Error
 
 _NAME = "dspark_packed"
@@ -20,43 +23,68 @@ class NotPackable(Error):
     """The model asks its attention function for something that this one does not do."""
 
 
+@dataclass(frozen=True)
+class _Mask:
+    """What the model is given when it asks transformers for a mask that is not plainly causal."""
+
+    window: int | None
+    is_sliding: bool
+    """Whether it is a causal sliding window and nothing more."""
+
+
 class PackedAttention:
     """Keeps each request's keys and values, and attends within each request."""
 
-    def __init__(self, windows: Sequence[int | None]) -> None:
-        self._windows = windows
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
         self._caches: dict[int, dict[int, tuple[Tensor, Tensor]]] = {}
         self._segments: Sequence[Segment] = ()
         self._masks: dict[tuple[int, int | None], Tensor] = {}
-        self._layer = 0
+        self.layer_windows: list[int | None] = []
+        """The window of each layer that has attended in the last pass."""
+        self.mask_windows: set[int | None] = set()
+        """The windows of all the masks that the model has asked for."""
 
     def release(self, request: int) -> None:
         self._caches.pop(request, None)
 
-    @contextmanager
-    def serving(self, config: Any, segments: Sequence[Segment]) -> Iterator[None]:
-        """Routes the model's attention here for one pass."""
-        self._segments, self._masks, self._layer = segments, {}, 0
-        original = config._attn_implementation_internal
+    def run(self, segments: Sequence[Segment], layer_ids: Sequence[int]) -> list[Output]:
+        """Runs the segments in one pass, and returns the output of each."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        wanted: list[int] = []
+        for segment in segments:
+            tokens += segment.tokens
+            positions += range(segment.start, segment.start + len(segment.tokens))
+            wanted += range(len(tokens) - segment.logits, len(tokens))
+        self._segments, self._masks, self.layer_windows = segments, {}, []
+        configs = (self._runner.inner.config, self._runner.config)
+        originals = [config._attn_implementation_internal for config in configs]
         try:
-            config._attn_implementation_internal, _active.attention = _NAME, self
-            yield
+            _active.attention = self
+            for config in configs:
+                config._attn_implementation_internal = _NAME
+            output = self._runner.run(tokens, positions, wanted, layer_ids, NoCache())
         finally:
-            config._attn_implementation_internal, _active.attention = original, None
-        if self._layer != len(self._windows):
-            raise NotPackable("not every layer went through the attention function")
+            _active.attention = None
+            for config, original in zip(configs, originals, strict=True):
+                config._attn_implementation_internal = original
+        if len(self.layer_windows) != self._runner.config.num_hidden_layers:
+            raise NotPackable("not every layer went through the attention function once")
+        all_logits = torch.split(output.logits, [segment.logits for segment in segments])
+        all_features = torch.split(output.features, [len(segment.tokens) for segment in segments])
+        return list(map(Output, all_logits, all_features))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        layer, self._layer = self._layer, self._layer + 1
-        if layer >= len(self._windows) or window != self._windows[layer]:
-            raise NotPackable("a layer's window is given only by its mask")
+        layer = len(self.layer_windows)
+        self.layer_windows.append(window)
         outputs, row = [], 0
         for index, (request, start, tokens, _) in enumerate(self._segments):
             rows = slice(row, row := row + len(tokens))
             first = max(0, start + 1 - window) if window else 0
             keys, values = self._store(request, layer, start, key[:, :, rows], value[:, :, rows])
             if len(tokens) > 1 and (index, window) not in self._masks:
-                self._masks[index, window] = _mask(first, start, len(tokens), window, query)
+                self._masks[index, window] = _bias(first, start, len(tokens), window, query)
             seen = slice(first, start + len(tokens))
             outputs.append(
                 torch.nn.functional.scaled_dot_product_attention(
@@ -83,7 +111,7 @@ class PackedAttention:
         return held
 
 
-def _mask(first: int, start: int, count: int, window: int | None, like: Tensor) -> Tensor:
+def _bias(first: int, start: int, count: int, window: int | None, like: Tensor) -> Tensor:
     back = torch.arange(start, start + count, device=like.device)[:, None] - torch.arange(
         first, start + count, device=like.device
     )
@@ -91,16 +119,38 @@ def _mask(first: int, start: int, count: int, window: int | None, like: Tensor) 
     return like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
 
 
-def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
-) -> tuple[Tensor, None]:
+def _serving() -> PackedAttention:
     attention: PackedAttention | None = getattr(_active, "attention", None)
     if attention is None:
         raise Error("dspark is running this model on another thread; do not call it until that generation is over")
-    extras = (attention_mask, *(options.get(name) for name in ("softcap", "s_aux", "position_bias", "alibi")))
-    if any(extra is not None for extra in extras) or options.get("dropout"):
+    return attention
+
+
+def _mask(*, mask_function: Callable[..., Any], local_size: int | None = None, **_: Any) -> _Mask | None:
+    _serving().mask_windows.add(local_size)
+    if mask_function is causal_mask_function:
+        return None
+    return _Mask(local_size, local_size is not None and _is_sliding(mask_function, local_size))
+
+
+def _is_sliding(mask_function: Callable[..., Any], window: int) -> bool:
+    """Tries the mask on both sides of both edges of a window, from a position where a chunk would begin."""
+    zero, query = torch.tensor(0), torch.tensor(2 * window)
+    keys = torch.tensor([window, window + 1, 2 * window, 2 * window + 1])
+    return bool(mask_function(zero, zero, query, keys).tolist() == [False, True, True, False])
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
+) -> tuple[Tensor, None]:
+    attention = _serving()
+    is_sliding = isinstance(attention_mask, _Mask) and attention_mask.is_sliding
+    has_extras = any(options.get(name) is not None for name in ("softcap", "s_aux", "position_bias", "alibi"))
+    if has_extras or options.get("dropout") or not (is_sliding or attention_mask is None):
         raise NotPackable("the model's attention is more than a causal softmax")
-    return attention.attend(query, key, value, options.get("scaling"), options.get("sliding_window")), None
+    window = attention_mask.window if is_sliding else None
+    return attention.attend(query, key, value, options.get("scaling"), window), None
 
 
 AttentionInterface.register(_NAME, _attention)
+AttentionMaskInterface.register(_NAME, _mask)

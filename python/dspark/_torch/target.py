@@ -1,38 +1,22 @@
 """A transformers model as the engine's target."""
 
-import inspect
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any
 
-import torch
-import transformers
 from torch import Tensor
-from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers import DynamicCache
 
-from dspark import _devices
-from dspark._targets import Loaded, Segment, end_tokens
-from dspark._text import Tokenizer
+from dspark._loading.targets import PlainSegment, Segment
+from dspark._torch import adapters, trials
+from dspark._torch.caches import holds_only_keys_and_values
 from dspark._torch.description import Description, readable
 from dspark._torch.packed import PackedAttention
-from dspark.errors import InvalidArgument, Unsupported
+from dspark._torch.replay import PassRule, Replay
+from dspark._torch.runner import CachedText, Output, Runner
+from dspark.errors import Unsupported
 
-_PASS = threading.RLock()
-"""A pass borrows the model's config and hooks, so passes take turns."""
-
-
-@contextmanager
-def _without_cudnn_attention() -> Iterator[None]:
-    """cuDNN makes a plan for each new length of context, which takes longer than a whole pass."""
-    switches: Any = torch.backends.cuda
-    was_on = switches.cudnn_sdp_enabled()
-    switches.enable_cudnn_sdp(False)
-    try:
-        yield
-    finally:
-        switches.enable_cudnn_sdp(was_on)
+_REMEMBERED_PROMPTS = 1 << 16
 
 
 class TorchTarget(Description):
@@ -42,167 +26,116 @@ class TorchTarget(Description):
     """
 
     def __init__(self, model: Any) -> None:
+        adapters.refuse_unsupported(model)
         super().__init__(model)
         self.results_on = "cpu"
         """The device of the backend that reads its results."""
-        inner = model.get_base_model() if hasattr(model, "get_base_model") else getattr(model, "_orig_mod", model)
-        self._accepts = set(inspect.signature(inner.forward).parameters)
-        layers = DynamicCache(config=self.config).layers
-        plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
-        if not plain or getattr(inner, "_is_stateful", False) or not self._accepts & {"cache", "past_key_values"}:
-            raise Unsupported(
-                f"a {self.config.model_type} model keeps recurrent, convolutional or compressed state, which cannot be "
-                "rolled back after a rejected draft; use a model whose cache holds only keys and values"
-            )
-        if model.config.is_encoder_decoder:
-            raise Unsupported(
-                f"{self.config.model_type} is an encoder-decoder model; dspark runs causal language models"
-            )
-        stacks = (module for module in inner.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
-        self._layers = next((stack for stack in stacks if len(stack) == self.num_layers), None)
-        self._caches: dict[int, DynamicCache] = {}
-        self._packed: PackedAttention | None = None
-        self._try_packing([getattr(layer, "sliding_window", None) for layer in layers] or [None] * self.num_layers)
+        self.runner = Runner(self)
+        self.context_limit_reason: str | None = None
+        if virtual := self.runner.virtual_tokens:
+            self.context_limit_reason = f"the adapter's virtual tokens take {virtual.most} of the model's positions"
+            self.max_positions -= virtual.most
+        self.findings = self._examine()
+        self._packed = PackedAttention(self.runner) if self.findings.can_pack else None
+        self._texts: dict[int, CachedText] = {}
+        self._replays: dict[int, Replay] = {}
+        self._prompt_lengths: OrderedDict[int, int] = OrderedDict()
+        """These outlast `release`, since a preempted request comes back with its answer joined to its prompt."""
 
     @property
     def is_packed(self) -> bool:
         return self._packed is not None
 
-    def forward(self, segments: Sequence[Segment], layer_ids: Sequence[int]) -> tuple[Tensor, Tensor]:
-        with _PASS, torch.no_grad(), _without_cudnn_attention():
-            if self._packed:
-                with self._packed.serving(self.config, segments):
-                    results = [self._run(segments, layer_ids, use_cache=False)]
-            else:
-                results = [self._run([segment], layer_ids, **self._rewound(segment)) for segment in segments]
-        logits, features = (
-            readable(parts[0] if len(parts) == 1 else torch.cat(parts), self.results_on)
-            for parts in zip(*results, strict=True)
-        )
-        return logits, features
+    def forward(self, segments: Sequence[PlainSegment], layer_ids: Sequence[int]) -> tuple[Tensor, Tensor]:
+        adapters.refuse_unsupported(self.model)  # The model is the caller's, who may have added an adapter since.
+        named = [Segment(*each) for each in segments]
+        with self.runner.borrowing():
+            outputs = self._run(named, layer_ids)
+            output = Output.join(outputs)
+            if output.logits[:, 0].isnan().any():
+                pairs = zip(named, outputs, strict=True)
+                output = Output.join([self._without_leaks(segment, each, layer_ids) for segment, each in pairs])
+        return readable(output.logits, self.results_on), readable(output.features, self.results_on)
 
     def release(self, requests: Sequence[int]) -> None:
         for request in requests:
-            self._caches.pop(request, None)
-            if self._packed:
-                self._packed.release(request)
+            self._replays.pop(request, None)
+            self._drop_cache(request)
 
-    def _rewound(self, segment: Segment) -> dict[str, Any]:
-        """The arguments that give the model a request's cache, cut back to where the segment starts."""
-        request, start, _, _ = segment
-        if start == 0:
-            # With no config every layer keeps all its keys, and a window is left to the mask. So any crop is exact.
-            self._caches[request] = DynamicCache()
-        cache: Any = self._caches[request]
-        # Layer by layer, since an interrupted pass leaves their lengths unequal.
-        for layer in cache.layers:
-            if (excess := layer.get_seq_length() - start) > 0:
-                layer.crop(-excess)
-        return {"cache" if "cache" in self._accepts else "past_key_values": cache, "use_cache": True}
+    def _drop_cache(self, request: int) -> None:
+        self._texts.pop(request, None)
+        if self._packed:
+            self._packed.release(request)
 
-    def _run(self, segments: Sequence[Segment], layer_ids: Sequence[int], **options: Any) -> tuple[Tensor, Tensor]:
-        tokens: list[int] = []
-        positions: list[int] = []
-        wanted: list[int] = []
-        for _, start, own, logits in segments:
-            tokens += own
-            positions += range(start, start + len(own))
-            wanted += range(len(tokens) - logits, len(tokens))
-        inputs = torch.tensor([tokens, positions], device=self.model.device)
-        kept = torch.tensor(wanted, dtype=torch.long, device=inputs.device)
-        if "position_ids" in self._accepts:
-            options["position_ids"] = inputs[1:]
-        if "logits_to_keep" in self._accepts:
-            options["logits_to_keep"] = kept
-        with self._reading(layer_ids) as states:
-            output = self.model(input_ids=inputs[:1], return_dict=True, **options).logits[0]
-        features = [state.reshape(len(tokens), -1).to(output.device) for state in states] or [
-            output.new_empty(len(tokens), 0)
-        ]
-        return output if "logits_to_keep" in options else output[kept.to(output.device)], torch.cat(features, -1)
-
-    @contextmanager
-    def _reading(self, layer_ids: Sequence[int]) -> Iterator[list[Tensor]]:
-        """Collects what leaves each of those layers, as it enters the next."""
-        states: list[Tensor] = []
-
-        def read(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            states.append((args[0] if args else kwargs["hidden_states"]).clone())
-
-        with ExitStack() as hooks:
-            for layer_id in layer_ids:
-                if self._layers is None:
-                    raise Unsupported(
-                        f"cannot find the layers of this {self.config.model_type} model; use drafter='copy'"
-                    )
-                hooks.enter_context(self._layers[layer_id + 1].register_forward_pre_hook(read, with_kwargs=True))
-            yield states
-
-    def _try_packing(self, windows: list[int | None]) -> None:
-        """Packs only if that gives the logits that the model's own attention and cache give."""
-        # These rotate by the longest position in a pass, which would tie one request's result to another's.
-        scaled_by_length = any(
-            kind in str(getattr(self.config, "rope_parameters", "")) for kind in ("dynamic", "longrope")
-        )
-        if scaled_by_length or "position_ids" not in self._accepts or self.max_positions < 8:
-            return
-
-        def trial() -> Tensor:
-            tokens = [token * 37 % self.vocab_size for token in range(1, 10)]
-            try:
-                self.forward([(-1, 0, tokens[:4], 1)], [])
-                return self.forward([(-2, 0, tokens[4:7], 3), (-1, 3, tokens[7:], 2)], [])[0].float()
-            finally:
-                self.release([-1, -2])
-
-        expected = trial()
-        self._packed = PackedAttention(windows)
+    def _examine(self) -> trials.Findings:
+        kind = self.config.model_type
+        if self.model.config.is_encoder_decoder:
+            raise Unsupported(f"{kind} is an encoder-decoder model; dspark runs causal language models")
+        is_stateful = getattr(self.runner.inner, "_is_stateful", False) or not self.runner.cache_argument
+        if is_stateful or not holds_only_keys_and_values(DynamicCache(config=self.config)):
+            raise Unsupported(
+                f"a {kind} model keeps recurrent, convolutional or compressed state, which cannot be "
+                "rolled back after a rejected draft; use a model whose cache holds only keys and values"
+            )
         try:
-            error = float((trial() - expected).norm() / (expected - expected.mean(-1, keepdim=True)).norm())
-        except Exception:  # Whatever a model raises on meeting this attention function, its own still works.
-            error = float("inf")
-        if not error < (1e-3 if self.model.dtype.itemsize >= 4 else 0.1):
-            self._packed = None
+            return trials.examine(self.runner, self.max_positions)
+        except (AssertionError, AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+            raise Unsupported(
+                f"this {kind} model does not run on token ids and a cache of keys and values alone "
+                f"({type(error).__name__}: {error}); use its own generate"
+            ) from error
 
+    def _run(self, segments: Sequence[Segment], layer_ids: Sequence[int]) -> list[Output]:
+        """Returns each segment's output. Rows beyond the rule's free length are replayed, request by request."""
+        if (rule := self.findings.rule) is None:
+            return self._run_freely(segments, layer_ids)
+        heads = [self._record(segment, rule) for segment in segments]
+        free = iter(self._run_freely([head for head in heads if head.tokens], layer_ids))
+        outputs = []
+        for segment, head in zip(segments, heads, strict=True):
+            parts = [next(free)] if head.tokens else []
+            if len(head.tokens) < len(segment.tokens):
+                start, logits = segment.start + len(head.tokens), segment.logits - head.logits
+                prompt_length = self._prompt_lengths.get(segment.request)
+                parts.append(self._replays[segment.request].run(start, logits, prompt_length, layer_ids))
+            outputs.append(Output.join(parts))
+        return outputs
 
-def adopt(model: Any, text: Tokenizer | None, *, device: str, dtype: str, threads: int | None) -> Loaded:
-    """Uses a loaded model as it is."""
-    target = TorchTarget(model)
-    own_device, own_dtype = str(model.device), str(model.dtype).removeprefix("torch.")
-    if device not in ("auto", own_device, model.device.type) or dtype not in ("auto", own_dtype):
-        raise InvalidArgument(
-            f"the model is {own_dtype} on {own_device}, and is not copied; move it yourself, with model.to(...)"
-        )
-    listed = getattr(getattr(model, "generation_config", model.config), "eos_token_id", None)
-    backend = _devices.beside(own_device, "float32" if own_dtype == "float32" else dtype, threads)
-    target.results_on, name = backend.name, model.name_or_path or type(model).__name__
-    return Loaded(target, name, "torch", own_device, own_dtype, text, end_tokens(listed, text), backend)
+    def _record(self, segment: Segment, rule: PassRule) -> Segment:
+        """Notes the segment's tokens for a replay, and returns its head: the part that needs none."""
+        request, start, tokens, logits = segment
+        end = start + len(tokens)
+        if request not in self._replays:
+            self._replays[request] = Replay(self.runner, rule)
+        self._replays[request].record(start, tokens)
+        if logits:  # The first row that needs logits is the prompt's last.
+            self._prompt_lengths.setdefault(request, end - logits + 1)
+            self._prompt_lengths.move_to_end(request)
+            if len(self._prompt_lengths) > _REMEMBERED_PROMPTS:
+                self._prompt_lengths.popitem(last=False)
+        if start >= rule.free_length or self._prompt_lengths.get(request, end) > rule.free_length:
+            self._drop_cache(request)
+            return Segment(request, start, [], logits=0)
+        beyond = max(0, end - rule.free_length)
+        return Segment(request, start, tokens[: len(tokens) - beyond], logits=max(0, logits - beyond))
 
+    def _run_freely(self, segments: Sequence[Segment], layer_ids: Sequence[int]) -> list[Output]:
+        if self._packed and segments:
+            return self._packed.run(segments, layer_ids)
+        for segment in segments:
+            if segment.start == 0:
+                self._texts[segment.request] = CachedText(self.runner)
+        return [self._texts[each.request].run(each.start, each.tokens, each.logits, layer_ids) for each in segments]
 
-def load_pretrained(folder: Path, text: Tokenizer | None, *, device: str, dtype: str, threads: int | None) -> Loaded:
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    try:
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise InvalidArgument(
-            f"device {device!r} cannot be used ({str(error).splitlines()[0]}); use device='cpu'"
-        ) from None
-    if dtype == "auto" and device == "cpu":
-        dtype = "float32"
-    try:
-        loader: Any = transformers.AutoModelForCausalLM
-        model, report = loader.from_pretrained(
-            folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-        )
-    except Exception as error:  # transformers and safetensors share no narrower class.
-        raise InvalidArgument(
-            f"transformers cannot load {folder} as a causal LM: {str(error).splitlines()[0]}"
-        ) from error
-    if missing := sorted(report["missing_keys"]):
-        raise InvalidArgument(
-            f"{folder} lacks the tensor {missing[0]}; check that its weights and config.json belong together"
-        )
-    if text is None and (folder / "tokenizer_config.json").exists():
-        text = Tokenizer.wrap(transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
-    return adopt(model.to(device), text, device="auto", dtype="auto", threads=threads)
+    def _without_leaks(self, segment: Segment, output: Output, layer_ids: Sequence[int]) -> Output:
+        """Runs drafts again one by one if their logits are NaN.
+
+        Attention gives a later row the weight 0, and 0 x NaN is NaN, so one bad draft spoils the rows before it.
+        """
+        request, start, tokens, logits = segment
+        if logits < 2 or not output.logits[:, 0].isnan().any():
+            return output
+        known = len(tokens) - logits + 1
+        pieces = [Segment(request, start, tokens[:known], logits=1)]
+        pieces += [Segment(request, start + row, [tokens[row]], logits=1) for row in range(known, len(tokens))]
+        return Output.join([self._run([piece], layer_ids)[0] for piece in pieces])

@@ -12,10 +12,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from dspark import _core
-from dspark._files import replacing
-from dspark._params import SamplingParams
-from dspark._requests import Mailbox, Request, cut_off
-from dspark._results import Delta, join
+from dspark._generation.params import SamplingParams
+from dspark._generation.requests import Mailbox, Request, cut_off
+from dspark._generation.results import Delta, join
+from dspark._training.folder import shards
 from dspark._training.prompts import Example, Feed
 from dspark.errors import Error, InvalidArgument
 
@@ -93,7 +93,7 @@ class Store:
         self.answers: list[Answer] = []
         self.seconds = 0.0
         self.bytes = 0
-        for shard in sorted(folder.glob("*.safetensors")):
+        for shard in shards(folder):
             self._read(shard)
 
     def write(
@@ -141,8 +141,8 @@ class Store:
 
     def _save(self, tensors: dict[str, Tensor], seconds: float) -> None:
         shard = self._folder / f"{len(self.answers):08}.safetensors"
-        with replacing(shard) as partial:
-            save_file(tensors, partial, {"seconds": str(seconds)})
+        with _core.Replacement(shard) as temporary:
+            save_file(tensors, temporary, {"seconds": str(seconds)})
         tensors.clear()
         self._read(shard)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dspark._drafters import Layout
+from dspark._loading.drafters import Layout
 
 
 @dataclass
@@ -109,7 +109,9 @@ class Attention(nn.Module):
         if self.window and self.layout.window_moves:
             far, near = far | (back + slots[:, None] >= self.window), ahead.abs() >= self.window
         elif self.window:
-            far, near = far | (back > self.window), near if self.layout.sees_later_slots else ahead > 0
+            far = far | (back > self.window)
+        if self.layout.is_causal or (self.window and not self.layout.sees_later_slots):
+            near = near | (ahead > 0)
         return torch.cat([far, near.expand(*anchors.shape, -1, -1)], -1)
 
 
@@ -167,7 +169,7 @@ class Backbone(nn.Module):
         context, layout, places = self.hidden_norm(self.fc(features)), self.layout, Places(packing, blocks.device)
         slots = places.anchors[:, None] + torch.arange(layout.block_size, device=blocks.device)
         rotations = (rotation(layout, slots), rotation(layout, places.rows))
-        blocks = blocks * layout.hidden**0.5 if layout.is_gemma else blocks
+        blocks = blocks * layout.embedding_scale
         for layer in self.layers:
             blocks = layer(blocks, context, places, rotations)
         hidden: Tensor = self.norm(blocks)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from dspark import _core
-from dspark._drafters import Layout
+from dspark._loading.drafters import Layout
 from dspark._training.answers import Answer, Record
 from dspark._training.backbone import Packing
 

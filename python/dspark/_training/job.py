@@ -1,6 +1,5 @@
 """`dspark train`: answer prompts and learn from the answers, chunk by chunk; then calibrate, and write it out."""
 
-import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -8,12 +7,14 @@ from typing import Any
 import torch
 
 from dspark import _evaluation
-from dspark._drafters import Layout
-from dspark._files import read_json, write_json
-from dspark._llm import LLM
-from dspark._params import SamplingParams
-from dspark._progress import Progress
-from dspark._training import card, recipe, weights
+from dspark._export.commands import ServedModel
+from dspark._generation.llm import LLM
+from dspark._generation.params import SamplingParams
+from dspark._loading.drafters import Layout
+from dspark._support.files import read_json
+from dspark._support.outputs import remove_if_empty, write_json
+from dspark._support.progress import Progress
+from dspark._training import card, init, recipe, weights
 from dspark._training.answers import TEMPERATURES, Brief, Store
 from dspark._training.batches import MANY_TOKENS, Batches
 from dspark._training.fit import Trainer, has_fast_bfloat16
@@ -38,7 +39,9 @@ class Job:
         self._options, self._run, self._team = options, run, team
         self._progress = Progress(quiet=team.rank > 0)
         self._llm = llm = LLM(model, drafter=None, prefix_cache=False, **llm_options)
-        self._origins = Origins.read(llm, options)
+        self._model = ServedModel(llm.model, llm_options["revision"], llm_options["trust_remote_code"])
+        self._init = team.lead(lambda: None if options.init is None else init.read(options.init, llm, run))
+        self._origins = Origins.read(llm, self._model.revision, options.design, self._init)
         lacks_gpu = llm.device.startswith("cuda") and not torch.cuda.is_available()
         self._device = torch.device("cpu" if lacks_gpu else llm.device)
         self._on_gpu = self._device.type == "cuda"
@@ -48,19 +51,21 @@ class Job:
         self._place = Place(cursors=list(range(team.size)))
 
     def run(self, source: Source | None) -> dict[str, Any]:
-        prompts = source and Prompts.scan(source)
+        prompts = Prompts.for_run(source, self._team.lead(self._run.resumable)) if source else None
         name = self._claim(prompts)
         prompts = prompts or self._own_prompts()
-        team, place = self._team, self._place
+        team, place, folder = self._team, self._place, self._run.folder
         feed = Feed(prompts, self._llm, self._options, range(place.cursors[team.rank], prompts.count, team.size))
         trainer = None
         while True:
-            store = Store(self._run.answers(team.rank, f"{name}-{place.chunk}"))
+            chunk = folder.answers(team.rank, name, place.chunk)
+            folder.delete_answers(team.rank, keep=chunk)
+            store = Store(chunk)
             is_new = place.end is None
             if is_new:
                 self._answer(store, feed, prompts.count)
             if not all(team.gather(bool(store.answers))):
-                raise InvalidArgument(f"answers are missing from {self._run.folder}; restore them, or delete it")
+                raise InvalidArgument(f"answers are missing from {folder.path}; restore them, or delete it")
             trainer = trainer or self._trainer(store)
             if is_new:
                 self._save(trainer)
@@ -81,17 +86,18 @@ class Job:
         identity = self._options.identity() | {
             "model": [target.name, target.sample],
             "prompts": prompts and prompts.digest,
-            "init": self._origins.init_digest,
+            "revision": self._model.revision,
+            "init": self._init and self._init.digest,
             "number of processes": team.size,
         }
-        name, resumes = team.lead(lambda: self._run.claim(identity))
+        name, resumes = team.lead(lambda: self._run.claim(identity, self._options.init, self._init))
         if resumes:
             self._progress.say(f"resuming the run in {self._run.out}")
         self._plan, self._place = team.lead(self._run.saved) or (None, self._place)
         return name
 
     def _own_prompts(self) -> Prompts:
-        team, path = self._team, self._run.own_prompts
+        team, path = self._team, self._run.folder.own_prompts
         if not team.lead(path.exists):
             self._progress.say("no prompts were given, so the model writes its own")
             seed, started = (self._options.seed * team.size + team.rank) % 2**31, time.monotonic()
@@ -139,11 +145,17 @@ class Job:
             place.large_steps = all(team.gather(self._on_gpu)) and place.expected_tokens > MANY_TOKENS * team.size
         tables = list(map(torch.from_numpy, llm._target.tables(llm._device).arrays(llm._device)))
         network, scales = weights.build(
-            self._plan, tables, origins.init_tensors, paper=origins.paper, seed=options.seed, device=self._device
+            self._plan,
+            tables,
+            origins.init_tensors,
+            paper=origins.paper,
+            seed=options.seed,
+            device=self._device,
+            resumes=resumes,
         )
         rate, bfloat16 = options.learning_rate or origins.learning_rate, has_fast_bfloat16(self._device)
         optimizer = Optimizer(network, scales, rate, paper=origins.paper, bfloat16=bfloat16)
-        trainer = Trainer(network, optimizer, origins.paper, team, self._run.metrics, bfloat16=bfloat16)
+        trainer = Trainer(network, optimizer, origins.paper, team, self._run.folder.metrics, bfloat16=bfloat16)
         if resumes:
             team.lead(lambda: self._run.restore(trainer.state, place.step))
             team.share(trainer.state.values())
@@ -172,15 +184,14 @@ class Job:
 
     def _finish(self, trainer: Trainer, held_out: list[list[int]]) -> dict[str, Any]:
         assert self._plan is not None and isinstance(trainer.network, Network)
-        staged = self._run.folder / "drafter"
-        shutil.rmtree(staged, ignore_errors=True)
+        staged = self._run.new_staging()
         weights.save(trainer.network, staged, self._plan.config, self._origins.init_tensors)
         self._progress.say("calibrating on held-out prompts")
         figures = self._calibrate(staged, held_out)
         (staged / "README.md").write_text(
-            card.write(Layout.read(staged), self._place, self._options.init, figures), "utf-8"
+            card.write(Layout.read(staged), self._model, self._place, self._options.init, figures), "utf-8"
         )
-        self._run.publish(staged)
+        self._run.publish()
         self._progress.say(f"wrote the drafter to {self._run.out}")
         return figures
 
@@ -199,9 +210,15 @@ class Job:
     def _clear_up(self) -> None:
         if self._options.keep_run:
             return
-        self._run.release()
+        team, run = self._team, self._run
         # On another machine the folder holds only that machine's answers.
-        shutil.rmtree(self._run.folder, ignore_errors=True)
+        run.folder.delete_answers(team.rank)
+        team.gather(None)  # This waits until everyone has done so.
+        team.lead(run.delete)
+        team.lead(run.release)
+        remove_if_empty(run.folder.path)
+        if run.folder.path.is_dir() and any(run.folder.path.iterdir()):
+            self._progress.say(f"left {run.folder.path}, which holds files that training did not make")
 
     def _seconds(self, phase: str) -> float:
         return 60 * self._options.minutes * _SHARES[phase]

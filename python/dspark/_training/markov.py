@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad, silu
 
-from dspark._drafters import Layout
+from dspark._loading.drafters import Layout
 
 _SATURATED = 20.0
 """Both the sigmoid and tanh of this are 1 in float32."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from dspark._drafters import Layout
+from dspark._loading.drafters import Layout
 from dspark._training import copying
 from dspark._training.backbone import Backbone
 from dspark._training.batches import Batch

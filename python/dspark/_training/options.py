@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from dspark._checks import choice, integer, number, optional_integer
+from dspark._support.checks import choice, integer, number, optional_integer
 from dspark.errors import InvalidArgument
 
 
@@ -44,7 +44,6 @@ class Options:
     keep_answers: bool
     chat_template_kwargs: Mapping[str, Any]
     seed: int
-    overwrite: bool
     keep_run: bool
     temperatures: Sequence[float] | None = None
 

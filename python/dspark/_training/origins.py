@@ -1,22 +1,17 @@
 """What a training job starts from: the target, and any drafter to go on training."""
 
-import hashlib
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from dspark import _core, _drafters, _hub
-from dspark._export import tensors
-from dspark._files import read_json
-from dspark._llm import LLM
+from dspark import _core
+from dspark._generation.llm import LLM
+from dspark._loading import drafters
+from dspark._support.files import read_json
 from dspark._training import recipe
-from dspark._training.options import Options
-
-BUNDLED_INIT = "bundled"
-"""In place of a digest, so that a run resumes after an upgrade that brings other weights. The checkpoint replaces all
-of those; the design and the draft vocabulary, which it does not hold, must never change."""
+from dspark._training.options import Design
+from dspark._training.run import Init
 
 
 @dataclass
@@ -27,26 +22,21 @@ class Origins:
     """Whether the loss and the optimiser are the paper's."""
     init_config: dict[str, Any] | None = None
     init_tensors: dict[str, Tensor] = field(default_factory=dict)
-    init_digest: str | None = None
 
     @classmethod
-    def read(cls, llm: LLM, options: Options) -> "Origins":
+    def read(cls, llm: LLM, revision: str | None, design: Design, init: Init | None) -> "Origins":
         model, tables = llm._target, llm._target.tables(llm._device)
-        if isinstance(model, _core.NativeModel):
-            config = read_json(_hub.resolve(llm.model, "model") / "config.json")
+        if isinstance(model, _core.NativeModel) and llm._loaded.folder:
+            config = read_json(llm._loaded.folder / "config.json")
         else:
             config = model.config.to_dict() if hasattr(model, "config") else {}
         sizes = (model.vocab_size, model.hidden_size, model.num_layers, model.max_positions)
-        target = recipe.Target(llm.model, tables.sample(llm._device), *sizes, config)
-        if options.init is None:
-            return cls(target, recipe.layer_ids(options.design, target.layers), options.design.preset == "paper")
-
-        folder, real_tokens = _drafters.find(options.init), len(llm._text.pieces)
-        _core.Network.check(folder, model, real_tokens)
-        # Loading it names any tensor that is missing or misshapen.
-        _core.Network(llm._device, folder, tables, real_tokens, [])
-        layout, config = _drafters.Layout.read(folder), recipe.for_target(read_json(folder / "config.json"), target)
-        return cls(target, layout.layer_ids, not layout.compact_markov, config, tensors.read(folder), _digest(folder))
+        target = recipe.Target(llm.model, tables.sample(llm._device), *sizes, config, revision)
+        if init is None:
+            return cls(target, recipe.layer_ids(design, target.layers), design.preset == "paper")
+        layout = drafters.Layout.of(init.config)
+        init_config = recipe.for_target(init.config, target)
+        return cls(target, layout.layer_ids, not layout.compact_markov, init_config, init.tensors)
 
     @property
     def learning_rate(self) -> float:
@@ -58,14 +48,3 @@ class Origins:
     def top(self) -> int:
         """How many of the target's likeliest tokens the loss sees."""
         return min(128 if self.paper else 24, self.target.vocab)
-
-
-def _digest(folder: Path) -> str:
-    if folder == _drafters.BUNDLED:
-        return BUNDLED_INIT
-    digest = hashlib.sha256()
-    for file in sorted([folder / "config.json", *folder.glob("model*.safetensors")]):
-        with file.open("rb") as stream:
-            while block := stream.read(1 << 20):
-                digest.update(block)
-    return digest.hexdigest()

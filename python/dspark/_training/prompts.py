@@ -4,15 +4,21 @@ import hashlib
 import itertools
 import json
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
 
-from dspark._chat import Conversation
-from dspark._llm import LLM
-from dspark._params import SamplingParams
-from dspark._requests import Mailbox, Request
-from dspark._results import join
+from dspark._generation.llm import LLM
+from dspark._generation.params import SamplingParams
+from dspark._generation.requests import Mailbox, Request
+from dspark._generation.results import join
+from dspark._text import turns
+from dspark._text.chat import ChatWithTools
+from dspark._text.messages import as_messages
+from dspark._text.records import Prompt
+from dspark._training import version2
 from dspark._training.options import Options
 from dspark._training.sources import Source
 from dspark.errors import InvalidArgument
@@ -33,13 +39,31 @@ class Example(NamedTuple):
 
 @dataclass
 class Prompts:
-    source: Source
+    source: Callable[[], Iterator[Prompt]]
     count: int
     digest: str
-    held_out: dict[bytes, Conversation]
+    held_out: dict[bytes, Prompt]
 
     @classmethod
-    def scan(cls, source: Source) -> "Prompts":
+    def for_run(cls, source: Source, stored: Mapping[str, Any] | None) -> "Prompts":
+        """Scans the prompts. `stored` is the identity of the run that is to resume, which reads them as it did."""
+        if not stored or stored["format_version"] > 2:
+            return cls.scan(source)
+        prompts = cls.scan(replace(source, read=version2.read))
+        if prompts.digest != stored["prompts"]:
+            return prompts  # These are other prompts, which the run will refuse.
+        with suppress(InvalidArgument):
+            if prompts.digest == cls.scan(source).digest:
+                return prompts  # A new run would read them in the same way.
+        warnings.warn(
+            "this run goes on reading its records as it did when it began, without such parts as their context, "
+            "system message and tools; a new run reads them whole",
+            stacklevel=1,
+        )
+        return prompts
+
+    @classmethod
+    def scan(cls, source: Callable[[], Iterator[Prompt]]) -> "Prompts":
         """Reads them all once. Those with the smallest hashes are held out, so their repeats are too."""
         digest, count, smallest = hashlib.sha256(), 0, {}
         for conversation in source():
@@ -73,21 +97,26 @@ class Feed:
     def advance(self) -> None:
         self.next = next(self._examples, None)
 
-    def _encode_all(self, numbered: Iterator[tuple[int, Conversation]]) -> Iterator[Example]:
+    def _encode_all(self, numbered: Iterator[tuple[int, Prompt]]) -> Iterator[Example]:
         for number, conversation in numbered:
             try:
                 yield Example(number, *self._encode(conversation))
             except InvalidArgument as error:
                 self.passed_over, self.reason = self.passed_over + 1, str(error)
 
-    def _encode(self, conversation: Conversation) -> tuple[list[int], list[int]]:
-        text, answer = self._llm._text, []
-        if not isinstance(conversation, str) and conversation[-1]["role"] == "assistant":
-            answer = text.encode(conversation[-1]["content"], add_special_tokens=False) + text.end_tokens
-            conversation = conversation[:-1]
-        if not isinstance(conversation, str) and not text.template:
-            conversation = "\n\n".join(str(message["content"]) for message in conversation)
-        prompt = text.encode_prompt(conversation, self._options.chat_template_kwargs)
+    def _encode(self, given: Prompt) -> tuple[list[int], list[int]]:
+        text, answer = self._llm.tokenizer, []
+        messages = given.messages if isinstance(given, ChatWithTools) else given
+        if not isinstance(messages, str) and messages[-1]["role"] == "assistant":
+            answer = text.encode(messages[-1]["content"], add_special_tokens=False) + text.end_tokens
+            messages = messages[:-1]
+        if isinstance(given, ChatWithTools):
+            given = replace(given, messages=as_messages(messages))
+        elif isinstance(messages, str) or text.template:
+            given = messages
+        else:
+            given = "\n\n".join(map(turns.text_of, messages))
+        prompt = text.encode_prompt(given, self._options.chat_template_kwargs, max_context=self._context)
         if not 0 < len(prompt) <= self._context - _LEAST_ROOM:
             raise InvalidArgument(f"a prompt of {len(prompt)} tokens leaves no room in a context of {self._context}")
         answer = answer[: min(self._options.max_tokens, self._context - 1 - len(prompt))]
@@ -96,7 +125,7 @@ class Feed:
 
 def write_own(llm: LLM, seconds: float, seed: int) -> list[str]:
     """Has the target write prompts: it continues a user's turn, or with no chat template, an empty text."""
-    text = llm._text
+    text = llm.tokenizer
     if text.template:
         rendered = text.template.render([{"role": "user", "content": _MARK}], None, {})
         opening = text.encode(rendered.partition(_MARK)[0], add_special_tokens=False)
@@ -112,5 +141,7 @@ def write_own(llm: LLM, seconds: float, seed: int) -> list[str]:
     return [prompt for _, deltas in finished if (prompt := join(deltas).text.strip())]
 
 
-def _key(conversation: Conversation) -> bytes:
-    return hashlib.sha256(json.dumps(conversation, default=str).encode()).digest()
+def _key(prompt: Prompt) -> bytes:
+    """A run's stored digest is made of these, so a prompt's key must never change."""
+    value = asdict(prompt) if isinstance(prompt, ChatWithTools) else prompt
+    return hashlib.sha256(json.dumps(value, default=str).encode()).digest()

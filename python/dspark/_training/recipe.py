@@ -10,7 +10,9 @@ from torch import Tensor
 from dspark._training.answers import Answer
 from dspark._training.options import Design
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_OWN_DESIGN_VERSION = 1
+"""Version 2 differs only in how it reads a published drafter's keys, so our own designs stay open to older releases."""
 
 _SIZES = ((40_000, 1, 4096), (5_000_000, 2, 6144), (50_000_000, 3, 16_384), (float("inf"), 5, 32_768))
 """Up to this many tokens of answers: the layers, and the draft vocabulary."""
@@ -29,6 +31,7 @@ class Target:
     layers: int
     max_positions: int
     config: Mapping[str, Any]
+    revision: str | None = None
 
 
 @dataclass
@@ -100,13 +103,18 @@ def config(design: Design, target: Target, statistics: Statistics, tokens: float
         "confidence_head_with_markov": head != "none",
         "tie_word_embeddings": False,
     }
-    return for_target(stock | {"dspark": ours}, target)
+    return for_target(stock | {"dspark": ours | {"format_version": _OWN_DESIGN_VERSION}}, target)
 
 
 def for_target(source: Mapping[str, Any], target: Target) -> dict[str, Any]:
     """A config that records which target it was trained for."""
-    ours = {"format_version": FORMAT_VERSION, "target": target.name, "target_sample": target.sample}
-    return {**source, "dspark": (source.get("dspark") or {}) | ours}
+    # A drafter of ours keeps its version, which says how its config is read.
+    version = source["dspark"].get("format_version", 1) if source.get("dspark") else FORMAT_VERSION
+    ours: dict[str, Any] = {"format_version": version, "target": target.name, "target_sample": target.sample}
+    if target.revision:
+        ours["target_revision"] = target.revision
+    earlier = {key: value for key, value in (source.get("dspark") or {}).items() if key != "target_revision"}
+    return {**source, "dspark": earlier | ours}
 
 
 def _layer_shape(target: Target, paper: bool) -> dict[str, Any]:

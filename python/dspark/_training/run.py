@@ -4,7 +4,7 @@ import json
 import secrets
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,20 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from dspark import _core
-from dspark._files import read_json, replacing, write_json
-from dspark._training import migration
+from dspark._support.outputs import remove_if_empty, write_json
+from dspark._training import publishing
+from dspark._training.folder import FORMAT_VERSION, Identity, RunFolder
 from dspark._training.recipe import Plan, Statistics
 from dspark.errors import Error, InvalidArgument
 
-FORMAT_VERSION = 2
-_PUBLISHED = ("model.safetensors", "calibration.json", "metrics.jsonl", "README.md", "config.json")
+
+@dataclass
+class Init:
+    """A drafter to go on training."""
+
+    config: dict[str, Any]
+    tensors: dict[str, Tensor]
+    digest: str
 
 
 @dataclass
@@ -62,101 +69,131 @@ class Place:
 
 
 class Run:
-    def __init__(self, out: Path) -> None:
-        self.out, self.folder = out, out / "run"
-        self.metrics, self.own_prompts = self.folder / "metrics.jsonl", self.folder / "prompts.json"
-        self._identity, self._checkpoint = self.folder / "run.json", self.folder / "checkpoint.safetensors"
-        self._lock = filelock.FileLock(self.folder / "lock.partial", timeout=0)
+    """The run in a drafter's folder. Only the process that has claimed it changes it."""
 
-    def check(self, overwrite: bool) -> None:
-        """Fails if training here would destroy something."""
-        if (self.out / "config.json").exists():
-            try:
-                _core.Network.check(self.out, None, None)
-            except InvalidArgument:
-                raise InvalidArgument(f"{self.out} holds a model that is no drafter; choose another folder") from None
-            if not overwrite:
-                raise InvalidArgument(f"{self.out} already holds a drafter; choose another folder, or ask to overwrite")
-        elif not self._identity.exists() and (found := [name for name in _PUBLISHED if (self.out / name).exists()]):
-            raise InvalidArgument(f"{self.out} already holds a {found[0]}; choose another folder")
-        if not self._identity.exists() and any(file.suffix != ".partial" for file in self.folder.glob("*")):
-            raise InvalidArgument(f"{self.folder} exists and is not a training run; choose another folder")
+    def __init__(self, out: Path, *, overwrite: bool) -> None:
+        self.out, self.folder, self._overwrite = out, RunFolder(out / "run"), overwrite
+        self._lock = filelock.FileLock(self.folder.lock, timeout=0)
+        self._identity: Identity = {}
 
-    def claim(self, identity: Mapping[str, Any]) -> tuple[str, bool]:
+    def check(self) -> Identity | None:
+        """Fails if training here would destroy something. Returns the identity of the run that is here, if any."""
+        stored = self.folder.read_identity()
+        publishing.check(self.out, self.folder.staging(stored) if stored else None, overwrite=self._overwrite)
+        return stored
+
+    def resumable(self) -> Identity | None:
+        """Returns the identity of the run that is here, if it has work to go on from."""
+        stored = self.folder.read_identity()
+        return stored if stored and self.folder.holds_work(stored) else None
+
+    def claim(self, identity: Mapping[str, Any], init_name: str | None, init: Init | None) -> tuple[str, bool]:
         """Starts a run, or checks that the one here is the same. Returns its name, and whether it resumes."""
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self.check()
+        self.folder.path.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire()
         except filelock.Timeout:
             raise Error(f"another process is training in {self.out}; wait for it, or choose another folder") from None
-        identity = json.loads(json.dumps(identity, default=str))
-        # A run that failed before it stored anything has nothing to lose.
-        if not self.own_prompts.exists() and not any(self.folder.rglob("*.safetensors")):
-            name = secrets.token_hex(4)
-            write_json(self._identity, {"format_version": FORMAT_VERSION, "name": name, **identity})
-            return name, False
-        stored = migration.identity(read_json(self._identity), identity)
-        if stored.get("format_version") not in (1, FORMAT_VERSION):
-            raise InvalidArgument(f"{self._identity} has format version {stored.get('format_version')}; upgrade dspark")
-        if changed := [name for name, value in identity.items() if stored.get(name) != value]:
+        # Until the lock was ours, another process could have finished a drafter here.
+        stored, wanted = self.check(), json.loads(json.dumps(identity, default=str))
+        if stored and self.folder.holds_work(stored):
+            self._resume(stored, wanted)
+        else:
+            self._begin(stored, wanted | {"init_name": init_name})
+        if init and not (copy := self.folder.init(self._identity)).exists():
+            with _core.Replacement(copy) as temporary:
+                save_file(init.tensors, temporary, {"config": json.dumps(init.config)})
+        return self._identity["name"], self._identity is stored
+
+    def _begin(self, earlier: Identity | None, wanted: Identity) -> None:
+        """An `earlier` run that failed before it stored anything has nothing to lose."""
+        if wanted["prompts"] is None and self.folder.own_prompts.exists():
+            raise InvalidArgument(f"{self.folder.own_prompts} is not this run's; move it, or choose another folder")
+        if earlier:
+            self.folder.delete_contents(earlier)
+        self._identity = {"format_version": FORMAT_VERSION, "name": secrets.token_hex(4), **wanted}
+        write_json(self.folder.identity, self._identity)
+
+    def _resume(self, stored: Identity, wanted: Identity) -> None:
+        if stored.get("revision") is None:
+            # The model may have moved on since, so naming the revision that it then had must be allowed.
+            wanted = wanted | {"revision": None}
+        if changed := [name for name, value in wanted.items() if stored.get(name) != value]:
             raise InvalidArgument(
-                f"{self.folder} holds a run with a different {' and '.join(changed)}; "
+                f"{self.folder.path} holds a run with a different {' and '.join(changed)}; "
                 "repeat that run's command to resume it, or delete that folder, or choose another"
             )
-        return stored["name"], True
-
-    def release(self) -> None:
-        self._lock.release()
-
-    def answers(self, rank: int, name: str) -> Path:
-        """A process's folder for one chunk's answers. Whatever else it had stored is deleted."""
-        own = self.folder / f"answers-{rank}"
-        for other in own.glob("*"):
-            if other.name != name:
-                shutil.rmtree(other)
-        return own / name
+        self._identity = stored
+        self.folder.delete_temporaries(stored)
+        publishing.withdraw(self.folder.staging(stored), self.out)
 
     def save(self, plan: Plan, place: Place, state: Mapping[str, Tensor]) -> None:
         tensors = {name: tensor.cpu() for name, tensor in {**vars(plan.statistics), **state}.items()}
-        with replacing(self._checkpoint) as partial:
-            save_file(tensors, partial, {"config": json.dumps(plan.config), "place": json.dumps(asdict(place))})
+        with _core.Replacement(self.folder.checkpoint) as temporary:
+            save_file(tensors, temporary, {"config": json.dumps(plan.config), "place": json.dumps(asdict(place))})
 
     def saved(self) -> tuple[Plan, Place] | None:
-        if not self._checkpoint.exists():
+        if not self.folder.checkpoint.exists():
             return None
-        with self._open() as file:
+        with self._open(self.folder.checkpoint) as file:
             statistics = Statistics(**{name: file.get_tensor(name).clone() for name in Statistics.__annotations__})
             config, place = (json.loads(file.metadata()[key]) for key in ("config", "place"))
-        return Plan(config, statistics), Place(**place)
+            return Plan(config, statistics), Place(**place)
+
+    def saved_init(self, identity: Identity) -> Init:
+        with self._open(self.folder.init(identity)) as file:
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            return Init(json.loads(file.metadata()["config"]), tensors, identity["init"])
 
     def restore(self, state: Mapping[str, Tensor], step: int) -> None:
         """Fills in the state, and forgets the metrics of steps that will be taken again."""
-        stored = read_json(self._identity)
-        with self._open() as file:
-            missing = migration.missing(stored, file.keys(), state)
+        with self._open(self.folder.checkpoint) as file:
             for name, tensor in state.items():
-                tensor.copy_(missing[name] if name in missing else file.get_tensor(name))
-        if self.metrics.exists():
-            whole = [line for line in self.metrics.read_text().splitlines(keepends=True) if line.endswith("}\n")]
-            with replacing(self.metrics) as partial:
-                partial.write_text("".join(line for line in whole if json.loads(line)["step"] <= step))
+                tensor.copy_(file.get_tensor(name))
+        if (metrics := self.folder.metrics).exists():
+            whole = [line for line in metrics.read_text().splitlines(keepends=True) if line.endswith("}\n")]
+            with _core.Replacement(metrics) as temporary:
+                temporary.write_text("".join(line for line in whole if json.loads(line)["step"] <= step))
 
-    def publish(self, staged: Path) -> None:
-        """`config.json` goes last: with it, the folder is a finished drafter."""
-        if self.metrics.exists():
-            shutil.copy(self.metrics, staged)
-        for name in reversed(_PUBLISHED):
-            (self.out / name).unlink(missing_ok=True)
-        for name in _PUBLISHED:
-            if (staged / name).exists():
-                (staged / name).replace(self.out / name)
+    def new_staging(self) -> Path:
+        """Returns a folder in which to put the drafter together for `publish`."""
+        self.folder.delete_staging(self._identity)
+        staging = self.folder.staging(self._identity)
+        staging.mkdir(exist_ok=True)
+        return staging
+
+    def publish(self) -> None:
+        staging = self.folder.staging(self._identity)
+        if self.folder.metrics.exists():
+            shutil.copyfile(self.folder.metrics, staging / "metrics.jsonl")
+        try:
+            self.check()
+        except InvalidArgument as error:
+            raise InvalidArgument(f"{error}. The training is saved, and the same command will finish it") from None
+        publishing.publish(staging, self.out)
+        self.folder.delete_staging(self._identity)
+
+    def delete(self) -> None:
+        """`run.json` goes last, so that whatever a kill leaves is still known to be ours."""
+        self.folder.delete_contents(self._identity)
+        self.folder.identity.unlink()
+
+    def release(self) -> None:
+        """Lets go of the lock. If no run is left to guard, the lock's file goes too."""
+        if not self._lock.is_locked:
+            return
+        if not self.folder.identity.exists():
+            # Windows refuses this, and there filelock deletes the file itself.
+            with suppress(OSError):
+                self.folder.lock.unlink()
+        self._lock.release()
+        remove_if_empty(self.folder.path)
 
     @contextmanager
-    def _open(self) -> Iterator[Any]:
+    def _open(self, path: Path) -> Iterator[Any]:
         try:
-            with safe_open(self._checkpoint, "pt") as file:
+            with safe_open(path, "pt") as file:
                 yield file
-        except (SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
-            raise InvalidArgument(
-                f"{self._checkpoint} is damaged ({error}); restore it, or delete {self.folder}"
-            ) from None
+        except (SafetensorError, FileNotFoundError, KeyError, TypeError, json.JSONDecodeError) as error:
+            raise InvalidArgument(f"{path} is damaged ({error}); restore it, or delete {self.folder.path}") from None

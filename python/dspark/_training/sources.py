@@ -3,39 +3,66 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dspark import _extras, _prompts
-from dspark._chat import Conversation
+from dspark._support import extras
+from dspark._text import records
+from dspark._text.prompt_files import SUFFIXES, PromptFile
+from dspark._text.prompts import rows_of, stream_prompts
+from dspark._text.records import Prompt
+from dspark._text.rows import Row
 from dspark.errors import InvalidArgument
 
-Source = Callable[[], Iterator[Conversation]]
+Reader = Callable[[Row], Prompt]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Calling it yields the prompts, from the first on."""
+
+    stream: Callable[[Reader], Iterator[Prompt]]
+    """Passes each row to a reader, and yields the results."""
+    keep_answers: bool
+    read: Callable[[Row, bool], Prompt] = records.read
+
+    def __call__(self) -> Iterator[Prompt]:
+        return self.stream(lambda row: self.read(row, self.keep_answers))
 
 
 def open_source(prompts: Any, *, split: str | None, config: str | None, keep_answers: bool, seed: int) -> Source:
     """`prompts` is a file, a dataset's folder or name, or a collection of strings, conversations or records."""
     is_named = isinstance(prompts, str | os.PathLike)
     if is_named and _is_dataset(prompts):
-        return _dataset(os.fspath(prompts), split or "train", config, keep_answers, seed)
+        return Source(_dataset(os.path.expanduser(prompts), split or "train", config, seed), keep_answers)
     if split or config:
         raise InvalidArgument("dataset_split and dataset_config need a dataset's name or folder as the prompts")
     if is_named:
-        return lambda: _prompts.stream_prompts(prompts, keep_answers=keep_answers)
+        file = _rereadable(PromptFile(prompts))
+        return Source(lambda read: stream_prompts(file, read), keep_answers)
     if isinstance(prompts, Mapping) or not isinstance(prompts, Iterable):
         raise InvalidArgument(f"prompts must be a file, a dataset or a list, got {prompts!r:.100}")
-    rows = list(prompts) if isinstance(prompts, Iterator) else prompts
-    return lambda: (_prompts.conversation(f"prompt {number}", row, keep_answers) for number, row in enumerate(rows, 1))
+    collection = list(prompts) if isinstance(prompts, Iterator) else prompts
+    return Source(lambda read: map(read, rows_of(collection)), keep_answers)
+
+
+def _rereadable(file: PromptFile) -> PromptFile:
+    if file.is_pipe:
+        if os.environ.get("WORLD_SIZE", "1") != "1":
+            raise InvalidArgument(f"several processes cannot each read {file.name}; save the prompts in a file")
+        file.keep_copy()
+    return file
 
 
 def _is_dataset(name: str | os.PathLike[str]) -> bool:
-    path = Path(name)
+    path = Path(os.path.expanduser(name))
     could_be_id = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None
-    return path.is_dir() or (could_be_id and not path.exists() and path.suffix.lower() not in _prompts.SUFFIXES)
+    return path.is_dir() or (could_be_id and not path.exists() and path.suffix.lower() not in SUFFIXES)
 
 
-def _dataset(name: str, split: str, config: str | None, keep_answers: bool, seed: int) -> Source:
-    _extras.require("train", "datasets", what=f"reading {name} as a dataset needs")
+def _dataset(name: str, split: str, config: str | None, seed: int) -> Callable[[Reader], Iterator[Prompt]]:
+    extras.require("train", "datasets", what=f"reading {name} as a dataset needs")
     import datasets
 
     try:
@@ -51,15 +78,15 @@ def _dataset(name: str, split: str, config: str | None, keep_answers: bool, seed
         ) from None
     rows = rows.shuffle(seed=seed, keep_in_memory=True)
 
-    def read() -> Iterator[Conversation]:
+    def stream(read: Reader) -> Iterator[Prompt]:
         """Someone else's data cannot be corrected, so a few bad rows are passed over."""
         bad = 0
         for number, row in enumerate(rows, 1):
             try:
-                yield _prompts.conversation(f"most rows of {name} are unusable, such as this", row, keep_answers)
+                yield read(Row(f"most rows of {name} are unusable, such as this", row, is_padded=True))
             except InvalidArgument:
                 bad += 1
                 if bad > max(number, min(len(rows), 200)) / 2:
                     raise
 
-    return read
+    return stream

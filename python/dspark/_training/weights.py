@@ -9,8 +9,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from dspark._drafters import Layout
-from dspark._files import replacing, write_json
+from dspark import _core
+from dspark._loading.drafters import Layout
+from dspark._support.outputs import write_json
 from dspark._training.markov import Frozen, SharedMarkov
 from dspark._training.network import Network
 from dspark._training.optimizer import Scales
@@ -20,9 +21,19 @@ _UNTRAINED = ("embed_tokens.weight", "lm_head.weight", "d2t", "t2d")
 
 
 def build(
-    plan: Plan, tables: Sequence[Tensor], init: Mapping[str, Tensor], *, paper: bool, seed: int, device: torch.device
+    plan: Plan,
+    tables: Sequence[Tensor],
+    init: Mapping[str, Tensor],
+    *,
+    paper: bool,
+    seed: int,
+    device: torch.device,
+    resumes: bool = False,
 ) -> tuple[Network, Scales]:
-    """`tables` are the target's embedding and head. `init` holds a drafter's tensors, or nothing."""
+    """`tables` are the target's embedding and head. `init` holds a drafter's tensors, or nothing.
+
+    If the run `resumes`, its checkpoint will give the weights, and `init` need hold only what is not trained.
+    """
     layout, mass = Layout.of(plan.config), plan.statistics.mass
     if "d2t" in init or layout.draft_vocab == layout.vocab:
         vocabulary = init.get("d2t", 0) + torch.arange(layout.draft_vocab)
@@ -30,12 +41,13 @@ def build(
         vocabulary = mass.topk(layout.draft_vocab).indices.sort().values
     embedding = init.get("embed_tokens.weight", tables[0])
     head = init["lm_head.weight"] if "lm_head.weight" in init else tables[1][vocabulary]
-    frozen = Frozen(embedding.to(device).float(), head.to(device).float(), vocabulary.to(device), layout.softcap)
+    head = head.to(device).float() * layout.output_multiplier
+    frozen = Frozen(embedding.to(device).float(), head, vocabulary.to(device), layout.softcap)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(seed)
         network = Network(layout, frozen, confidence_trains_all=paper)
         scales = {} if paper else _scales(network, plan.statistics)
-        if init:
+        if init and not resumes:
             network.restore(init)
         else:
             _initialize(network, scales, mass[vocabulary], paper)
@@ -96,6 +108,6 @@ def save(
         tensors["d2t"] = vocabulary - torch.arange(len(vocabulary))
     tensors |= {name: init[name] for name in _UNTRAINED if name in init}
     folder.mkdir(parents=True, exist_ok=True)
-    with replacing(folder / "model.safetensors") as partial:
-        save_file(tensors, partial, {"format": "pt"})
+    with _core.Replacement(folder / "model.safetensors") as temporary:
+        save_file(tensors, temporary, {"format": "pt"})
     write_json(folder / "config.json", {**config, "dtype": str(dtype).removeprefix("torch.")})

@@ -1,13 +1,15 @@
 """What vLLM must know of our speculator before it builds one."""
 
 import copy
+import os
 import warnings
+from pathlib import Path
 from typing import Any
 
 import vllm
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
-from dspark import _drafters
+from dspark._loading import drafters, hub
 from dspark._vllm import METHOD, SUPPORTED
 from dspark.errors import InvalidArgument
 
@@ -30,7 +32,7 @@ class RustSpeculatorConfig(SpeculatorConfig):
             warnings.warn(f"dspark's plugin supports vLLM {SUPPORTED}, and this is {vllm.__version__}", stacklevel=1)
         super().configure(spec)
         spec.model = spec.model or cls.default_model(spec)
-        layout = _drafters.Layout.read(_drafters.find(spec.model))
+        layout = drafters.Layout.read(drafter_folder(spec))
         spec.num_speculative_tokens = spec.num_speculative_tokens or layout.num_drafts
         _check(spec, layout)
         # vLLM reads here which hidden states the target must return, numbered as in transformers.
@@ -46,10 +48,19 @@ class RustSpeculatorConfig(SpeculatorConfig):
         return [self.spec_config.draft_model_config.hf_config.eagle_aux_hidden_state_layer_ids]
 
 
-def _check(spec: Any, layout: _drafters.Layout) -> None:
+def drafter_folder(spec: Any) -> Path:
+    """vLLM names a revision even for a folder, which has none."""
+    return drafters.find(spec.model, None if os.path.isdir(spec.model) else spec.revision)
+
+
+def target_folder(target: Any) -> Path:
+    return hub.resolve(target.model, "model", None if os.path.isdir(target.model) else target.revision)
+
+
+def _check(spec: Any, layout: drafters.Layout) -> None:
     target = spec.target_model_config
     sizes = (target.get_vocab_size(), target.get_hidden_size(), target.get_total_num_hidden_layers())
-    _drafters.check_sizes(_drafters.find(spec.model), *sizes)
+    drafters.check_sizes(drafter_folder(spec), *sizes)
     if spec.num_speculative_tokens > layout.num_drafts:
         raise InvalidArgument(f"this drafter proposes {layout.num_drafts} tokens; lower num_speculative_tokens")
     if spec.enable_adaptive_verification and layout.confidence_reads_markov is None:

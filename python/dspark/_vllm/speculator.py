@@ -8,6 +8,8 @@ from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
 from dspark import Drafter, SamplingBatch
+from dspark._core import restart_noise
+from dspark._vllm.config import drafter_folder, target_folder
 
 
 class RustSpeculator(BaseSpeculator):
@@ -16,9 +18,11 @@ class RustSpeculator(BaseSpeculator):
     def __init__(self, vllm_config: Any, device: torch.device) -> None:
         spec, target = vllm_config.speculative_config, vllm_config.model_config
         self._requests, self._width = vllm_config.scheduler_config.max_num_seqs, spec.num_speculative_tokens
+        # Every tensor-parallel rank must draw the same drafts, whatever its process has done before.
+        restart_noise()
         self._drafter = Drafter.load(
-            spec.model,
-            target=target.model,
+            drafter_folder(spec),
+            target=target_folder(target),
             device=device,
             dtype="float32" if target.dtype == torch.float32 else "auto",
             max_requests=2 * self._requests,

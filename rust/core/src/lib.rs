@@ -10,9 +10,11 @@ pub mod draft;
 pub mod engine;
 mod error;
 pub mod model;
+mod replacement;
 pub mod sampling;
 pub mod schedule;
 pub mod survival;
 pub mod verify;
 
 pub use error::{Error, Result};
+pub use replacement::Replacement;

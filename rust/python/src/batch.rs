@@ -28,7 +28,7 @@ impl Batch {
     pub fn new(py: Python, params: Option<&Bound<PyAny>>, count: usize) -> Result<Self> {
         static FOR_STAGES: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let (mut each, tensors): (Vec<Params>, [Option<Bound<PyAny>>; 5]) =
-            FOR_STAGES.import(py, "dspark._params", "for_stages")?.call1((params, count))?.extract()?;
+            FOR_STAGES.import(py, "dspark._generation.params", "for_stages")?.call1((params, count))?.extract()?;
         let seed_couples = each.first().is_some_and(Params::seed_couples);
         if let [shared] = each[..] {
             each.resize(count, shared);

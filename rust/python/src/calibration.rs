@@ -7,6 +7,7 @@ use dspark_core::backend::cuda::Kind;
 use dspark_core::ensure;
 use dspark_core::survival::{self, Calibration};
 use pyo3::prelude::*;
+use pyo3::types::PyType;
 
 use crate::device::{Home, Place, open_cuda};
 use crate::dlpack::Array;
@@ -74,9 +75,19 @@ impl PyCalibration {
         Ok(Self(Calibration::load(&path)?))
     }
 
-    /// Writes a JSON file. A failure leaves any old one whole.
+    /// Writes a JSON file. It replaces only an earlier calibration, and a failure leaves that whole.
     fn save(&self, path: PathBuf) -> Result<()> {
         Ok(self.0.save(&path)?)
+    }
+
+    /// Fails if `save` would refuse this path.
+    #[staticmethod]
+    fn _check_replaceable(path: PathBuf) -> Result<()> {
+        Ok(Calibration::check_replaceable(&path)?)
+    }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> (Bound<'py, PyType>, (Vec<f64>,)) {
+        (py.get_type::<Self>(), (self.temperatures(),))
     }
 
     fn __repr__(&self) -> String {

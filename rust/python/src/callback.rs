@@ -13,6 +13,7 @@ pub struct CallbackTarget<B> {
     backend: B,
     object: Py<PyAny>,
     info: TargetInfo,
+    context_limit_reason: Option<String>,
     /// The last pass's logits and features, which the engine reads in place.
     output: Option<[Array; 2]>,
     /// Requests to release at the next call, if an exception got in the way at the last.
@@ -34,13 +35,26 @@ pub fn describe(object: &Bound<PyAny>) -> Result<TargetInfo> {
 impl<B: Home> CallbackTarget<B> {
     pub fn new(backend: &B, object: &Bound<PyAny>) -> Result<Self> {
         let (backend, info) = (backend.clone(), describe(object)?);
-        Ok(Self { backend, object: object.clone().unbind(), info, output: None, released: Vec::new() })
+        let context_limit_reason =
+            object.getattr_opt("context_limit_reason")?.map_or(Ok(None), |reason| reason.extract())?;
+        Ok(Self {
+            backend,
+            object: object.clone().unbind(),
+            info,
+            context_limit_reason,
+            output: None,
+            released: Vec::new(),
+        })
     }
 }
 
 impl<B: Home> Target<B> for CallbackTarget<B> {
     fn info(&self) -> TargetInfo {
         self.info
+    }
+
+    fn context_limit_reason(&self) -> Option<&str> {
+        self.context_limit_reason.as_deref()
     }
 
     fn forward(&mut self, segments: &[Segment], layer_ids: &[i32]) -> dspark_core::Result<Output<'_, B>> {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use dspark_core::schedule::{CostTable, Load, Terms};
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyType};
 
 use crate::dlpack::Array;
 use crate::errors::{Result, invalid};
@@ -14,7 +14,8 @@ use crate::results::{from_python, to_python};
 ///
 /// `seconds` adds the costs that do not depend on rows alone: any of `per_request`, `per_context_token`,
 /// `per_row_and_context_token`, `draft`, `draft_per_request` and `draft_per_context_token`.
-#[pyclass(name = "CostTable", module = "dspark", frozen)]
+#[pyclass(name = "CostTable", module = "dspark", frozen, eq)]
+#[derive(PartialEq)]
 pub struct PyCostTable(pub CostTable);
 
 #[pymethods]
@@ -59,7 +60,8 @@ impl PyCostTable {
         Ok(Self(CostTable::load(&path)?))
     }
 
-    /// Writes a JSON file in the format "dspark" or "sglang". A failure leaves any old one whole.
+    /// Writes a JSON file in the format "dspark" or "sglang". It replaces only an earlier cost table, and a
+    /// failure leaves that whole.
     #[pyo3(signature = (path, *, format="dspark"))]
     fn save(&self, path: PathBuf, format: &str) -> Result<()> {
         match format {
@@ -67,6 +69,26 @@ impl PyCostTable {
             "sglang" => Ok(self.0.save_for_sglang(&path)?),
             _ => Err(invalid(format!("format must be \"dspark\" or \"sglang\", got {format:?}"))),
         }
+    }
+
+    /// Fails if `save` would refuse this path.
+    #[staticmethod]
+    fn _check_replaceable(path: PathBuf) -> Result<()> {
+        Ok(CostTable::check_replaceable(&path)?)
+    }
+
+    /// The constructor's arguments do not hold all of a table that was loaded or learned, so its fields are pickled.
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyAny>, (Bound<'py, PyAny>,))> {
+        Ok((py.get_type::<Self>().getattr("_from_fields")?, (to_python(py, &self.0)?,)))
+    }
+
+    #[classmethod]
+    fn _from_fields(_class: &Bound<PyType>, fields: &Bound<PyAny>) -> PyResult<Self> {
+        from_python(fields).map(Self)
+    }
+
+    fn __hash__(&self) -> usize {
+        self.0.rows().iter().sum()
     }
 
     fn __repr__(&self) -> String {

@@ -33,13 +33,13 @@ impl std::fmt::Display for Place {
 /// PyTorch's current stream if it uses CUDA, and otherwise the default one, which is 0.
 pub fn current_stream(py: Python, ordinal: usize) -> PyResult<usize> {
     static CURRENT_STREAM: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    CURRENT_STREAM.import(py, "dspark._cuda", "current_stream")?.call1((ordinal,))?.extract()
+    CURRENT_STREAM.import(py, "dspark._loading.cuda", "current_stream")?.call1((ordinal,))?.extract()
 }
 
 /// Loads NVIDIA's libraries, and returns the folder for compiled kernels.
 fn prepare_cuda(py: Python) -> PyResult<Option<PathBuf>> {
     static PREPARE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    PREPARE.import(py, "dspark._cuda", "prepare")?.call0()?.extract()
+    PREPARE.import(py, "dspark._loading.cuda", "prepare")?.call0()?.extract()
 }
 
 /// A backend with working memory of its own.

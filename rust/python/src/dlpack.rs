@@ -7,7 +7,9 @@ use dspark_core::backend::cpu::Cpu;
 use dspark_core::backend::cuda::{Cuda, Kind, Values};
 use dspark_core::backend::{Dtype, Rows};
 use dspark_core::{Error, ensure};
+use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::prelude::*;
+use pyo3::types::IntoPyDict;
 
 use crate::device::{Home, Place, current_stream};
 use crate::errors::{Result, invalid};
@@ -77,22 +79,8 @@ impl Array {
         let is_negated =
             Library::of(object)? == Library::Torch && object.call_method0(pyo3::intern!(py, "is_neg"))?.is_truthy()?;
         ensure!(!is_negated, Invalid, "{name} is a lazily negated view; pass {name}.resolve_neg()");
-        let import = || {
-            let object = match object.hasattr(pyo3::intern!(py, "__dlpack__"))? {
-                true => object.clone(),
-                false => py.import("numpy")?.call_method1("asarray", (object,))?,
-            };
-            let request = ImportRequest::new(object.as_borrowed())?;
-            match request.device().map_or(Some(Place::Host), place_of) {
-                Some(Place::Host) => request.import(None, None).map(Some),
-                Some(Place::Cuda(ordinal)) => {
-                    request.import(Some(&Stream(current_stream(py, ordinal)?)), None).map(Some)
-                }
-                None => Ok(None),
-            }
-        };
         let elsewhere = || invalid(format!("{name} is on a device that dspark has no backend for; pass {name}.cpu()"));
-        let owner = import().map_err(|e| unreadable(&e))?.ok_or_else(elsewhere)?;
+        let owner = import(object).map_err(|e| unreadable(&e))?.ok_or_else(elsewhere)?;
         let tensor = owner.validate().map_err(|e| unreadable(&e))?;
         let place = place_of(tensor.device()).ok_or_else(elsewhere)?;
         let shape: Vec<usize> = tensor.shape().iter().map(|&size| size as usize).collect();
@@ -298,10 +286,54 @@ impl Array {
     }
 }
 
+/// Returns `None` for a tensor on a device that has no backend.
+fn import(object: &Bound<PyAny>) -> PyResult<Option<ImportedDlpack>> {
+    let py = object.py();
+    let object = match object.hasattr(pyo3::intern!(py, "__dlpack__"))? {
+        // Older versions of torch refuse to export a tensor that requires a gradient.
+        true if requires_grad(object)? => object.call_method0("detach")?,
+        true => object.clone(),
+        false => py.import("numpy")?.call_method1("asarray", (object,))?,
+    };
+    let request = ImportRequest::new(object.as_borrowed())?;
+    let stream = match request.device().map_or(Some(Place::Host), place_of) {
+        Some(Place::Host) => None,
+        Some(Place::Cuda(ordinal)) => Some(Stream(current_stream(py, ordinal)?)),
+        None => return Ok(None),
+    };
+    match request.import(stream.as_ref().map(|stream| stream as _), None) {
+        // This is how DLPack says to recognise a producer from before 1.0, such as NumPy up to 2.0.
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => {
+            let capsule = export_unversioned(&object, stream)?;
+            ImportRequest::new(capsule.as_borrowed())?.import(None, None).map(Some)
+        }
+        imported => imported.map(Some),
+    }
+}
+
+fn requires_grad(object: &Bound<PyAny>) -> PyResult<bool> {
+    object.getattr_opt(pyo3::intern!(object.py(), "requires_grad"))?.map_or(Ok(false), |value| value.is_truthy())
+}
+
+/// Calls the older `__dlpack__`, whose only argument is the stream.
+fn export_unversioned<'py>(object: &Bound<'py, PyAny>, stream: Option<Stream>) -> PyResult<Bound<'py, PyAny>> {
+    // DLPack's number for the default stream is 1.
+    let arguments = stream.map(|Stream(stream)| ("stream", stream.max(1))).into_py_dict(object.py())?;
+    match object.call_method("__dlpack__", (), Some(&arguments)) {
+        // That form cannot say "read-only", so NumPy refuses such an array, and a copy stands in for it.
+        Err(error)
+            if error.is_instance_of::<PyBufferError>(object.py()) && object.hasattr("__array_interface__")? =>
+        {
+            object.py().import("numpy")?.call_method1("copy", (object, "C"))?.call_method0("__dlpack__")
+        }
+        capsule => capsule,
+    }
+}
+
 fn place_of(device: DLDevice) -> Option<Place> {
     match device.device_type {
         DLDeviceType::CPU | DLDeviceType::CUDAHOST => Some(Place::Host),
-        DLDeviceType::CUDA => Some(Place::Cuda(device.device_id as usize)),
+        DLDeviceType::CUDA | DLDeviceType::CUDAMANAGED => Some(Place::Cuda(device.device_id as usize)),
         _ => None,
     }
 }

@@ -82,8 +82,9 @@ impl PyDrafter {
         ensure!(max_requests > 0, Invalid, "max_requests must be at least 1, got {max_requests}");
         ensure!(kv_cache_bytes.is_none_or(|bytes| bytes > 0), Invalid, "kv_cache_bytes must be positive, or None");
         let (py, max_requests, bytes) = (path.py(), max_requests as usize, kv_cache_bytes.map(|bytes| bytes as usize));
-        let loaded =
-            py.import("dspark._drafters")?.call_method1("load_network", (path, target, device, dtype, without))?;
+        let loaded = py
+            .import("dspark._loading.drafters")?
+            .call_method1("load_network", (path, target, device, dtype, without))?;
         let (network, device): (Py<PyNetwork>, Py<Device>) = loaded.extract()?;
         let (weights, device) = (network.get(), device.get());
         let state = match &device.backend {

@@ -3,7 +3,7 @@
 //! Whoever holds the lock runs the next round for everybody, and sorts its deltas into mailboxes. The lock is
 //! fair, so a newcomer joins the very next batch. No thread waits for it while holding the GIL.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use dspark_core::backend::Dtype;
 use dspark_core::backend::cpu::Cpu;
@@ -21,7 +21,7 @@ use crate::device::{Device, Home, On, Place, current_stream, on, shared_cpu};
 use crate::dlpack::Array;
 use crate::errors::Result;
 use crate::models::{self, PyNetwork};
-use crate::options::{Interrupt, Params, policy, random_key, request_options};
+use crate::options::{Interrupt, Params, SharedLists, Submission, policy, random_key};
 use crate::results;
 
 /// The mailbox of requests added through the public `engine.add`.
@@ -33,23 +33,31 @@ struct Shared {
     engine: On<Engine<Cpu>, Engine<Cuda>>,
     /// The mailbox of each unfinished request.
     owners: BTreeMap<u64, u64>,
+    /// The same pairs the other way round, as (mailbox, request).
+    owned: BTreeSet<(u64, u64)>,
     mail: BTreeMap<u64, Vec<Delta>>,
 }
 
 impl Shared {
     fn post(&mut self, deltas: impl IntoIterator<Item = Delta>) {
         for delta in deltas {
-            let owner = if delta.finish.is_some() {
-                self.owners.remove(&delta.request)
-            } else {
-                self.owners.get(&delta.request).copied()
-            };
-            self.mail.entry(owner.unwrap_or(PUBLIC)).or_default().push(delta);
+            let owner = self.owners.get(&delta.request).copied().unwrap_or(PUBLIC);
+            if delta.finish.is_some() {
+                self.owners.remove(&delta.request);
+                self.owned.remove(&(owner, delta.request));
+            }
+            self.mail.entry(owner).or_default().push(delta);
         }
     }
 
+    fn first_unfinished(&self, mailbox: u64) -> Option<u64> {
+        self.owned.range((mailbox, 0)..=(mailbox, u64::MAX)).next().map(|&(_, request)| request)
+    }
+
     fn close(&mut self, mailbox: u64) {
-        for (request, _) in self.owners.extract_if(.., |_, owner| *owner == mailbox) {
+        while let Some(request) = self.first_unfinished(mailbox) {
+            self.owners.remove(&request);
+            self.owned.remove(&(mailbox, request));
             on!(&mut self.engine, |engine| engine.abort(request));
         }
         self.mail.remove(&mailbox);
@@ -70,6 +78,7 @@ struct Settings<'py> {
     pieces: Vec<Vec<u8>>,
     special_tokens: Vec<u32>,
     end_tokens: Vec<u32>,
+    default_params: Py<PyAny>,
 }
 
 /// The decoding loop, for callers that drive it themselves. It is `LLM.engine`.
@@ -77,6 +86,8 @@ struct Settings<'py> {
 pub struct PyEngine {
     shared: FairMutex<Shared>,
     cuda: Option<Cuda>,
+    /// The `SamplingParams` of a request that `add` is given none for.
+    default_params: Option<Py<PyAny>>,
     /// The thread inside the lock, to turn a callback's attempt to re-enter into an error.
     holder: Mutex<Option<std::thread::ThreadId>>,
     /// Mailboxes to close as soon as the lock is held. A finaliser may ask for that at any moment.
@@ -123,9 +134,16 @@ fn build<B: Home>(
 }
 
 impl PyEngine {
-    fn wrap(engine: On<Engine<Cpu>, Engine<Cuda>>, cuda: Option<Cuda>) -> Self {
-        let shared = FairMutex::new(Shared { engine, owners: BTreeMap::new(), mail: BTreeMap::new() });
-        Self { shared, cuda, holder: Mutex::default(), closing: Mutex::default(), interrupt: Interrupt::default() }
+    fn wrap(engine: On<Engine<Cpu>, Engine<Cuda>>, cuda: Option<Cuda>, default_params: Option<Py<PyAny>>) -> Self {
+        let (owners, owned, mail) = Default::default();
+        Self {
+            shared: FairMutex::new(Shared { engine, owners, owned, mail }),
+            cuda,
+            default_params,
+            holder: Mutex::default(),
+            closing: Mutex::default(),
+            interrupt: Interrupt::default(),
+        }
     }
 
     fn is_reentering(&self) -> bool {
@@ -175,19 +193,22 @@ impl PyEngine {
 impl PyEngine {
     #[new]
     fn new(device: &Device, target: &Bound<PyAny>, drafter: Option<&Bound<PyAny>>, settings: Settings) -> Result<Self> {
-        Ok(match &device.backend {
-            On::Cpu(cpu) => Self::wrap(On::Cpu(build((cpu, device.kv_dtype), target, drafter, settings)?), None),
+        let default_params = Some(settings.default_params.clone_ref(target.py()));
+        let (engine, cuda) = match &device.backend {
+            On::Cpu(cpu) => (On::Cpu(build((cpu, device.kv_dtype), target, drafter, settings)?), None),
             On::Cuda(cuda) => {
-                Self::wrap(On::Cuda(build((cuda, device.kv_dtype), target, drafter, settings)?), Some(cuda.clone()))
+                (On::Cuda(build((cuda, device.kv_dtype), target, drafter, settings)?), Some(cuda.clone()))
             }
-        })
+        };
+        Ok(Self::wrap(engine, cuda, default_params))
     }
 
-    /// Queues a request, and returns its id.
+    /// Queues a request, and returns its id. With no `params`, the model's defaults apply.
     #[pyo3(signature = (token_ids, params=None))]
     fn add(&self, py: Python, token_ids: Bound<PyAny>, params: Option<&Bound<PyAny>>) -> Result<u64> {
-        let params = py.import("dspark._params")?.call_method1("for_each", (params, 1))?.get_item(0)?;
-        Ok(self._add(py, PUBLIC, vec![(token_ids, params, None, 0)], false, false)?[0])
+        let arguments = (token_ids, params, &self.default_params);
+        let submission = py.import("dspark._generation.requests")?.call_method1("submission_of", arguments)?;
+        Ok(self._add(py, PUBLIC, vec![submission.extract()?], false, false)?[0])
     }
 
     /// Runs one round, and returns what is new for the requests that came through `add`.
@@ -206,9 +227,7 @@ impl PyEngine {
 
     /// Whether `step` has more to give.
     fn has_unfinished(&self, py: Python) -> Result<bool> {
-        self.with(py, |shared| {
-            Ok(shared.mail.contains_key(&PUBLIC) || shared.owners.values().any(|&owner| owner == PUBLIC))
-        })
+        self.with(py, |shared| Ok(shared.mail.contains_key(&PUBLIC) || shared.first_unfinished(PUBLIC).is_some()))
     }
 
     /// The requests and pages held now, and totals of time and reuse.
@@ -228,20 +247,20 @@ impl PyEngine {
         self.with(py, |shared| Ok(on!(&shared.engine, |engine| engine.max_context())))
     }
 
-    /// Queues all of (token_ids, params, stop_when, scored) for a mailbox. After an error the caller closes it.
-    #[allow(clippy::type_complexity)]
+    /// Queues all the requests for a mailbox. After an error the caller closes it.
     fn _add(
         &self,
         py: Python,
         mailbox: u64,
-        requests: Vec<(Bound<PyAny>, Bound<PyAny>, Option<Py<PyAny>>, usize)>,
+        requests: Vec<Submission>,
         trace: bool,
         keep_features: bool,
     ) -> Result<Vec<u64>> {
-        let requests = requests.into_iter().map(|(tokens, params, stop_when, scored)| {
-            let options =
-                Options { trace, keep_features, scored, ..request_options(&params, stop_when, &self.interrupt)? };
-            Ok((Array::new("the prompt", &tokens, &["tokens"])?.indices()?, options, params.extract::<Params>()?))
+        let mut lists = SharedLists::default();
+        let requests = requests.iter().map(|request| {
+            let options = Options { trace, keep_features, ..request.options(&mut lists, &self.interrupt)? };
+            let tokens = Array::new("the prompt", &request.token_ids, &["tokens"])?.indices()?;
+            Ok((tokens, options, request.params.extract::<Params>()?))
         });
         let requests = requests.collect::<Result<Vec<_>>>()?;
         self.with(py, |shared| {
@@ -254,6 +273,7 @@ impl PyEngine {
                     _ => dspark_core::Error::Invalid(format!("prompt {} of {count}: {error}", index + 1)),
                 })?;
                 shared.owners.insert(id, mailbox);
+                shared.owned.insert((mailbox, id));
                 Ok(id)
             });
             added.collect()
@@ -290,6 +310,7 @@ impl PyEngine {
         let (backend, traces, drafts) = (shared_cpu()?, results::from_python(traces)?, schedule.is_some());
         Ok(Self::wrap(
             On::Cpu(py.detach(|| Engine::simulated(&backend, cost.0.clone(), traces, drafts, config))?),
+            None,
             None,
         ))
     }

@@ -5,7 +5,7 @@ use dspark_core::backend::cpu::Cpu;
 use dspark_core::backend::cuda::Cuda;
 use dspark_core::checkpoint::MarkovKind;
 use dspark_core::draft::{Context, HeadScratch, ResidentHead};
-use dspark_core::sampling::{Sampling, mix};
+use dspark_core::sampling::{Sampling, first_round, mix};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
@@ -17,7 +17,7 @@ use crate::errors::Result;
 use crate::models::PyNetwork;
 use crate::outputs::Library;
 
-/// On the CPU, with the number of calls so far. Locked only while the GIL is released.
+/// On the CPU, with the count of calls. Locked only while the GIL is released.
 type State = On<(Cpu, Mutex<(HeadScratch<Cpu>, u64)>), (Cuda, Mutex<(ResidentHead, Staging)>)>;
 
 /// A drafter's heads, for a stack that runs its own backbone. It is `Drafter.head`.
@@ -30,7 +30,7 @@ pub struct PySequentialHead {
 impl PySequentialHead {
     pub fn new(device: &Device, network: Py<PyNetwork>) -> Result<Self> {
         let state = match &device.backend {
-            On::Cpu(cpu) => On::Cpu((cpu.clone(), Mutex::new((HeadScratch::new(cpu), 0)))),
+            On::Cpu(cpu) => On::Cpu((cpu.clone(), Mutex::new((HeadScratch::new(cpu), first_round())))),
             On::Cuda(cuda) => {
                 let head = ResidentHead::new(cuda, network.get().get(cuda)?);
                 On::Cuda((cuda.clone(), Mutex::new((head, Staging::default()))))
@@ -73,7 +73,7 @@ impl PySequentialHead {
                 let (anchors, sampling) = (anchors.indices()?, batch.on_host()?);
                 let positions = positions.as_ref().map_or(Ok(vec![0; requests]), Array::indices)?;
                 let (scratch, calls) = &mut *state.lock();
-                *calls += 1;
+                *calls = calls.wrapping_add(1);
                 let contexts = (0..requests).map(|request| {
                     let (position, round) = (positions[request], mix(*calls, request as u64));
                     let sampling = Sampling { position, round, ..sampling[request].0 };

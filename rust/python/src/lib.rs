@@ -16,6 +16,7 @@ mod models;
 mod options;
 #[allow(unsafe_code)]
 mod outputs;
+mod replacement;
 mod results;
 mod scheduler;
 mod verifier;
@@ -41,9 +42,11 @@ mod _core {
     #[pymodule_export]
     use crate::outputs::DeviceArray;
     #[pymodule_export]
+    use crate::replacement::PyReplacement;
+    #[pymodule_export]
     use crate::scheduler::PyScheduler;
     #[pymodule_export]
-    use crate::verifier::{PyVerdict, PyVerifier};
+    use crate::verifier::{PyVerdict, PyVerifier, restart_noise};
 
     #[pymodule_export]
     #[allow(non_upper_case_globals)]

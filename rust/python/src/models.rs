@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use dspark_core::backend::cpu::{Cpu, find_match};
-use dspark_core::backend::{Dtype, PAGE};
+use dspark_core::backend::cpu::Cpu;
+use dspark_core::backend::{CopyIndex, Dtype, PAGE};
 use dspark_core::checkpoint::DrafterConfig;
 use dspark_core::draft::{Network, Without};
 use dspark_core::engine::{Target, TargetInfo, check_fit};
@@ -69,7 +69,7 @@ impl NativeModel {
     }
 }
 
-/// The native model, or any object with the methods of `dspark._targets.Target`.
+/// The native model, or any object with the methods of `dspark._loading.targets.Target`.
 pub fn target<B: Home>(backend: &B, kv_dtype: Dtype, object: &Bound<PyAny>) -> Result<Box<dyn Target<B>>> {
     let Ok(native) = object.cast::<NativeModel>() else { return Ok(Box::new(CallbackTarget::new(backend, object)?)) };
     let model = native.get().model.get(backend, "the model")?;
@@ -166,7 +166,7 @@ impl PyNetwork {
         Ok(check_fit(&config, describe(target)?, real_tokens.unwrap_or(usize::MAX))?)
     }
 
-    /// The fields of a `dspark._drafters.Layout`.
+    /// The fields of a `dspark._loading.drafters.Layout`.
     #[staticmethod]
     fn describe(py: Python<'_>, folder: PathBuf) -> Result<Bound<'_, PyAny>> {
         Ok(crate::results::to_python(py, &DrafterConfig::read(&folder)?.describe())?)
@@ -203,7 +203,11 @@ impl PyNetwork {
 #[pyfunction]
 pub fn copy_matches<'py>(py: Python<'py>, tokens: &Bound<PyAny>) -> Result<Bound<'py, PyAny>> {
     let tokens: Vec<u32> = Array::new("tokens", tokens, &["T"])?.indices()?;
-    let matches = (1..=tokens.len()).map(|end| find_match(&tokens[..end]));
+    let index = CopyIndex::default();
+    let matches = tokens.iter().enumerate().map(|(position, &token)| {
+        index.extend_to(&tokens[..position]);
+        index.find(&[token])
+    });
     let fields = matches.flat_map(|m| [m.token, m.length, m.distance, m.occurrences, m.votes].map(i64::from));
     Ok(Library::Other.export(py, fields.collect(), &[tokens.len(), 5])?)
 }

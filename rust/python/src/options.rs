@@ -1,9 +1,10 @@
 //! `SamplingParams` and schedules, as the core takes them.
 
-use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
-use dspark_core::engine::{Options, Processor};
+use dspark_core::engine::{Lists, Options, Processor};
 use dspark_core::sampling::Sampling;
 use dspark_core::schedule::Policy;
 use dspark_core::{Error, ensure};
@@ -85,18 +86,47 @@ pub fn random_key() -> Result<u64> {
 
 #[derive(FromPyObject)]
 struct Fields {
-    max_tokens: usize,
+    max_tokens: Option<usize>,
     min_tokens: usize,
-    stop: Vec<String>,
-    stop_token_ids: Vec<u32>,
     ignore_eos: bool,
     skip_special_tokens: bool,
     repetition_penalty: f32,
     presence_penalty: f32,
     frequency_penalty: f32,
-    logit_bias: BTreeMap<u32, f32>,
-    logprobs: Option<usize>,
-    logits_processors: Vec<Py<PyAny>>,
+    /// −1 stands for all.
+    logprobs: Option<i64>,
+}
+
+/// A request as `dspark._generation.requests.Submission` gives it.
+#[derive(FromPyObject)]
+pub struct Submission<'py> {
+    pub token_ids: Bound<'py, PyAny>,
+    pub params: Bound<'py, PyAny>,
+    /// Each is called with the tokens that are new since its last call, and a row of logits.
+    processors: Vec<Py<PyAny>>,
+    stop_when: Option<Py<PyAny>>,
+    scored: usize,
+}
+
+/// The lists of each `SamplingParams` in a call, by its address, so that they are converted and held once.
+#[derive(Default)]
+pub struct SharedLists(HashMap<usize, Arc<Lists>>);
+
+impl SharedLists {
+    fn of(&mut self, params: &Bound<PyAny>) -> Result<Arc<Lists>> {
+        Ok(match self.0.entry(params.as_ptr().addr()) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(new) => {
+                let logit_bias: BTreeMap<u32, f32> = params.getattr("logit_bias")?.extract()?;
+                let lists = Lists {
+                    stop: params.getattr("stop")?.extract()?,
+                    stop_tokens: params.getattr("stop_token_ids")?.extract()?,
+                    logit_bias: logit_bias.into_iter().collect(),
+                };
+                new.insert(Arc::new(lists)).clone()
+            }
+        })
+    }
 }
 
 /// Holds a `KeyboardInterrupt` or `SystemExit` from a request's callback until the round is over.
@@ -121,40 +151,41 @@ impl Interrupt {
     }
 }
 
-/// Everything but `sampling`.
-pub fn request_options(params: &Bound<PyAny>, stop_when: Option<Py<PyAny>>, interrupt: &Interrupt) -> Result<Options> {
-    let fields: Fields = params.extract()?;
-    let stop_when = stop_when.map(|function| {
-        let interrupt = interrupt.clone();
-        Box::new(move |tokens: &[u32]| call_back(|py| Ok(interrupt.call(function.bind(py), (tokens,))?.is_truthy()?)))
-            as _
-    });
-    Ok(Options {
-        max_tokens: fields.max_tokens,
-        min_tokens: fields.min_tokens,
-        stop: fields.stop,
-        stop_tokens: fields.stop_token_ids,
-        ignore_eos: fields.ignore_eos,
-        skip_special_tokens: fields.skip_special_tokens,
-        repetition_penalty: fields.repetition_penalty,
-        presence_penalty: fields.presence_penalty,
-        frequency_penalty: fields.frequency_penalty,
-        logit_bias: fields.logit_bias.into_iter().collect(),
-        logprobs: fields.logprobs,
-        processors: fields
-            .logits_processors
-            .into_iter()
-            .map(|function| processor(function, interrupt.clone()))
-            .collect(),
-        stop_when,
-        ..Options::default()
-    })
+impl Submission<'_> {
+    /// Everything but `sampling`.
+    pub fn options(&self, lists: &mut SharedLists, interrupt: &Interrupt) -> Result<Options> {
+        let (py, fields) = (self.params.py(), self.params.extract::<Fields>()?);
+        let stop_when = self.stop_when.as_ref().map(|function| {
+            let (function, interrupt) = (function.clone_ref(py), interrupt.clone());
+            Box::new(move |tokens: &[u32]| {
+                call_back(|py| Ok(interrupt.call(function.bind(py), (tokens,))?.is_truthy()?))
+            }) as _
+        });
+        let processors = self.processors.iter().map(|function| processor(function.clone_ref(py), interrupt.clone()));
+        Ok(Options {
+            max_tokens: fields.max_tokens.unwrap_or(usize::MAX),
+            min_tokens: fields.min_tokens,
+            lists: lists.of(&self.params)?,
+            ignore_eos: fields.ignore_eos,
+            skip_special_tokens: fields.skip_special_tokens,
+            repetition_penalty: fields.repetition_penalty,
+            presence_penalty: fields.presence_penalty,
+            frequency_penalty: fields.frequency_penalty,
+            logprobs: fields.logprobs.map(|count| usize::try_from(count).unwrap_or(usize::MAX)),
+            processors: processors.collect(),
+            stop_when,
+            scored: self.scored,
+            ..Options::default()
+        })
+    }
 }
 
 fn processor(function: Py<PyAny>, interrupt: Interrupt) -> Processor {
+    let mut seen = 0;
     Box::new(move |tokens, logits| {
+        let new_tokens = &tokens[std::mem::replace(&mut seen, tokens.len())..];
         call_back(|py| {
-            let result = interrupt.call(function.bind(py), (tokens, numpy::PyArray1::from_slice(py, logits)))?;
+            let result = interrupt.call(function.bind(py), (new_tokens, numpy::PyArray1::from_slice(py, logits)))?;
             ensure!(!result.is_none(), Invalid, "a logits processor returned None; return the logits");
             let array = Array::new("a logits processor's result", &result, &["V"])?
                 .expect(&[logits.len()], "one logit for each token")?;

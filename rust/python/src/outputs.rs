@@ -79,7 +79,7 @@ impl Library {
         let object = match (out, self) {
             (Some(out), _) => out.clone(),
             (None, Self::Torch) => {
-                EMPTY.import(py, "dspark._cuda", "empty")?.call1((shape, kind == Kind::I64, cuda.ordinal()))?
+                EMPTY.import(py, "dspark._loading.cuda", "empty")?.call1((shape, kind == Kind::I64, cuda.ordinal()))?
             }
             (None, Self::Other) => {
                 let mut buffer = Buffer::default();

@@ -1,4 +1,4 @@
-//! The engine's output, as the plain Python records of `dspark._results`.
+//! The engine's output, as the plain Python records of `dspark._generation.results`.
 
 use dspark_core::engine::{Delta, Finish, RoundTrace, Stats};
 use pyo3::prelude::*;
@@ -16,7 +16,7 @@ pub fn from_python<T: serde::de::DeserializeOwned>(object: &Bound<PyAny>) -> PyR
 macro_rules! record {
     ($py:expr, $class:literal, $fields:expr) => {{
         static CLASS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
-        CLASS.import($py, "dspark._results", $class)?.call1($fields)
+        CLASS.import($py, "dspark._generation.results", $class)?.call1($fields)
     }};
 }
 
@@ -25,6 +25,7 @@ pub fn delta(py: Python, delta: Delta) -> PyResult<Bound<PyAny>> {
         None => (None, None),
         Some(Finish::Stop) => (Some("stop"), None),
         Some(Finish::Length) => (Some("length"), None),
+        Some(Finish::Cut(message)) => (Some("length"), Some(message)),
         Some(Finish::Abort) => (Some("abort"), None),
         Some(Finish::Error(message)) => (Some("error"), Some(message)),
     };
@@ -38,5 +39,9 @@ pub fn delta(py: Python, delta: Delta) -> PyResult<Bound<PyAny>> {
     );
     let trace = trace.collect::<PyResult<Vec<_>>>()?;
     let features = (!delta.features.is_empty()).then(|| numpy::PyArray1::from_vec(py, delta.features));
-    record!(py, "Delta", (delta.request, delta.text, delta.tokens, reason, error, logprobs, stats, trace, features))
+    record!(
+        py,
+        "Delta",
+        (delta.request, delta.text, delta.tokens, reason, error, logprobs, stats, delta.prompt_tokens, trace, features)
+    )
 }

@@ -8,7 +8,7 @@ use dspark_core::backend::{Check, Drafts, Dtype, Pick};
 use dspark_core::draft::Draft;
 use dspark_core::engine::check_tokens;
 use dspark_core::ensure;
-use dspark_core::sampling::{Rule, Sampling, mix};
+use dspark_core::sampling::{self, Rule, Sampling, mix};
 use dspark_core::verify::{ResidentVerifier, Source, Verifier, check_lengths};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -26,7 +26,9 @@ use crate::outputs::Library;
 #[pyclass(name = "Verifier", module = "dspark", frozen)]
 pub struct PyVerifier {
     cpu: Cpu,
-    /// With the number of calls so far. Like `gpus`, locked only while the GIL is released.
+    /// Where its count of calls starts, on each device.
+    first_round: u64,
+    /// With the count of calls. Like `gpus`, locked only while the GIL is released.
     host: Mutex<(Verifier<Cpu>, u64)>,
     gpus: Mutex<BTreeMap<usize, (Cuda, ResidentVerifier, Staging)>>,
 }
@@ -121,7 +123,7 @@ impl Call<'_> {
         }
         let drafts = Drafts { probabilities: self.draft.probs.as_ref().map(Array::rows).transpose()?, ..draft.view() };
         let verdict = verifier.verify(&drafts, &checks, self.logits.rows()?)?;
-        *calls += 1;
+        *calls = calls.wrapping_add(1);
         let (mut accepted, mut emitted) = (vec![-1; requests], vec![-1; requests * (width + 1)]);
         for (request, row) in emitted.chunks_mut(width + 1).enumerate() {
             let outcome = verdict.outcome(request);
@@ -159,8 +161,8 @@ impl Call<'_> {
 impl PyVerifier {
     #[new]
     fn new() -> Result<Self> {
-        let cpu = shared_cpu()?;
-        Ok(Self { host: Mutex::new((Verifier::new(&cpu), 0)), gpus: Mutex::default(), cpu })
+        let (cpu, first_round) = (shared_cpu()?, sampling::first_round());
+        Ok(Self { host: Mutex::new((Verifier::new(&cpu), first_round)), gpus: Mutex::default(), first_round, cpu })
     }
 
     /// Verifies the first `lengths[i]` drafts of each request.
@@ -205,7 +207,7 @@ impl PyVerifier {
                 let cuda = open_cuda(py, ordinal, Some(Dtype::F32))?;
                 let (accepted, counts) = library.on_gpu(py, &cuda, (Kind::I64, &[requests]), accepted)?;
                 let (tokens, emitted) = library.on_gpu(py, &cuda, (Kind::I64, &[requests, width + 1]), tokens)?;
-                let fresh = || (cuda.clone(), ResidentVerifier::default(), Staging::default());
+                let fresh = || (cuda.clone(), ResidentVerifier::new(self.first_round), Staging::default());
                 cuda.run(py, || {
                     call.on_gpu(self.gpus.lock().entry(ordinal).or_insert_with(fresh), [&counts, &emitted])
                 })?;
@@ -227,4 +229,10 @@ impl PyVerdict {
     fn __repr__(&self, py: Python) -> PyResult<String> {
         Ok(format!("Verdict(accepted={})", self.accepted.bind(py).call_method0("tolist")?))
     }
+}
+
+/// Makes the next stage objects draw the noise that the process's first ones drew, so that copies of one agree.
+#[pyfunction]
+pub fn restart_noise() {
+    sampling::restart_noise();
 }

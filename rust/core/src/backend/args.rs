@@ -144,11 +144,14 @@ pub struct Match {
     pub log_total: f32,
 }
 
-/// Each request's text so far, anchor included.
-pub struct Texts<B: Backend> {
-    pub tokens: B::Buffer<u32>,
-    /// Where each text starts, and where the last ends.
-    pub bounds: B::Buffer<u32>,
+/// One request's text so far, for the copy lookup.
+#[derive(Clone, Copy)]
+pub struct CopyText<'a> {
+    /// The tokens before the anchor.
+    pub tokens: &'a [u32],
+    pub anchor: u32,
+    /// Lasts as long as the request, so that the CPU indexes each token once.
+    pub index: &'a super::CopyIndex,
 }
 
 /// One slot's copy lookups.
@@ -222,12 +225,6 @@ pub type Logprobs = Vec<(u32, f32)>;
 impl<B: Backend> Default for Layout<B> {
     fn default() -> Self {
         Self { places: Default::default(), pages: Default::default() }
-    }
-}
-
-impl<B: Backend> Default for Texts<B> {
-    fn default() -> Self {
-        Self { tokens: Default::default(), bounds: Default::default() }
     }
 }
 

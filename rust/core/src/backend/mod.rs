@@ -4,11 +4,13 @@
 //! per-request inputs from device buffers, so only those that return values to the host wait for the device.
 
 mod args;
+mod copy_index;
 pub mod cpu;
 pub mod cuda;
 mod tensor;
 
 pub use args::*;
+pub use copy_index::CopyIndex;
 pub use tensor::{Dtype, HostMatrix, Rows, Tensor};
 
 use bytemuck::Pod;
@@ -18,6 +20,8 @@ use crate::sampling::Filters;
 
 /// Tokens in a page of the KV cache.
 pub const PAGE: usize = 32;
+/// The largest number that stays finite in a KV cache of any type.
+const LARGEST_VALUE: f32 = half::bf16::MAX.to_f32_const();
 
 /// A device.
 ///
@@ -30,6 +34,8 @@ pub trait Backend: Clone + Send + Sync + 'static {
     type Matrix: Send + Sync;
     /// The keys and values of every layer of one model, addressed by page.
     type KvStore: Send + Sync;
+    /// A batch's texts, in the form that the device's copy lookup reads.
+    type Texts: Default + Send + Sync;
 
     /// The type that products read their inputs in. See [`Tensor::operand`].
     fn operand_dtype(&self) -> Dtype;
@@ -95,10 +101,12 @@ pub trait Backend: Clone + Send + Sync + 'static {
     fn gate(&self, gate: &Tensor<Self>, embedded: &Tensor<Self>, z: &mut Tensor<Self>) -> Result<()>;
     /// One step of the RNN head, from rows of `[g; t; o]`.
     fn recur(&self, joint: &Tensor<Self>, state: &mut Tensor<Self>, z: &mut Tensor<Self>) -> Result<()>;
+    /// Takes each request's text, or `None` where it does not copy, for the lookups of one block.
+    fn set_texts(&self, texts: &[Option<CopyText>], out: &mut Self::Texts) -> Result<()>;
     /// Finds each request's copy candidate, given its text and the drafts before this slot.
     fn find_copies(
         &self,
-        texts: &Texts<Self>,
+        texts: &Self::Texts,
         picks: &Self::Buffer<Pick>,
         slot: Slot,
         out: &mut Copies<Self>,
@@ -130,7 +138,7 @@ pub trait Backend: Clone + Send + Sync + 'static {
         logits: Rows<Self>,
         out: &mut Self::Buffer<i32>,
     ) -> Result<()>;
-    /// Waits for queued work, and answers each question.
+    /// Computes the requested log-probabilities. Blocks until the device is idle.
     fn logprobs(&self, logits: Rows<Self>, asked: &[Asked]) -> Result<Vec<Logprobs>>;
 
     /// A new buffer that holds `values`.

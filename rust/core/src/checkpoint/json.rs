@@ -1,16 +1,15 @@
 //! JSON files, with errors that name the file and the key.
 
-use std::io::Write;
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-use crate::{Error, Result, ensure};
+use crate::{Error, Replacement, Result, ensure};
 
 const MAX_FILE_BYTES: u64 = 32 << 20;
 /// The bound on any size in a config.
-const MAX_SIZE: usize = 1 << 24;
+pub(super) const MAX_SIZE: usize = 1 << 24;
 
 /// An object in a JSON file. A null value counts as absent.
 #[derive(Clone)]
@@ -29,13 +28,34 @@ impl Json {
         let size = metadata.len();
         ensure!(size <= MAX_FILE_BYTES, Checkpoint, "{place} has {size} bytes; a JSON file may have {MAX_FILE_BYTES}");
         let bytes = std::fs::read(path).map_err(unreadable)?;
-        let fields = serde_json::from_str(&decode(&bytes))
+        // This follows a byte-order mark, which some editors write, to UTF-16 too.
+        let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+        let fields = serde_json::from_str(&text)
             .map_err(|e| Error::Checkpoint(format!("{place} is not a JSON object ({e}); restore the file")))?;
         Ok(Self { fields, place })
     }
 
     pub fn has(&self, key: &str) -> bool {
         self.fields.get(key).is_some_and(|value| !value.is_null())
+    }
+
+    pub fn set(&mut self, key: &str, value: Value) {
+        self.fields.insert(key.to_owned(), value);
+    }
+
+    /// Fills in the keys that the file lacks. A key that is null stays so.
+    pub fn set_defaults(&mut self, defaults: &[(&str, usize)]) {
+        for &(key, value) in defaults {
+            self.fields.entry(key).or_insert(value.into());
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.keys().next().is_none()
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.fields.keys().map(String::as_str).filter(|key| self.has(key))
     }
 
     pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
@@ -77,18 +97,6 @@ impl Json {
     }
 }
 
-/// Text as editors save it: UTF-8, or whatever a byte-order mark says.
-fn decode(bytes: &[u8]) -> String {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-    };
-    match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
-    }
-}
-
 /// Refuses a file that a later release wrote. One without a version comes from another program.
 pub fn check_version(json: &Json, newest: u32) -> Result<()> {
     let version = json.or("format_version", 1)?;
@@ -101,18 +109,20 @@ pub fn check_version(json: &Json, newest: u32) -> Result<()> {
     Ok(())
 }
 
-/// Writes to a temporary name and then renames, so that a failure leaves any old file whole.
+/// Fails if `path` is a file with contents, unless it is JSON that `is_same_kind` recognises. `kind` names it.
+pub fn check_replaceable(path: &Path, kind: &str, is_same_kind: impl Fn(&Json) -> bool) -> Result<()> {
+    let has_contents = path.metadata().is_ok_and(|metadata| metadata.is_file() && metadata.len() > 0);
+    ensure!(
+        !has_contents || Json::read(path).is_ok_and(|json| is_same_kind(&json)),
+        Invalid,
+        "{} exists and is not {kind}, so it is not replaced; choose another name, or delete it",
+        path.display()
+    );
+    Ok(())
+}
+
+/// Writes a file. A failure leaves any old one whole.
 pub fn write_json(path: &Path, value: &Value) -> Result<()> {
-    let mut partial = path.as_os_str().to_owned();
-    partial.push(format!(".{}.partial", std::process::id()));
-    let write = || {
-        let mut file = std::fs::File::create(&partial)?;
-        writeln!(file, "{value:#}")?;
-        file.sync_all()?;
-        std::fs::rename(&partial, path)
-    };
-    write().map_err(|e| {
-        let _ = std::fs::remove_file(&partial);
-        Error::Checkpoint(format!("cannot write {}: {e}", path.display()))
-    })
+    Replacement::write(path, format!("{value:#}\n").as_bytes())
+        .map_err(|e| Error::Checkpoint(format!("cannot write {}: {e}", path.display())))
 }

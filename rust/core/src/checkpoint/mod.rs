@@ -7,7 +7,7 @@ mod target;
 mod weights;
 
 pub use drafter::{DrafterConfig, MarkovKind};
-pub use json::{Json, check_version, write_json};
+pub use json::{Json, check_replaceable, check_version, write_json};
 pub use rope::Rope;
 pub use target::TargetConfig;
 pub use weights::Weights;

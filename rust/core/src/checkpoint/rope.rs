@@ -3,27 +3,35 @@
 use std::f64::consts::TAU;
 
 use super::Json;
+use super::json::MAX_SIZE;
 use crate::{Error, Result, ensure};
+
+const ORIGINAL: &str = "original_max_position_embeddings";
 
 /// The angle of each pair at position 1, and a factor on the rotated vectors.
 #[derive(Clone, Debug)]
 pub struct Rope {
     pub frequencies: Vec<f32>,
     pub scale: f32,
+    /// How many positions it is meant for. Scaling may stretch them beyond `max_position_embeddings`.
+    pub max_positions: usize,
 }
 
 impl Rope {
     /// Reads `rope_parameters`, or the older `rope_scaling` with a top-level `rope_theta`.
     pub fn read(config: &Json, head_dim: usize) -> Result<Self> {
-        let key = ["rope_scaling", "rope_parameters"].into_iter().find(|key| config.has(key));
-        let mut settings = key.map_or(Ok(config.clone()), |key| config.child(key))?;
+        let given = [config.optional_child("rope_scaling")?, config.optional_child("rope_parameters")?];
+        let given = given.into_iter().flatten().find(|settings| !settings.is_empty());
+        let mut settings = given.unwrap_or_else(|| config.clone());
         if settings.has("full_attention") {
             settings = settings.child("full_attention")?;
         }
-        let newer = config.optional_child("rope_parameters")?.unwrap_or_else(|| config.clone());
-        let setting = |key, default| settings.or(key, newer.or(key, config.or(key, default)?)?);
+        let setting = |key, default| settings.or(key, config.or(key, default)?);
         let theta: f64 = setting("rope_theta", 10_000.0)?;
         let partial: f64 = setting("partial_rotary_factor", 1.0)?;
+        let declared = config.size("max_position_embeddings")?;
+        // As in transformers, the length of pretraining at the top of a config wins over the one in these settings.
+        let original = config.size_or(ORIGINAL, settings.size_or(ORIGINAL, declared)?)? as f64;
         let kind: String = settings.or("rope_type", settings.or("type", "default".into())?)?;
         let place = &settings.place;
         ensure!(
@@ -35,25 +43,27 @@ impl Rope {
         // In f32, as the reference computes them: at long range their rounding shows in the angles.
         let plain = |pair: usize| f64::from((theta as f32).powf(2.0 * pair as f32 / head_dim as f32).recip());
         let pairs = 0..head_dim / 2;
-        let mut scale = 1.0;
+        let (mut scale, mut stretched) = (1.0, 0.0);
         let frequencies: Vec<f64> = match kind.as_str() {
             "default" => pairs.map(plain).collect(),
             "linear" | "proportional" => {
                 let (factor, turning) = (settings.or("factor", 1.0)?, (partial * head_dim as f64 / 2.0) as usize);
+                if kind == "linear" {
+                    stretched = original * factor;
+                }
                 pairs.map(|pair| if pair < turning { plain(pair) / factor } else { 0.0 }).collect()
             }
             "llama3" => {
                 let factor: f64 = settings.required("factor")?;
                 let (low, high): (f64, f64) =
                     (settings.required("low_freq_factor")?, settings.required("high_freq_factor")?);
-                let original = settings.size("original_max_position_embeddings")? as f64;
                 let kept = |pair| ((original * plain(pair) / TAU - low) / (high - low)).clamp(0.0, 1.0);
                 pairs.map(|pair| plain(pair) * (kept(pair) + (1.0 - kept(pair)) / factor)).collect()
             }
             "yarn" => {
-                let factor: f64 = settings.required("factor")?;
-                let [low, high] = yarn_ramp(config, &settings, theta, head_dim)?;
-                scale = yarn_scale(&settings, factor)?;
+                let factor: f64 = settings.or("factor", declared as f64 / original)?;
+                let [low, high] = yarn_ramp(&settings, original, theta, head_dim)?;
+                (scale, stretched) = (yarn_scale(&settings, factor)?, original * factor);
                 let slowed = |pair| ((pair as f64 - low) / (high - low)).clamp(0.0, 1.0);
                 pairs.map(|pair| plain(pair) * (1.0 - slowed(pair) + slowed(pair) / factor)).collect()
             }
@@ -68,15 +78,21 @@ impl Rope {
             Checkpoint,
             "{place}: rope_theta and factor must be positive"
         );
-        Ok(Self { frequencies: frequencies.into_iter().map(|x| x as f32).collect(), scale: scale as f32 })
+        Ok(Self {
+            frequencies: frequencies.into_iter().map(|x| x as f32).collect(),
+            scale: scale as f32,
+            max_positions: declared.max(stretched as usize).min(MAX_SIZE),
+        })
     }
 }
 
 /// The pairs between which YaRN moves from the plain frequency to the slowed one.
-fn yarn_ramp(config: &Json, settings: &Json, theta: f64, head_dim: usize) -> Result<[f64; 2]> {
-    let original = settings.size_or("original_max_position_embeddings", config.size("max_position_embeddings")?)?;
-    let pair = |turns: f64| head_dim as f64 * (original as f64 / (TAU * turns)).ln() / (2.0 * theta.ln());
-    let (mut low, mut high) = (pair(settings.or("beta_fast", 32.0)?), pair(settings.or("beta_slow", 1.0)?));
+fn yarn_ramp(settings: &Json, original: f64, theta: f64, head_dim: usize) -> Result<[f64; 2]> {
+    let pair = |key, default| -> Result<f64> {
+        let turns = settings.optional(key)?.filter(|&turns: &f64| turns != 0.0).unwrap_or(default);
+        Ok(head_dim as f64 * (original / (TAU * turns)).ln() / (2.0 * theta.ln()))
+    };
+    let (mut low, mut high) = (pair("beta_fast", 32.0)?, pair("beta_slow", 1.0)?);
     if settings.or("truncate", true)? {
         (low, high) = (low.floor(), high.ceil());
     }

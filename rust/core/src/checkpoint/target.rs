@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::{Json, Rope};
 use crate::model::{Family, Shape};
-use crate::{Result, ensure};
+use crate::{Error, Result, ensure};
 
 const MAX_LAYERS: usize = 1024;
 const MAX_VOCAB: usize = 1 << 22;
@@ -18,15 +18,8 @@ pub struct TargetConfig {
 
 impl TargetConfig {
     pub fn read(folder: &Path) -> Result<Self> {
-        let config = Json::read(&folder.join("config.json"))?;
-        let (place, kind) = (&config.place, config.required::<String>("model_type")?);
-        let class = config.or::<Vec<String>>("architectures", Vec::new())?.into_iter().next();
-        ensure!(
-            !class.as_ref().is_some_and(|class| class.contains("DSpark") || class.contains("DFlash")),
-            Invalid,
-            "{} is a drafter; pass it as the drafter, and its target as the model",
-            folder.display()
-        );
+        let mut config = Json::read(&folder.join("config.json"))?;
+        let (place, kind) = (config.place.clone(), config.required::<String>("model_type")?);
         ensure!(
             ["llama", "qwen2", "qwen3"].contains(&kind.as_str()),
             Unsupported,
@@ -37,19 +30,57 @@ impl TargetConfig {
             Unsupported,
             "{place}: the native runtime does not read quantised weights"
         );
+        // What transformers assumes where a config is silent, as those of older releases can be.
+        config.set_defaults(match kind.as_str() {
+            "llama" => &[("max_position_embeddings", 2048)],
+            "qwen2" => &[("max_position_embeddings", 32_768), ("sliding_window", 4096), ("num_key_value_heads", 32)],
+            _ => &[
+                ("max_position_embeddings", 32_768),
+                ("sliding_window", 4096),
+                ("num_key_value_heads", 32),
+                ("head_dim", 128),
+            ],
+        });
         let mut shape = read_shape(&config, Family::Llama)?;
+        if let Some(key) = key_left_to_transformers(&config, &kind, &shape)? {
+            return Err(Error::Unsupported(format!("{place}: the native runtime does not implement {key} for {kind}")));
+        }
         shape.head_norms = kind == "qwen3";
+        shape.mlp_bias &= kind == "llama";
         if kind == "qwen2" {
             (shape.qkv_bias, shape.out_bias) = (true, false);
         }
         if kind == "llama" || !config.or("use_sliding_window", false)? {
             shape.window = None;
         } else if !config.has("layer_types") {
-            let first = config.or("max_window_layers", 28)?;
-            shape.sliding = (0..shape.layers()).map(|layer| layer >= first).collect();
+            shape.sliding = read_qwen_sliding_layers(&config, shape.layers())?;
         }
         Ok(Self { shape, tied: config.or("tie_word_embeddings", false)? })
     }
+}
+
+/// Which layers have a sliding window in a Qwen config with no `layer_types`: those from `max_window_layers` on.
+pub(super) fn read_qwen_sliding_layers(config: &Json, layers: usize) -> Result<Vec<bool>> {
+    let first = config.or("max_window_layers", 28)?;
+    Ok((0..layers).map(|layer| layer >= first).collect())
+}
+
+/// transformers builds masks, caches and rotations for all models with shared code, which honours keys that a model's
+/// own class does not list. Returns the first such key that would change this model's output.
+fn key_left_to_transformers(config: &Json, kind: &str, shape: &Shape) -> Result<Option<&'static str>> {
+    let has_layer_overrides = config.optional_child("per_layer_config")?.is_some_and(|layers| !layers.is_empty());
+    let has_rotary_by_layer = config.optional_child("rope_parameters")?.is_some_and(|rope| rope.has("full_attention"));
+    let keys = [
+        ("is_causal: false", !config.or("is_causal", true)?),
+        ("sliding_window", kind == "llama" && shape.window.is_some_and(|window| window < shape.max_positions)),
+        ("attention_chunk_size", config.has("attention_chunk_size")),
+        ("kv_sharing_modes", config.has("kv_sharing_modes")),
+        ("num_kv_shared_layers", config.or("num_kv_shared_layers", 0)? > 0),
+        ("per_layer_config", has_layer_overrides),
+        ("rope_parameters by layer type", has_rotary_by_layer),
+        ("transformers_weights", config.has("transformers_weights")),
+    ];
+    Ok(keys.into_iter().find_map(|(key, matters)| matters.then_some(key)))
 }
 
 /// Reads the keys that describe a stack of layers.
@@ -95,6 +126,7 @@ pub(super) fn read_shape(config: &Json, family: Family) -> Result<Shape> {
     }
     let (bias, vocab) = (config.or("attention_bias", false)?, config.size("vocab_size")?);
     ensure!(vocab <= MAX_VOCAB, Checkpoint, "{place}: vocab_size is {vocab}; the limit is {MAX_VOCAB}");
+    let rope = Rope::read(config, head_dim)?;
     Ok(Shape {
         family,
         vocab,
@@ -110,7 +142,7 @@ pub(super) fn read_shape(config: &Json, family: Family) -> Result<Shape> {
         mlp_bias: config.or("mlp_bias", false)?,
         sliding: types.iter().map(|kind| kind == "sliding_attention").collect(),
         window: config.optional("sliding_window")?.filter(|&window| window > 0),
-        max_positions: config.size("max_position_embeddings")?,
-        rope: Rope::read(config, head_dim)?,
+        max_positions: rope.max_positions,
+        rope,
     })
 }

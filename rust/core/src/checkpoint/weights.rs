@@ -33,6 +33,14 @@ impl Weights {
         let files: BTreeSet<PathBuf> = if single.exists() {
             [single].into()
         } else {
+            let is_pickled =
+                ["pytorch_model.bin", "pytorch_model.bin.index.json"].iter().any(|name| folder.join(name).exists());
+            ensure!(
+                index.exists() || !is_pickled,
+                Unsupported,
+                "{} has its weights in pytorch_model.bin, and dspark itself reads only the safetensors format",
+                folder.display()
+            );
             ensure!(
                 index.exists(),
                 Checkpoint,
@@ -85,6 +93,12 @@ impl Weights {
         let mut values = vec![0; len];
         entry.read(bytemuck::cast_slice_mut(&mut values))?;
         Ok(values)
+    }
+
+    /// Takes `prefix` off the names that start with it.
+    pub fn strip_prefix(&mut self, prefix: &str) {
+        let moved: Vec<_> = self.entries.extract_if(.., |name, _| name.starts_with(prefix)).collect();
+        self.entries.extend(moved.into_iter().map(|(name, entry)| (name[prefix.len()..].to_owned(), entry)));
     }
 
     /// Passes over the tensors whose names end with `suffix`.

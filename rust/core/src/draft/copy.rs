@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Context, Draft, Drafter, DrafterInfo, Extension, upload_texts};
+use super::{Context, Draft, Drafter, DrafterInfo, Extension, set_texts};
 use crate::Result;
-use crate::backend::{Backend, Copies, DrawArgs, Rows, Slot, Texts, Vocabulary};
+use crate::backend::{Backend, Copies, DrawArgs, Rows, Slot, Vocabulary};
 use crate::sampling::Filters;
 
 const NUM_DRAFTS: usize = 7;
@@ -13,7 +13,7 @@ pub struct CopyDrafter<B: Backend> {
     backend: B,
     /// Empty, so that the candidate always takes the extra column.
     vocabulary: Arc<Vocabulary<B>>,
-    texts: Texts<B>,
+    texts: B::Texts,
     copies: Copies<B>,
     drawn: B::Buffer<u32>,
 }
@@ -23,7 +23,7 @@ impl<B: Backend> CopyDrafter<B> {
         Self {
             backend: backend.clone(),
             vocabulary: Arc::new(Vocabulary { columns: 0, tokens: None, live: 0 }),
-            texts: Texts::default(),
+            texts: Default::default(),
             copies: Copies::default(),
             drawn: Default::default(),
         }
@@ -49,7 +49,7 @@ impl<B: Backend> Drafter<B> for CopyDrafter<B> {
         let backend = &self.backend;
         out.prepare(backend, [contexts.len(), NUM_DRAFTS], &self.vocabulary)?;
         out.has_confidence = false;
-        upload_texts(backend, contexts, &mut self.texts)?;
+        set_texts(backend, contexts, &mut self.texts)?;
         backend.upload(&contexts.iter().map(|context| context.sampling).collect::<Vec<_>>(), &mut out.sampling)?;
         for (index, logits) in out.logits.iter_mut().enumerate() {
             let slot = Slot { index, width: NUM_DRAFTS };

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Context, Draft, upload_texts};
+use super::{Context, Draft, set_texts};
 use crate::Result;
 use crate::backend::{
-    Backend, COPY_FEATURES, Copies, DrawArgs, Finish, HostMatrix, Rows, Scores, Slot, Tensor, Texts, Vocabulary,
+    Backend, COPY_FEATURES, Copies, DrawArgs, Finish, HostMatrix, Rows, Scores, Slot, Tensor, Vocabulary,
 };
 use crate::checkpoint::{DrafterConfig, MarkovKind};
 use crate::model::Loader;
@@ -50,7 +50,7 @@ pub struct HeadScratch<B: Backend> {
     pub(super) filters: Filters,
     /// Each request's last token: at first its anchor.
     pub(super) previous: B::Buffer<u32>,
-    pub(super) texts: Texts<B>,
+    pub(super) texts: B::Texts,
     copies: Copies<B>,
     tensors: Activations<Tensor<B>>,
 }
@@ -73,7 +73,7 @@ impl<B: Backend> HeadScratch<B> {
         Self {
             filters: Filters::default(),
             previous: Default::default(),
-            texts: Texts::default(),
+            texts: Default::default(),
             copies: Copies::default(),
             tensors: Activations { embedded, joined, z, ..Activations::default() },
         }
@@ -159,7 +159,7 @@ impl<B: Backend> SequentialHead<B> {
         backend.upload(&sampling, &mut out.sampling)?;
         backend.upload(&contexts.iter().map(|context| context.anchor).collect::<Vec<_>>(), &mut scratch.previous)?;
         if self.copy.is_some() {
-            upload_texts(backend, contexts, &mut scratch.texts)?;
+            set_texts(backend, contexts, &mut scratch.texts)?;
         }
         Ok(())
     }

@@ -17,7 +17,7 @@ pub use slots::{Append, SlotDrafter, check_slots};
 use std::ops::Range;
 
 use crate::Result;
-use crate::backend::{Backend, Rows, Texts};
+use crate::backend::{Backend, CopyText, Rows};
 use crate::sampling::Sampling;
 
 /// What the engine needs to know of a drafter.
@@ -48,8 +48,8 @@ pub struct Context<'a> {
     pub cells: usize,
     /// Each cell's position, where there may be gaps. Otherwise a cell is its own position.
     pub positions: Option<&'a [u32]>,
-    /// The tokens before the anchor; `None` turns copying off.
-    pub text: Option<&'a [u32]>,
+    /// What drafts may be copied from. `None` turns copying off.
+    pub text: Option<CopyText<'a>>,
     pub anchor: u32,
     /// Its `position` is one past the anchor's.
     pub sampling: Sampling,
@@ -63,15 +63,7 @@ pub trait Drafter<B: Backend>: Send {
     fn propose(&mut self, contexts: &[Context], out: &mut Draft<B>) -> Result<()>;
 }
 
-fn upload_texts<B: Backend>(backend: &B, contexts: &[Context], texts: &mut Texts<B>) -> Result<()> {
-    let (mut tokens, mut bounds) = (Vec::new(), vec![0]);
-    for context in contexts {
-        if let Some(text) = context.text {
-            tokens.extend(text);
-            tokens.push(context.anchor);
-        }
-        bounds.push(tokens.len() as u32);
-    }
-    backend.upload(&tokens, &mut texts.tokens)?;
-    backend.upload(&bounds, &mut texts.bounds)
+fn set_texts<B: Backend>(backend: &B, contexts: &[Context], texts: &mut B::Texts) -> Result<()> {
+    let each: Vec<_> = contexts.iter().map(|context| context.text).collect();
+    backend.set_texts(&each, texts)
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Context, Draft, Drafter, DrafterInfo, Extension, HeadScratch, SequentialHead, Without};
 use crate::backend::{Backend, Dtype, Finish, Rows, Tensor};
 use crate::checkpoint::{DrafterConfig, Weights};
-use crate::model::{Family, Layer, Loader, Pass, Placement, Tables};
+use crate::model::{Layer, Loader, Pass, Placement, Tables};
 use crate::survival::Calibration;
 use crate::{Error, Result, ensure};
 
@@ -22,6 +22,8 @@ pub struct Network<B: Backend> {
     hidden_norm: B::Buffer<f32>,
     layers: Vec<Layer<B>>,
     norm: B::Buffer<f32>,
+    /// `norm` times the config's `output_multiplier`, unless that is 1. The head reads its result.
+    scaled_norm: Option<B::Buffer<f32>>,
     lm_head: Arc<B::Matrix>,
 }
 
@@ -42,6 +44,8 @@ impl<B: Backend> Network<B> {
         let config = DrafterConfig::read(folder)?;
         let shape = &config.shape;
         let mut loader = Loader { backend, weights: Weights::open(folder)? };
+        // SpecForge's earlier checkpoints keep their heads in this module.
+        loader.weights.strip_prefix("logit_head.");
         let tokens = read_vocabulary(&mut loader.weights, &config, folder)?;
         let lender = |name: &str| {
             let folder = folder.display();
@@ -72,7 +76,11 @@ impl<B: Backend> Network<B> {
         };
         let real_tokens = real_tokens.unwrap_or(usize::MAX).min(shape.vocab);
         let head = SequentialHead::load(&mut loader, &config, &embedding, &tokens, real_tokens, without)?;
-        let (hidden_norm, norm) = (loader.norm("hidden_norm", shape.hidden)?, loader.norm("norm", shape.hidden)?);
+        let hidden_norm = loader.norm("hidden_norm", shape.hidden)?;
+        let norm = loader.weights.vector("norm.weight", shape.hidden)?;
+        let scaled: Vec<_> = norm.iter().map(|weight| weight * config.output_multiplier).collect();
+        let scaled_norm = (config.output_multiplier != 1.0).then(|| backend.buffer(&scaled)).transpose()?;
+        let norm = backend.buffer(&norm)?;
         loader.weights.finish()?;
 
         let stored = folder.join("calibration.json");
@@ -85,7 +93,19 @@ impl<B: Backend> Network<B> {
             "{} has {found} temperatures for {drafts} drafts; delete it, and run `dspark calibrate`",
             stored.display()
         );
-        Ok(Self { config, calibration, head, real_tokens, embedding, fc, hidden_norm, layers, norm, lm_head })
+        Ok(Self {
+            config,
+            calibration,
+            head,
+            real_tokens,
+            embedding,
+            fc,
+            hidden_norm,
+            layers,
+            norm,
+            scaled_norm,
+            lm_head,
+        })
     }
 }
 
@@ -147,14 +167,19 @@ impl<B: Backend> NetworkDrafter<B> {
         let (network, pass) = (&*self.network, &mut self.pass);
         let shape = &network.config.shape;
         pass.begin()?;
-        let scale = if shape.family == Family::Llama { 1.0 } else { (shape.hidden as f32).sqrt() };
-        pass.backend.lookup(&network.embedding, &self.ids, scale, &mut pass.x)?;
+        pass.backend.lookup(&network.embedding, &self.ids, network.config.embedding_scale, &mut pass.x)?;
         for layer in &network.layers {
             layer.forward(shape, pass)?;
         }
         let backend = &pass.backend;
         backend.norm(&pass.x, &network.norm, shape.eps, &mut out.hidden)?;
-        backend.linear(out.hidden.view(), &network.lm_head, &mut self.base)?;
+        let head_input = match &network.scaled_norm {
+            Some(scaled_norm) => {
+                backend.norm(&pass.x, scaled_norm, shape.eps, &mut pass.normed).map(|()| &pass.normed)?
+            }
+            None => &out.hidden,
+        };
+        backend.linear(head_input.view(), &network.lm_head, &mut self.base)?;
         network.head.walk(backend, self.base.view(), &mut self.scratch, out)
     }
 
@@ -170,11 +195,12 @@ impl<B: Backend> NetworkDrafter<B> {
         };
         placement.sequence(context.pages, end);
         for (position, cell) in (anchor_position..).zip(start..end) {
-            let sliding = match (config.window_moves, config.sees_later_slots) {
-                (true, _) => cell_of((position + 1).saturating_sub(window))..end.min(cell + window),
-                (false, later) => cell_of(anchor_position.saturating_sub(window))..if later { end } else { cell + 1 },
+            let (first, last) = match config.window_moves {
+                true => (cell_of((position + 1).saturating_sub(window)), end.min(cell + window)),
+                false => (cell_of(anchor_position.saturating_sub(window)), end),
             };
-            placement.row(position, cell, [0..end, sliding]);
+            let sliding = first..if config.sees_later_slots { last } else { cell + 1 };
+            placement.row(position, cell, [0..if config.is_causal { cell + 1 } else { end }, sliding]);
         }
     }
 }

@@ -7,6 +7,7 @@ use super::slots::{check_features, check_slot_count};
 use super::{Draft, Drafter, HeadScratch, Network, NetworkDrafter};
 use crate::backend::cuda::{Appends, Beginning, BlockInputs, Contexts, Cuda, Intake, Requests, Values};
 use crate::backend::{Backend, Rows};
+use crate::sampling::first_round;
 use crate::{Result, ensure};
 
 /// The counterpart of [`super::SlotDrafter`].
@@ -67,7 +68,7 @@ pub struct ResidentHead {
 
 impl ResidentHead {
     pub fn new(cuda: &Cuda, network: Arc<Network<Cuda>>) -> Self {
-        Self { cuda: cuda.clone(), network, scratch: HeadScratch::new(cuda), intake: Intake::default() }
+        Self { cuda: cuda.clone(), network, scratch: HeadScratch::new(cuda), intake: Intake::new(first_round()) }
     }
 
     /// `hidden` and `base` have a row for every slot of every block. `anchors` is [requests], and so is `positions`
@@ -86,7 +87,7 @@ impl ResidentHead {
         intake.start_head(cuda, requests, begin, positions)?;
         scratch.filters = requests.filters();
         if network.config.copy_head.is_some() {
-            cuda.upload(&vec![0; requests.count + 1], &mut scratch.texts.bounds)?;
+            cuda.set_texts(&vec![None; requests.count], &mut scratch.texts)?;
         }
         cuda.concat(&[hidden], &mut out.hidden)?;
         network.head.walk(cuda, base, scratch, out)

@@ -4,10 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Context, Draft, Drafter, Extension, Network, NetworkDrafter};
-use crate::backend::{Backend, Dtype, PAGE, Rows};
+use crate::backend::{Backend, CopyIndex, CopyText, Dtype, PAGE, Rows};
 use crate::checkpoint::DrafterConfig;
 use crate::engine::PagePool;
-use crate::sampling::{Sampling, mix};
+use crate::sampling::{Sampling, first_round, mix};
 use crate::{Result, ensure};
 
 const MAX_SLOTS: usize = 1 << 20;
@@ -23,11 +23,12 @@ pub struct Append<'a> {
 }
 
 /// `positions` has an entry for each filled cell. So has `text`, unless some rows came without tokens.
-#[derive(Clone, Default)]
+#[derive(Default)]
 struct Sequence {
     pages: Vec<u32>,
     positions: Vec<u32>,
     text: Vec<u32>,
+    copy_index: CopyIndex,
     /// The position of the next anchor.
     next: usize,
 }
@@ -51,7 +52,8 @@ impl<B: Backend> SlotDrafter<B> {
         check_slot_count(slots)?;
         let drafter = NetworkDrafter::new(backend, network, kv_dtype)?;
         let pool = PagePool::new(kv_bytes.unwrap_or(usize::MAX) / drafter.info().page_bytes, 0);
-        Ok(Self { drafter, pool, sequences: vec![Sequence::default(); slots], rounds: 0 })
+        let sequences = std::iter::repeat_with(Sequence::default).take(slots).collect();
+        Ok(Self { drafter, pool, sequences, rounds: first_round() })
     }
 
     pub fn extend(&mut self, features: Rows<B>, appends: &[Append]) -> Result<()> {
@@ -97,6 +99,7 @@ impl<B: Backend> SlotDrafter<B> {
             sequence.positions.truncate(cell);
             sequence.positions.extend(position as u32..sequence.next as u32);
             sequence.text.truncate(cell);
+            sequence.copy_index.truncate(cell);
             if sequence.text.len() == cell {
                 sequence.text.extend(append.tokens.unwrap_or_default());
             }
@@ -117,12 +120,12 @@ impl<B: Backend> SlotDrafter<B> {
         for &slot in slots {
             ensure!(!self.sequences[slot].pages.is_empty(), Invalid, "slot {slot} has no context; call extend first");
         }
-        self.rounds += 1;
+        self.rounds = self.rounds.wrapping_add(1);
         let mut contexts = Vec::new();
         for ((&slot, &anchor), sampling) in slots.iter().zip(anchors).zip(sampling) {
-            let Sequence { pages, positions, text, next } = &self.sequences[slot];
+            let Sequence { pages, positions, text, copy_index, next } = &self.sequences[slot];
             let sampling = Sampling { position: *next as u32 + 1, round: mix(self.rounds, slot as u64), ..*sampling };
-            let text = (text.len() == positions.len()).then_some(&text[..]);
+            let text = (text.len() == positions.len()).then_some(CopyText { tokens: text, anchor, index: copy_index });
             contexts.push(Context {
                 pages,
                 cells: positions.len(),

@@ -28,7 +28,7 @@ impl<B: Backend> Engine<B> {
                 index += 1;
             } else if let Some(mut youngest) = self.running.pop() {
                 self.evict(&mut youngest);
-                self.waiting.push_front(youngest);
+                self.waiting.insert(youngest.id, youngest);
                 self.usage.preemptions += 1;
             }
         }
@@ -57,7 +57,7 @@ impl<B: Backend> Engine<B> {
 
     /// Starts the first waiting request, if its tokens fit with a page to spare for each running one.
     fn start_next(&mut self) -> bool {
-        let Some(request) = self.waiting.front_mut() else { return false };
+        let Some(request) = self.waiting.values_mut().next() else { return false };
         // The last token is always run, for its logits; so is any whose features are wanted.
         let reusable = if request.options.keep_features { request.features_kept } else { request.tokens.len() - 1 };
         request.pages = self.pool.adopt(&request.tokens[..reusable]);
@@ -70,7 +70,7 @@ impl<B: Backend> Engine<B> {
         self.pool.reserve(&mut request.pages, request.tokens.len());
         request.cached = reused;
         self.usage.reused_tokens += reused;
-        self.running.extend(self.waiting.pop_front());
+        self.running.extend(self.waiting.pop_first().map(|(_, request)| request));
         true
     }
 

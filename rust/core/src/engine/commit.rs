@@ -76,8 +76,9 @@ impl Request {
         }
         let may_stop = self.generated() > self.options.min_tokens;
         let options = &mut self.options;
-        let stops = if may_stop { &options.stop[..] } else { &[] };
-        let mut stopped = options.stop_tokens.contains(&token)
+        let stops = if may_stop { &options.lists.stop[..] } else { &[] };
+        let mut stopped = options.lists.stop_tokens.contains(&token)
+            || (!options.ignore_eos && self.end_tokens.contains(&token))
             || self.text.push(pieces.get(token, options.skip_special_tokens), stops);
         if let Some(stop_when) = &mut options.stop_when {
             stopped |= stop_when(&self.tokens)?;
@@ -85,7 +86,9 @@ impl Request {
         if stopped {
             self.finish = Some(Finish::Stop);
         } else if self.tokens.len() == self.max_len {
-            self.finish = Some(Finish::Length);
+            let explain =
+                |reason| Finish::Cut(format!("the answer was cut at {} tokens of context: {reason}", self.max_len));
+            self.finish = Some(self.cut_reason.as_deref().map_or(Finish::Length, explain));
         }
         Ok(())
     }

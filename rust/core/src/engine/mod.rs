@@ -13,11 +13,12 @@ mod target;
 mod tests;
 mod text;
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use pages::PagePool;
-pub use request::{Delta, Finish, Options, Processor, RoundTrace, Stats};
+pub use request::{Delta, Finish, Lists, Options, Processor, RoundTrace, Stats};
 pub use simulate::Recorded;
 pub use target::{Output, Segment, Target, TargetInfo, check_fit, check_tokens};
 pub use text::Pieces;
@@ -29,7 +30,7 @@ use crate::schedule::{CostTable, Planner, Policy};
 use crate::survival::Calibration;
 use crate::verify::Verifier;
 use crate::{Result, ensure};
-use request::Request;
+use request::{ContextLimit, Request};
 
 /// Finished requests' pages are kept for their prefixes up to this many bytes.
 const PREFIX_CACHE_BYTES: usize = 512 << 20;
@@ -96,17 +97,18 @@ pub struct Engine<B: Backend> {
     planner: Planner,
     verifier: Verifier<B>,
     pool: PagePool,
-    waiting: VecDeque<Request>,
+    /// By id, which is the order of arrival.
+    waiting: BTreeMap<u64, Request>,
     /// Oldest first.
     running: Vec<Request>,
     draft: Draft<B>,
     steered_row: Tensor<B>,
     layer_ids: Vec<i32>,
     pieces: Pieces,
-    end_tokens: Vec<u32>,
+    end_tokens: Arc<[u32]>,
     clock: Clock,
     max_batch: usize,
-    max_context: usize,
+    context: ContextLimit,
     prefill_rows: usize,
     has_cost: bool,
     usage: Usage,
@@ -126,11 +128,13 @@ impl<B: Backend> Engine<B> {
         target::check_layers(&layer_ids, info.layers)?;
         ensure!(config.max_batch > 0 && config.prefill_rows > 0, Invalid, "max_batch must be at least 1");
         let max_context = config.max_context.unwrap_or(info.max_positions);
+        let model_reason = target.context_limit_reason();
         ensure!(
             (2..=info.max_positions).contains(&max_context),
             Invalid,
-            "max_context must be from 2 to the model's {} positions, got {max_context}",
-            info.max_positions
+            "max_context must be from 2 to the model's {} positions, got {max_context}{}",
+            info.max_positions,
+            model_reason.map_or(String::new(), |reason| format!("; {reason}"))
         );
         let page_bytes = (info.page_bytes + drafter_info.map_or(0, |info| info.page_bytes)).max(1);
         let pages = config.kv_cache_bytes / page_bytes;
@@ -140,6 +144,17 @@ impl<B: Backend> Engine<B> {
             "kv_cache_bytes must be at least {page_bytes}, one page of {PAGE} tokens; got {}",
             config.kv_cache_bytes
         );
+        let context = match pages.saturating_mul(PAGE) {
+            tokens if tokens < max_context => {
+                let bytes = config.kv_cache_bytes;
+                let reason = format!("the KV cache's {bytes} bytes of memory hold no more; raise kv_cache_bytes");
+                ContextLimit { tokens, reason: Some(reason.into()) }
+            }
+            _ => ContextLimit {
+                tokens: max_context,
+                reason: model_reason.filter(|_| config.max_context.is_none()).map(Arc::from),
+            },
+        };
         let kept =
             if config.prefix_cache && info.paged { (PREFIX_CACHE_BYTES / page_bytes).clamp(1, 1 << 14) } else { 0 };
 
@@ -159,16 +174,16 @@ impl<B: Backend> Engine<B> {
             planner: Planner::new(config.policy, calibration, config.cost),
             verifier: Verifier::new(backend),
             pool: PagePool::new(pages, kept),
-            waiting: VecDeque::new(),
+            waiting: BTreeMap::new(),
             running: Vec::new(),
             draft: Draft::default(),
             steered_row: Tensor::default(),
             layer_ids,
             pieces: config.pieces,
-            end_tokens: config.end_tokens,
+            end_tokens: config.end_tokens.into(),
             clock: config.clock,
             max_batch: config.max_batch,
-            max_context: max_context.min(pages.saturating_mul(PAGE)),
+            context,
             prefill_rows: config.prefill_rows,
             usage: Usage::default(),
         };
@@ -196,7 +211,7 @@ impl<B: Backend> Engine<B> {
 
     /// The most tokens, prompt included, that a request can reach.
     pub fn max_context(&self) -> usize {
-        self.max_context
+        self.context.tokens
     }
 
     pub fn is_idle(&self) -> bool {
@@ -213,21 +228,21 @@ impl<B: Backend> Engine<B> {
     }
 
     /// Queues a request, and returns its id.
-    pub fn add(&mut self, prompt: Vec<u32>, options: Options) -> Result<u64> {
+    pub fn add(&mut self, prompt: Vec<u32>, mut options: Options) -> Result<u64> {
         let vocab = self.target.info().vocab;
         options.validate(vocab)?;
         ensure!(!prompt.is_empty(), Invalid, "the prompt is empty; give it at least one token");
         check_tokens("the prompt", &prompt, vocab)?;
         ensure!(
-            prompt.len() < self.max_context,
+            prompt.len() < self.context.tokens,
             Invalid,
             "the prompt has {} tokens, and the context holds {}, the answer included; shorten it{}",
             prompt.len(),
-            self.max_context,
-            if self.max_context < self.target.info().max_positions {
-                ", or raise max_context or kv_cache_bytes"
-            } else {
-                ""
+            self.context.tokens,
+            match &self.context.reason {
+                Some(reason) => format!(" ({reason})"),
+                None if self.context.tokens < self.target.info().max_positions => ", or raise max_context".into(),
+                None => String::new(),
             }
         );
         ensure!(
@@ -236,14 +251,17 @@ impl<B: Backend> Engine<B> {
             "a schedule function sees later drafts, which would bias rule=\"rejection\"; use rule=\"auto\" or \"coupled\""
         );
         ensure!(
-            options.stop.is_empty() || !self.pieces.is_empty(),
+            options.lists.stop.is_empty() || !self.pieces.is_empty(),
             Invalid,
             "stop strings need a tokenizer; pass one, or use stop_token_ids"
         );
         // Unique across engines, since they may share a target that keeps its cache by request.
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        self.waiting.push_back(Request::new(id, prompt, options, &self.end_tokens, self.max_context));
+        if let Some(last) = self.waiting.values().next_back().filter(|last| last.options.lists == options.lists) {
+            options.lists = last.options.lists.clone();
+        }
+        self.waiting.insert(id, Request::new(id, prompt, options, self.end_tokens.clone(), &self.context));
         Ok(id)
     }
 
@@ -251,7 +269,7 @@ impl<B: Backend> Engine<B> {
     pub fn abort(&mut self, id: u64) -> Option<Delta> {
         let mut request = match self.running.iter().position(|request| request.id == id) {
             Some(index) => self.running.remove(index),
-            None => self.waiting.remove(self.waiting.iter().position(|request| request.id == id)?)?,
+            None => self.waiting.remove(&id)?,
         };
         self.evict(&mut request);
         request.finish = Some(Finish::Abort);

@@ -2,7 +2,7 @@
 
 use super::{Engine, Segment};
 use crate::Result;
-use crate::backend::{Backend, PAGE};
+use crate::backend::{Backend, CopyIndex, CopyText, PAGE};
 use crate::draft::Context;
 use crate::sampling::Sampling;
 use crate::schedule::CostLearner;
@@ -17,7 +17,7 @@ const PROBE_ID: u64 = 0;
 impl<B: Backend> Engine<B> {
     pub(super) fn probe(&mut self) -> Result<CostLearner> {
         let mut pages = Vec::new();
-        self.pool.reserve(&mut pages, self.max_context.min(2 * PAGE));
+        self.pool.reserve(&mut pages, self.context.tokens.min(2 * PAGE));
         let learner = self.measure(&pages);
         self.pool.release(&mut pages);
         self.target.release(PROBE_ID);
@@ -25,7 +25,7 @@ impl<B: Backend> Engine<B> {
     }
 
     fn measure(&mut self, pages: &[u32]) -> Result<CostLearner> {
-        let (clock, room) = (&self.clock, self.max_context.min(pages.len() * PAGE));
+        let (clock, room) = (&self.clock, self.context.tokens.min(pages.len() * PAGE));
         let deadline = clock() + BUDGET;
         let mut steps: Vec<(usize, f64)> = Vec::new();
         // The most telling row counts come first. A repeat keeps the faster time, which discards warm-up.
@@ -48,7 +48,9 @@ impl<B: Backend> Engine<B> {
             self.drafter.as_mut().filter(|(_, info)| info.block_size <= room.min(info.max_positions))
         {
             let sampling = Sampling { position: 1, ..Sampling::default() };
-            let context = || Context { pages, cells: 0, positions: None, text: Some(&[]), anchor: 0, sampling };
+            let index = CopyIndex::default();
+            let text = Some(CopyText { tokens: &[], anchor: 0, index: &index });
+            let context = || Context { pages, cells: 0, positions: None, text, anchor: 0, sampling };
             for which in [1, 0, 1, 0] {
                 let (contexts, start): (Vec<_>, _) =
                     (std::iter::repeat_with(context).take([1, BATCH][which]).collect(), clock());

@@ -1,10 +1,11 @@
 //! A request: its options, its state, and what it hands back.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::check_tokens;
 use super::text::Text;
-use crate::backend::Logprobs;
+use crate::backend::{CopyIndex, Logprobs};
 use crate::sampling::Sampling;
 use crate::{Result, ensure};
 
@@ -13,19 +14,25 @@ pub type Processor = Box<dyn FnMut(&[u32], &mut [f32]) -> Result<()> + Send>;
 
 type StopWhen = Box<dyn FnMut(&[u32]) -> Result<bool> + Send>;
 
+/// The options that are lists. They can be long, so requests that have the same ones share them.
+#[derive(Default, PartialEq)]
+pub struct Lists {
+    pub stop: Vec<String>,
+    pub stop_tokens: Vec<u32>,
+    pub logit_bias: Vec<(u32, f32)>,
+}
+
 /// What a request asks for. The names mean what they do in vLLM.
 pub struct Options {
     pub sampling: Sampling,
     pub max_tokens: usize,
     pub min_tokens: usize,
-    pub stop: Vec<String>,
-    pub stop_tokens: Vec<u32>,
+    pub lists: Arc<Lists>,
     pub ignore_eos: bool,
     pub skip_special_tokens: bool,
     pub repetition_penalty: f32,
     pub presence_penalty: f32,
     pub frequency_penalty: f32,
-    pub logit_bias: Vec<(u32, f32)>,
     /// Called once for each emitted token, in order.
     pub processors: Vec<Processor>,
     /// Asked after each emitted token, with all the tokens so far, whether to stop.
@@ -46,14 +53,12 @@ impl Default for Options {
             sampling: Sampling::default(),
             max_tokens: 256,
             min_tokens: 0,
-            stop: Vec::new(),
-            stop_tokens: Vec::new(),
+            lists: Arc::default(),
             ignore_eos: false,
             skip_special_tokens: true,
             repetition_penalty: 1.0,
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
-            logit_bias: Vec::new(),
             processors: Vec::new(),
             stop_when: None,
             logprobs: None,
@@ -68,16 +73,26 @@ impl Options {
     pub(super) fn validate(&self, vocab: usize) -> Result<()> {
         self.sampling.validate()?;
         ensure!(self.max_tokens > 0, Invalid, "max_tokens must be at least 1");
-        ensure!(self.stop.iter().all(|stop| !stop.is_empty()), Invalid, "stop holds an empty string; remove it");
-        check_tokens("stop_token_ids", &self.stop_tokens, vocab)?;
-        check_tokens("logit_bias", &self.logit_bias.iter().map(|&(token, _)| token).collect::<Vec<_>>(), vocab)
+        let Lists { stop, stop_tokens, logit_bias } = &*self.lists;
+        ensure!(stop.iter().all(|stop| !stop.is_empty()), Invalid, "stop holds an empty string; remove it");
+        check_tokens("stop_token_ids", stop_tokens, vocab)?;
+        check_tokens("logit_bias", logit_bias.iter().map(|&(token, _)| token).max().as_slice(), vocab)
     }
+}
+
+/// The most tokens that a request can reach, its prompt included.
+pub(super) struct ContextLimit {
+    pub tokens: usize,
+    /// Why, where the limit is neither the model's own nor the one that the user set.
+    pub reason: Option<Arc<str>>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Finish {
     Stop,
     Length,
+    /// The answer was cut short by a limit that the user may not know of, which this explains.
+    Cut(String),
     Abort,
     Error(String),
 }
@@ -112,6 +127,7 @@ pub struct RoundTrace {
 #[derive(Clone, Debug, Default)]
 pub struct Delta {
     pub request: u64,
+    pub prompt_tokens: usize,
     pub tokens: Vec<u32>,
     pub text: String,
     pub logprobs: Vec<Logprobs>,
@@ -132,6 +148,10 @@ pub(super) struct Request {
     pub prompt_len: usize,
     /// The length at which `tokens` must end.
     pub max_len: usize,
+    /// Why `max_len` is short of what `max_tokens` asks for, if the user needs to be told.
+    pub cut_reason: Option<Arc<str>>,
+    /// The model's own end tokens.
+    pub end_tokens: Arc<[u32]>,
     pub cached: usize,
     pub pages: Vec<u32>,
     /// Rows whose features have been handed out.
@@ -139,20 +159,21 @@ pub(super) struct Request {
     /// For each token seen, how often it is in the answer; kept only for penalties.
     pub counts: BTreeMap<u32, u32>,
     pub text: Text,
+    pub copy_index: CopyIndex,
     pub stats: Stats,
     pub finish: Option<Finish>,
     pub pending: Delta,
 }
 
 impl Request {
-    pub fn new(id: u64, prompt: Vec<u32>, mut options: Options, end_tokens: &[u32], max_context: usize) -> Self {
-        if !options.ignore_eos {
-            options.stop_tokens.extend(end_tokens);
-        }
+    pub fn new(id: u64, prompt: Vec<u32>, options: Options, end_tokens: Arc<[u32]>, limit: &ContextLimit) -> Self {
+        let wanted = prompt.len().saturating_add(options.max_tokens);
         Self {
             id,
             prompt_len: prompt.len(),
-            max_len: prompt.len().saturating_add(options.max_tokens).min(max_context),
+            max_len: wanted.min(limit.tokens),
+            cut_reason: limit.reason.clone().filter(|_| wanted > limit.tokens),
+            end_tokens,
             counts: prompt.iter().filter(|_| options.repetition_penalty != 1.0).map(|&token| (token, 0)).collect(),
             tokens: prompt,
             options,
@@ -160,6 +181,7 @@ impl Request {
             pages: Vec::new(),
             features_kept: 0,
             text: Text::default(),
+            copy_index: CopyIndex::default(),
             stats: Stats::default(),
             finish: None,
             pending: Delta::default(),
@@ -197,7 +219,8 @@ impl Request {
         }
         Some(Delta {
             request: self.id,
-            text: self.text.take(&self.options.stop, self.finish.is_some()),
+            prompt_tokens: self.prompt_len,
+            text: self.text.take(&self.options.lists.stop, self.finish.is_some()),
             finish: self.finish.clone(),
             stats: self.stats,
             ..std::mem::take(&mut self.pending)

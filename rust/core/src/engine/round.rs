@@ -5,7 +5,7 @@ use super::commit::Committer;
 use super::request::{Delta, Finish, Request, RoundTrace};
 use super::{Engine, Segment};
 use crate::Result;
-use crate::backend::{Backend, Check, NO_TOKEN, Pick};
+use crate::backend::{Backend, Check, CopyText, NO_TOKEN, Pick};
 use crate::draft::{Context, Extension};
 use crate::schedule::{Load, Mode, Round};
 
@@ -52,7 +52,7 @@ impl<B: Backend> Engine<B> {
         for part in parts {
             let request = &mut self.running[part.index];
             let limit = info.num_drafts.min(request.max_len - request.tokens.len() - 1);
-            let fits = request.cached + info.block_size <= info.max_positions.min(self.max_context);
+            let fits = request.cached + info.block_size <= info.max_positions.min(self.context.tokens);
             let cells = request.cached + info.block_size.max(1 + limit);
             if request.is_decoding() && limit > 0 && fits && self.pool.reserve(&mut request.pages, cells) {
                 drafting.push(part);
@@ -199,12 +199,13 @@ impl<B: Backend> Engine<B> {
 
 impl Request {
     fn context(&self) -> Context<'_> {
+        let anchor = self.tokens[self.cached];
         Context {
             pages: &self.pages,
             cells: self.cached,
             positions: None,
-            text: Some(&self.tokens[..self.cached]),
-            anchor: self.tokens[self.cached],
+            text: Some(CopyText { tokens: &self.tokens[..self.cached], anchor, index: &self.copy_index }),
+            anchor,
             sampling: self.sampling(),
         }
     }

@@ -14,17 +14,18 @@ impl Request {
         let options = &self.options;
         self.is_penalized()
             || self.generated() < options.min_tokens
-            || !options.logit_bias.is_empty()
+            || !options.lists.logit_bias.is_empty()
             || !options.processors.is_empty()
     }
 
     /// Applies `logit_bias`, `min_tokens`, the penalties and then the processors to the next token's logits.
     pub(super) fn steer(&mut self, logits: &mut [f32]) -> Result<()> {
         let (too_early, options) = (self.generated() < self.options.min_tokens, &mut self.options);
-        for &(token, bias) in &options.logit_bias {
+        for &(token, bias) in &options.lists.logit_bias {
             logits[token as usize] += bias;
         }
-        for &token in options.stop_tokens.iter().filter(|_| too_early) {
+        // As in vLLM, the end tokens are masked even under `ignore_eos`.
+        for &token in options.lists.stop_tokens.iter().chain(&*self.end_tokens).filter(|_| too_early) {
             if let Some(logit) = logits.get_mut(token as usize) {
                 *logit = f32::NEG_INFINITY;
             }

@@ -38,6 +38,10 @@ pub trait Target<B: Backend>: Send {
     fn info(&self) -> TargetInfo;
     /// Runs packed rows. `layer_ids` are in DeepSpec's numbering.
     fn forward(&mut self, segments: &[Segment], layer_ids: &[i32]) -> Result<Output<'_, B>>;
+    /// Says why `max_positions` is lower than the model's own limit, if it is.
+    fn context_limit_reason(&self) -> Option<&str> {
+        None
+    }
     /// Drops what is kept for a request outside the engine's pages.
     fn release(&mut self, _request: u64) {}
 }

@@ -36,15 +36,16 @@ pub(super) struct Text {
 }
 
 impl Text {
-    /// Appends a piece. If that completes one of `stops`, cuts the text before it and returns true.
+    /// Appends a piece. If that completes any of `stops`, cuts the text before the first to end, and returns true.
     pub fn push(&mut self, piece: &[u8], stops: &[String]) -> bool {
         let before = self.held.len();
         self.held.extend(piece);
         let found = stops.iter().filter_map(|stop| {
             let from = (before + 1).saturating_sub(stop.len());
-            Some(from + memchr::memmem::find(self.held.get(from..)?, stop.as_bytes())?)
+            let start = from + memchr::memmem::find(self.held.get(from..)?, stop.as_bytes())?;
+            Some(start..start + stop.len())
         });
-        found.min().map(|start| self.held.truncate(start)).is_some()
+        found.min_by_key(|found| found.end).map(|found| self.held.truncate(found.start)).is_some()
     }
 
     /// Takes all that can no longer become part of a stop string or of a longer character.

@@ -21,17 +21,25 @@ impl<B: Backend> Model<B> {
     pub fn load(backend: &B, folder: &Path) -> Result<Self> {
         let TargetConfig { shape, tied } = TargetConfig::read(folder)?;
         let mut loader = Loader { backend, weights: Weights::open(folder)? };
+        // A model that was saved without its head, as `LlamaModel` saves it, has no prefix on its names.
+        let prefix =
+            if loader.weights.has("norm.weight") && !loader.weights.has("model.norm.weight") { "" } else { "model." };
         // The largest tensors come first, while there is room for their copies on the host.
         let tables = {
-            let has_head = !tied || loader.weights.has("lm_head.weight");
-            let mut table = |name| loader.weights.matrix(name, shape.vocab, shape.hidden);
-            let embedding = table("model.embed_tokens.weight")?;
-            let head = has_head.then(|| table("lm_head.weight")).transpose()?;
-            Tables::new(backend, &embedding, head.as_ref())?
+            let (weights, names) =
+                (&mut loader.weights, [format!("{prefix}embed_tokens.weight"), "lm_head.weight".into()]);
+            // Either name of a tied pair may be the one that was stored.
+            let mut stored: Vec<_> = names.iter().filter(|name| !tied || weights.has(name)).collect();
+            if stored.is_empty() {
+                stored.push(&names[0]);
+            }
+            let matrices = stored.iter().map(|name| weights.matrix(name, shape.vocab, shape.hidden));
+            let matrices = matrices.collect::<Result<Vec<_>>>()?;
+            Tables::new(backend, &matrices[0], matrices.get(1))?
         };
-        let layers = (0..shape.layers()).map(|index| Layer::load(&mut loader, "model.", index, &shape, false));
+        let layers = (0..shape.layers()).map(|index| Layer::load(&mut loader, prefix, index, &shape, false));
         let layers = layers.collect::<Result<_>>()?;
-        let norm = loader.norm("model.norm", shape.hidden)?;
+        let norm = loader.norm(&format!("{prefix}norm"), shape.hidden)?;
         loader.weights.ignore("rotary_emb.inv_freq");
         loader.weights.finish()?;
         Ok(Self { tables, shape, layers, norm })

@@ -39,7 +39,9 @@ impl<B: Backend> Tables<B> {
     /// Reads just these tensors from a model's folder, whatever its architecture.
     pub fn read(backend: &B, folder: &Path) -> Result<Self> {
         let mut weights = Weights::open(folder)?;
-        let name = weights.find("embed_tokens.weight").or_else(|| weights.find("wte.weight"));
+        // Of a tied pair, only the head may have been stored.
+        let name =
+            ["embed_tokens.weight", "wte.weight", "lm_head.weight"].into_iter().find_map(|name| weights.find(name));
         let Some((&[vocab, hidden], name)) = name.and_then(|name| Some((weights.shape(&name)?, name))) else {
             return Err(Error::Checkpoint(format!(
                 "{} has no embed_tokens to lend; pass the loaded model as the target",

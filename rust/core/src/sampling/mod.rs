@@ -8,7 +8,7 @@ mod noise;
 use bytemuck::{Pod, Zeroable};
 
 pub use distribution::{Distribution, argmax, log_total, logprobs};
-pub use noise::{Gumbel, Purpose, mix};
+pub use noise::{Gumbel, Purpose, first_round, mix, restart_noise};
 
 use crate::{Result, ensure};
 

@@ -1,6 +1,22 @@
 //! Counter-based randomness: every draw is a pure function of what it is for.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use super::Sampling;
+
+/// How many stage objects this process has made.
+static STAGES: AtomicU64 = AtomicU64::new(0);
+
+/// Where a new stage object starts to count its calls. The rejection rule needs fresh noise in every round, even under
+/// one seed and with a new object for each round. The count is not random, so that a seeded program repeats itself.
+pub fn first_round() -> u64 {
+    mix(STAGES.fetch_add(1, Ordering::Relaxed), 0)
+}
+
+/// Makes the next stage objects draw the noise that the process's first ones drew, so that copies of one agree.
+pub fn restart_noise() {
+    STAGES.store(0, Ordering::Relaxed);
+}
 
 /// What a uniform is used for. Sharing one between purposes would bias the output.
 #[derive(Clone, Copy)]

@@ -75,7 +75,7 @@ impl Terms {
 
 /// Step time at some row counts, interpolated between them, flat before the first, and continued at the
 /// last slope after the last.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CostTable {
     pub(super) rows: Vec<usize>,
     pub(super) seconds: Vec<f64>,

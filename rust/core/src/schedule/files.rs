@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::json;
 
 use super::{CostTable, Load, Terms};
-use crate::checkpoint::{Json, check_version, write_json};
+use crate::checkpoint::{Json, check_replaceable, check_version, write_json};
 use crate::{Error, Result, ensure};
 
 const FORMAT_VERSION: u32 = 1;
@@ -15,12 +15,20 @@ const SAMPLES: usize = 512;
 
 impl CostTable {
     pub fn load(path: &Path) -> Result<Self> {
-        let json = Json::read(path)?;
-        check_version(&json, FORMAT_VERSION)?;
+        Self::from_json(&Json::read(path)?)
+    }
+
+    /// Fails if saving at `path` would destroy anything but an earlier cost table.
+    pub fn check_replaceable(path: &Path) -> Result<()> {
+        check_replaceable(path, "a cost table", |json| Self::from_json(json).is_ok())
+    }
+
+    fn from_json(json: &Json) -> Result<Self> {
+        check_version(json, FORMAT_VERSION)?;
         let table = match (json.has("bias_seconds"), json.has("sample_batch_tokens")) {
-            (true, _) => Self::from_additive(&json),
-            (_, true) => Self::from_steps(&json),
-            _ => Self::from_ours(&json),
+            (true, _) => Self::from_additive(json),
+            (_, true) => Self::from_steps(json),
+            _ => Self::from_ours(json),
         };
         table.map_err(|error| match error {
             Error::Invalid(message) => Error::Checkpoint(format!("{}: {message}", json.place)),
@@ -82,6 +90,7 @@ impl CostTable {
         if !self.by_requests.is_empty() {
             json["seconds_by_requests"] = json!(self.by_requests);
         }
+        Self::check_replaceable(path)?;
         write_json(path, &json)
     }
 
@@ -99,6 +108,7 @@ impl CostTable {
         let mut samples: Vec<_> = counts.into_iter().map(sample).collect();
         samples.dedup_by_key(|&mut (_, rate)| rate);
         let (rows, rates): (Vec<_>, Vec<_>) = samples.into_iter().unzip();
+        Self::check_replaceable(path)?;
         write_json(path, &json!({"sample_batch_tokens": rows, "sample_steps_per_sec": rates, "max_batch_tokens": last}))
     }
 }

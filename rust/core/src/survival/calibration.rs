@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::{logit, sigmoid};
-use crate::checkpoint::{Json, check_version, write_json};
+use crate::checkpoint::{Json, check_replaceable, check_version, write_json};
 use crate::{Result, ensure};
 
 const FORMAT_VERSION: u32 = 1;
@@ -101,15 +101,31 @@ impl Calibration {
 
     /// Reads our file, SGLang's or TensorRT-LLM's.
     pub fn load(path: &Path) -> Result<Self> {
-        let json = Json::read(path)?;
-        check_version(&json, FORMAT_VERSION)?;
+        Self::from_json(&Json::read(path)?)
+    }
+
+    fn from_json(json: &Json) -> Result<Self> {
+        check_version(json, FORMAT_VERSION)?;
         let key =
             if json.has("sts_temperatures") && !json.has("temperatures") { "sts_temperatures" } else { "temperatures" };
         Self::new(json.required(key)?).map_err(|e| crate::Error::Checkpoint(format!("{}: {e}", json.place)))
     }
 
+    /// Fails if saving at `path` would destroy anything but an earlier calibration.
+    pub fn check_replaceable(path: &Path) -> Result<()> {
+        let is_own_key = |key: &str| ["format_version", "temperatures", "sts_temperatures"].contains(&key);
+        // The settings of an experiment may list "temperatures" too, so those alone count only under the usual name.
+        let is_marked = |json: &Json| {
+            json.has("format_version") || json.has("sts_temperatures") || path.ends_with("calibration.json")
+        };
+        check_replaceable(path, "a calibration", |json| {
+            Self::from_json(json).is_ok() && json.keys().all(is_own_key) && is_marked(json)
+        })
+    }
+
     /// SGLang reads the first list, and TensorRT-LLM the second.
     pub fn save(&self, path: &Path) -> Result<()> {
+        Self::check_replaceable(path)?;
         let each = &self.temperatures;
         write_json(
             path,

@@ -14,7 +14,6 @@ pub enum Source<'a> {
 }
 
 /// The counterpart of [`super::Verifier`].
-#[derive(Default)]
 pub struct ResidentVerifier {
     intake: Intake,
     picks: Buffer<Pick>,
@@ -23,6 +22,12 @@ pub struct ResidentVerifier {
 }
 
 impl ResidentVerifier {
+    /// `first_round` comes from [`crate::sampling::first_round`].
+    pub fn new(first_round: u64) -> Self {
+        let (picks, checks, results) = Default::default();
+        Self { intake: Intake::new(first_round), picks, checks, results }
+    }
+
     /// `tokens` is [requests, width]; `lengths` and, if given, `positions` are [requests].
     pub fn verify(
         &mut self,

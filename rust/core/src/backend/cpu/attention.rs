@@ -8,7 +8,7 @@ use super::simd::{Isa, dispatch, lanes};
 use super::tile::{Ahead, Element, Inputs, accumulate, even_runs, with_element, with_rows};
 use super::{Cpu, vector};
 use crate::Result;
-use crate::backend::{AttentionArgs, KvShape, PAGE, Place, Tensor};
+use crate::backend::{AttentionArgs, KvShape, LARGEST_VALUE, PAGE, Place, Tensor};
 
 /// For each layer and head, a page holds panels of keys (a column for each token) and then panels of values
 /// (a line for each token), so that both halves of attention are the tile kernel.
@@ -43,19 +43,22 @@ impl KvStore {
         self.keys_at(layer, head) + PAGE * self.shape.head_dim
     }
 
+    /// A value that is not finite would reach queries that do not see its cell, since 0 × NaN is NaN. So it is stored
+    /// as zeros under a key of NaN, which fails exactly the queries that do see it.
     fn write<E: Element>(&mut self, (page, token): (usize, usize), layer: usize, keys: &[f32], values: &[f32]) {
         let (dim, lanes, line) = (self.shape.head_dim, self.lanes, 2 * self.lanes);
         for (head, (key, value)) in keys.chunks_exact(dim).zip(values.chunks_exact(dim)).enumerate() {
             let (keys_at, values_at) = (self.keys_at(layer, head), self.values_at(layer, head));
             let data = self.pages[page].as_mut_slice::<E>();
             let place = E::place(token % line, lanes);
+            let is_finite = value.iter().fold(true, |all, x| all & (x.abs() <= LARGEST_VALUE));
             for (to, &x) in data[keys_at + token / line * dim * line..].chunks_exact_mut(line).zip(key) {
-                to[place] = E::narrow(x);
+                to[place] = E::narrow(if is_finite { x } else { f32::NAN });
             }
             for (panel, part) in value.chunks(line).enumerate() {
                 let to = &mut data[values_at + (panel * PAGE + token) * line..][..line];
                 for (column, &x) in part.iter().enumerate() {
-                    to[E::place(column, lanes)] = E::narrow(x);
+                    to[E::place(column, lanes)] = E::narrow(if is_finite { x } else { 0.0 });
                 }
             }
         }

@@ -6,8 +6,8 @@ use super::pool::Disjoint;
 use super::{Cpu, Level, vector};
 use crate::Result;
 use crate::backend::{
-    Backend, COPY_FEATURES, Copies, DrawArgs, LOG_FLOOR, MAX_MATCH, Match, NO_TOKEN, Pick, Scores, Slot, Tensor, Texts,
-    Vocabulary,
+    Backend, COPY_FEATURES, Copies, CopyIndex, CopyText, DrawArgs, LOG_FLOOR, MAX_MATCH, Match, NO_TOKEN, Pick, Scores,
+    Slot, Tensor, Vocabulary,
 };
 use crate::sampling::{self, Distribution, Purpose, Rule};
 use crate::survival::sigmoid;
@@ -33,34 +33,29 @@ impl Vocabulary<Cpu> {
     }
 }
 
-/// What followed the latest earlier occurrence of the longest suffix of `text`, of at most [`MAX_MATCH`].
-pub fn find_match(text: &[u32]) -> Match {
-    let mut best = Match::zeroed();
-    let Some((last, earlier)) = text.split_last() else { return best };
-    for (end, _) in earlier.iter().enumerate().rev().filter(|(_, token)| *token == last) {
-        let pairs = text[..=end].iter().rev().zip(text.iter().rev());
-        let length = pairs.take(MAX_MATCH).take_while(|(a, b)| a == b).count() as u32;
-        let token = text[end + 1];
-        if length > best.length {
-            best = Match { token, length, distance: (earlier.len() - end) as u32, ..Match::zeroed() };
-        }
-        if length == best.length {
-            best.occurrences += 1;
-            best.votes += u32::from(token == best.token);
-        }
-    }
-    best
+/// A request's text while a block is drafted after it.
+pub struct IndexedText {
+    index: CopyIndex,
+    anchor: u32,
 }
 
-pub(super) fn find_copies(cpu: &Cpu, texts: &Texts<Cpu>, picks: &[Pick], slot: Slot, out: &mut Copies<Cpu>) {
-    out.matches.resize(texts.bounds.len() - 1, Match::zeroed());
-    cpu.pool.rows(&mut out.matches, 1, texts.tokens.len(), |request, found| {
-        let known = &texts.tokens[texts.bounds[request] as usize..texts.bounds[request + 1] as usize];
-        let drafts = picks[request * slot.width..][..slot.index].iter().map(|pick| pick.token);
-        let text: Vec<u32> = known.iter().copied().chain(drafts).collect();
-        let usable = !known.is_empty() && text.last() != Some(&NO_TOKEN);
-        found[0] = Some(find_match(&text)).filter(|found| usable && found.token != NO_TOKEN).unwrap_or(Match::zeroed());
-    });
+impl IndexedText {
+    pub(super) fn new(text: CopyText) -> Self {
+        text.index.extend_to(text.tokens);
+        Self { index: text.index.clone(), anchor: text.anchor }
+    }
+
+    fn find(&self, drafts: &[Pick]) -> Option<Match> {
+        let tail: Vec<u32> = std::iter::once(self.anchor).chain(drafts.iter().map(|pick| pick.token)).collect();
+        Some(self.index.find(&tail)).filter(|found| found.token != NO_TOKEN && tail.last() != Some(&NO_TOKEN))
+    }
+}
+
+pub(super) fn find_copies(texts: &[Option<IndexedText>], picks: &[Pick], slot: Slot, out: &mut Copies<Cpu>) {
+    let found =
+        texts.iter().zip(picks.chunks(slot.width)).map(|(text, block)| text.as_ref()?.find(&block[..slot.index]));
+    out.matches.clear();
+    out.matches.extend(found.map(|found| found.unwrap_or(Match::zeroed())));
     out.tokens.clear();
     out.tokens.extend(out.matches.iter().map(|found| found.token));
 }

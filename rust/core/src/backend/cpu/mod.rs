@@ -18,12 +18,11 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use bytemuck::Pod;
 
-pub use drafting::find_match;
 pub use simd::Level;
 
 use super::{
-    Asked, AttentionArgs, Backend, Check, Copies, Drafts, DrawArgs, Dtype, Finish, HostMatrix, KvShape, Layout,
-    Logprobs, Pick, Rows, Scores, Slot, Tensor, Texts, Vocabulary,
+    Asked, AttentionArgs, Backend, Check, Copies, CopyText, Drafts, DrawArgs, Dtype, Finish, HostMatrix, KvShape,
+    Layout, Logprobs, Pick, Rows, Scores, Slot, Tensor, Vocabulary,
 };
 use crate::sampling::{self, Filters};
 use crate::survival::sigmoid;
@@ -113,6 +112,7 @@ impl Backend for Cpu {
     type Buffer<T: Pod + Send + Sync> = Vec<T>;
     type Matrix = matrix::Matrix;
     type KvStore = attention::KvStore;
+    type Texts = Vec<Option<drafting::IndexedText>>;
 
     fn operand_dtype(&self) -> Dtype {
         Dtype::F32
@@ -250,8 +250,13 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn find_copies(&self, texts: &Texts<Self>, picks: &Vec<Pick>, slot: Slot, out: &mut Copies<Self>) -> Result<()> {
-        drafting::find_copies(self, texts, picks, slot, out);
+    fn set_texts(&self, texts: &[Option<CopyText>], out: &mut Self::Texts) -> Result<()> {
+        *out = texts.iter().map(|text| text.map(drafting::IndexedText::new)).collect();
+        Ok(())
+    }
+
+    fn find_copies(&self, texts: &Self::Texts, picks: &Vec<Pick>, slot: Slot, out: &mut Copies<Self>) -> Result<()> {
+        drafting::find_copies(texts, picks, slot, out);
         Ok(())
     }
 
@@ -293,7 +298,7 @@ impl Backend for Cpu {
 
     fn logprobs(&self, logits: Rows<Self>, asked: &[Asked]) -> Result<Vec<Logprobs>> {
         let answer = |&Asked { row, token, count }| {
-            Ok(sampling::logprobs(Level::available()[0], &self.read(logits.slice(row..row + 1))?, token, count))
+            Ok(sampling::logprobs(self.level, &self.read(logits.slice(row..row + 1))?, token, count))
         };
         asked.iter().map(answer).collect()
     }

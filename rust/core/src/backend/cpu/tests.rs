@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::tile::{Element, with_element};
 use super::*;
-use crate::backend::{MAX_MATCH, PAGE, Place};
+use crate::backend::{PAGE, Place};
 use crate::sampling::{self, Distribution, Gumbel, Sampling};
 
 const DTYPES: [Dtype; 3] = [Dtype::F32, Dtype::F16, Dtype::Bf16];
@@ -278,14 +278,6 @@ fn a_uniform_of_zero_never_gives_an_impossible_token() {
     let mut p = Distribution::default();
     p.fill(Level::Portable, &[f32::NEG_INFINITY, 0.0, f32::NEG_INFINITY], &Sampling::default()).unwrap();
     assert_eq!([p.invert(0.0), p.invert(1.0f64.next_down())], [1, 1]);
-}
-
-#[test]
-fn copying_takes_the_latest_of_the_longest_matches() {
-    let found = find_match(&[1, 2, 7, 1, 2, 8, 1, 2, 8, 5, 2, 9, 1, 2]);
-    assert_eq!((found.token, found.length, found.distance, found.occurrences, found.votes), (8, 2, 6, 3, 2));
-    assert_eq!(find_match(&[4; 40]).length as usize, MAX_MATCH);
-    assert_eq!([find_match(&[]).length, find_match(&[1, 2, 3]).length], [0, 0]);
 }
 
 #[test]

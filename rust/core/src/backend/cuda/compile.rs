@@ -3,15 +3,17 @@
 use std::ffi::CString;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
+use std::ptr::{null, null_mut};
 use std::sync::LazyLock;
 
-use cudarc::nvrtc::{result, sys};
+use cudarc::nvrtc::sys::nvrtcResult;
 
+use super::libraries::Nvrtc;
 use super::records::{self, CHUNK, PAYLOAD_WORDS, STRIP, THREADS};
 use super::{attention, logprobs, matrix, planning, requests, sampling, slots};
-use crate::backend::{Check, LOG_FLOOR, MAX_MATCH, Match, NO_TOKEN, PAGE, Pick, Place};
+use crate::backend::{Check, LARGEST_VALUE, LOG_FLOOR, MAX_MATCH, Match, NO_TOKEN, PAGE, Pick, Place};
 use crate::sampling::{GREEDY_BELOW, Sampling};
-use crate::{Error, Result, ensure};
+use crate::{Error, Replacement, Result, ensure};
 
 macro_rules! files {
     ($($name:literal),+) => {
@@ -47,7 +49,7 @@ static SOURCE: LazyLock<String> = LazyLock::new(|| {
     use planning::MAX_CANDIDATES;
     [
         defines!("u": THREADS, CHUNK, STRIP, PAYLOAD_WORDS, PAGE, MAX_MATCH, NO_TOKEN, MAX_CANDIDATES),
-        defines!("f": GREEDY_BELOW, LOG_FLOOR),
+        defines!("f": GREEDY_BELOW, LARGEST_VALUE, LOG_FLOOR),
         KERNELS.into(),
         sizes!([Check], [Match], [Pick], [Place], [Sampling], records::[View], records::[Values], matrix::[Epilogue]),
         sizes!(attention::[Cache], attention::[Attention], sampling::[Vocabulary], sampling::[Logits], sampling::[Chunk]),
@@ -67,61 +69,49 @@ pub(super) fn signatures() -> impl Iterator<Item = (&'static str, usize)> {
     })
 }
 
-pub(super) fn missing(library: &str) -> Error {
-    Error::Device(format!(
-        "{library} was not found; install PyTorch for CUDA, or the cuda extra: pip install '.[cuda]' in dspark's folder"
-    ))
-}
-
-/// NVRTC's major and minor version.
-pub(super) fn version() -> Result<[i32; 2]> {
-    // SAFETY: this only loads NVIDIA's library.
-    if !unsafe { sys::is_culib_present() } {
-        return Err(missing("NVRTC (libnvrtc)"));
-    }
-    let [mut major, mut minor] = [0; 2];
-    // SAFETY: the library is present, and both pointers are to live integers.
-    unsafe { sys::nvrtcVersion(&mut major, &mut minor) }.result().map_err(failed)?;
-    Ok([major, minor])
-}
-
-fn failed(error: result::NvrtcError) -> Error {
-    Error::Device(format!("NVRTC failed with {:?}; install it again", error.0))
+fn check(status: nvrtcResult) -> Result<()> {
+    status.result().map_err(|error| Error::Device(format!("NVRTC failed with {:?}; install it again", error.0)))
 }
 
 /// Compiles every kernel for an architecture such as 90, which needs no GPU. Returns machine code, since a driver
 /// refuses PTX from a newer compiler, and the compiler's report of each kernel's registers and spills.
 pub fn compile(architecture: u32) -> Result<(Vec<u8>, String)> {
-    let [major, minor] = version()?;
+    let nvrtc = Nvrtc::get()?;
+    let [major, minor] = nvrtc.major_and_minor();
     let source = CString::new(SOURCE.as_str()).expect("a source with no zero byte");
-    let program = result::create_program(&source, Some(c"dspark.cu")).map_err(failed)?;
-    let options = [&format!("--gpu-architecture=sm_{architecture}"), "--std=c++17", "--ptxas-options=--verbose"];
-    // SAFETY: the program is live until the end of this block, and the buffer has the size that NVRTC asks for.
+    let target = CString::new(format!("--gpu-architecture=sm_{architecture}")).expect("an option with no zero byte");
+    let options = [target.as_ptr(), c"--std=c++17".as_ptr(), c"--ptxas-options=--verbose".as_ptr()];
+    // SAFETY: the program is live until the end of this block, the strings end with zeros, and each buffer has the
+    // size that NVRTC asks for.
     unsafe {
+        let mut program = null_mut();
+        check((nvrtc.create)(&mut program, source.as_ptr(), c"dspark.cu".as_ptr(), 0, null(), null()))?;
         let build = || {
-            let compiled = result::compile_program(program, &options);
-            let log: Vec<u8> = bytemuck::cast_vec(result::get_program_log(program).map_err(failed)?);
+            let compiled = (nvrtc.compile)(program, options.len() as i32, options.as_ptr());
+            let mut size = 0;
+            check((nvrtc.log_size)(program, &mut size))?;
+            let mut log = vec![0; size];
+            check((nvrtc.log)(program, log.as_mut_ptr()))?;
             let log = String::from_utf8_lossy(&log).trim_end_matches(['\0', '\n']).to_owned();
             ensure!(
-                compiled.is_ok(),
+                compiled.result().is_ok(),
                 Device,
                 "NVRTC {major}.{minor} cannot compile for this GPU (sm_{architecture}); install a PyTorch or an NVRTC that supports it. It says: {log}"
             );
-            let mut size = 0;
-            sys::nvrtcGetCUBINSize(program, &mut size).result().map_err(failed)?;
-            let mut image = vec![0u8; size];
-            sys::nvrtcGetCUBIN(program, image.as_mut_ptr().cast()).result().map_err(failed)?;
+            check((nvrtc.image_size)(program, &mut size))?;
+            let mut image = vec![0; size];
+            check((nvrtc.image)(program, image.as_mut_ptr()))?;
             Ok((image, log))
         };
         let built = build();
-        result::destroy_program(program).map_err(failed)?;
+        check((nvrtc.destroy)(&mut program))?;
         built
     }
 }
 
 /// The machine code, from the cache if it is there and whole. A cache that cannot be written only costs time.
 pub(super) fn image(architecture: u32, cache: Option<&Path>) -> Result<Vec<u8>> {
-    let name = format!("sm_{architecture}-{:016x}.cubin", digest((&*SOURCE, version()?)));
+    let name = format!("sm_{architecture}-{:016x}.cubin", digest((&*SOURCE, Nvrtc::get()?.major_and_minor())));
     let path = cache.map(|folder| folder.join(name));
     // The driver trusts an image, so a digest follows it in the file.
     let stored = path.as_ref().and_then(|path| std::fs::read(path).ok()).unwrap_or_default();
@@ -132,13 +122,8 @@ pub(super) fn image(architecture: u32, cache: Option<&Path>) -> Result<Vec<u8>> 
     }
     let (image, _) = compile(architecture)?;
     if let Some((folder, path)) = cache.zip(path) {
-        let partial = path.with_extension(format!("{}.partial", std::process::id()));
-        let written = std::fs::create_dir_all(folder)
-            .and_then(|()| std::fs::write(&partial, [&image[..], &digest(&image[..]).to_le_bytes()].concat()))
-            .and_then(|()| std::fs::rename(&partial, path));
-        if written.is_err() {
-            std::fs::remove_file(partial).ok();
-        }
+        let checked = [&image[..], &digest(&image[..]).to_le_bytes()].concat();
+        std::fs::create_dir_all(folder).and_then(|()| Replacement::write(&path, &checked)).ok();
     }
     Ok(image)
 }

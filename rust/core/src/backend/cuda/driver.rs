@@ -3,10 +3,10 @@
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::{DriverError, result, sys};
 
-use super::compile;
+use super::libraries::{Cublas, Nvrtc, missing};
 use crate::{Error, Result, ensure};
 
-const OLDEST_CUDA: i32 = 12;
+pub(super) const OLDEST_CUDA: i32 = 12;
 
 impl From<DriverError> for Error {
     fn from(DriverError(code): DriverError) -> Self {
@@ -35,11 +35,26 @@ impl From<DriverError> for Error {
     }
 }
 
-/// How many GPUs there are: at least one, or an error that says why not.
-pub fn count() -> Result<usize> {
+/// cudarc would panic at a missing library.
+fn check_present() -> Result<()> {
     // SAFETY: this only loads NVIDIA's library.
     let present = unsafe { sys::is_culib_present() };
     ensure!(present, Device, "no NVIDIA driver (libcuda) was found; install one, or use device=\"cpu\"");
+    Ok(())
+}
+
+/// The newest CUDA that the driver supports, as its major and minor version.
+pub(super) fn version() -> Result<[i32; 2]> {
+    check_present()?;
+    let mut version = 0;
+    // SAFETY: the library is present, and the pointer is to a live integer.
+    unsafe { sys::cuDriverGetVersion(&mut version) }.result()?;
+    Ok([version / 1000, version % 1000 / 10])
+}
+
+/// How many GPUs there are: at least one, or an error that says why not.
+pub fn count() -> Result<usize> {
+    check_present()?;
     result::init()?;
     match result::device::get_count()? {
         0 => Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE).into()),
@@ -47,15 +62,12 @@ pub fn count() -> Result<usize> {
     }
 }
 
-/// Fails unless the GPU exists, and the driver, NVRTC and cuBLAS are there and suit each other. cudarc would panic
-/// at a missing library or function.
+/// Fails unless the GPU exists, and the driver, NVRTC and cuBLAS are there and suit each other.
 pub(super) fn check(ordinal: usize) -> Result<()> {
     let count = count()?;
     ensure!(ordinal < count, Device, "there is no cuda:{ordinal}; use cuda:0 to cuda:{}", count - 1);
-    let (mut driver, [nvrtc, _]) = (0, compile::version()?);
-    // SAFETY: the library is present, and the pointer is to a live integer.
-    unsafe { sys::cuDriverGetVersion(&mut driver) }.result()?;
-    let (major, minor, needed) = (driver / 1000, driver % 1000 / 10, nvrtc.max(OLDEST_CUDA));
+    let ([major, minor], [nvrtc, _]) = (version()?, Nvrtc::get()?.major_and_minor());
+    let needed = nvrtc.max(OLDEST_CUDA);
     ensure!(
         major >= needed,
         Device,
@@ -63,10 +75,7 @@ pub(super) fn check(ordinal: usize) -> Result<()> {
         if major < OLDEST_CUDA { String::new() } else { format!(", or install PyTorch for CUDA {major}") }
     );
     if nvrtc < OLDEST_CUDA {
-        return Err(compile::missing(&format!("NVRTC {OLDEST_CUDA} or later")));
+        return Err(missing(&format!("NVRTC {OLDEST_CUDA} or later")));
     }
-    // SAFETY: this only loads NVIDIA's library.
-    unsafe { cudarc::cublas::sys::is_culib_present() }
-        .then_some(())
-        .ok_or_else(|| compile::missing("cuBLAS (libcublas)"))
+    Cublas::get().map(drop)
 }

@@ -1,11 +1,12 @@
 //! Weights, and their products: through cuBLAS, or by a kernel of ours where one launch does it all faster.
 
-use cudarc::cublas::result::{self, CublasError};
+use cudarc::cublas::result::CublasError;
 use cudarc::cublas::sys;
 use cudarc::driver::sys::CUstream;
 use cudarc::driver::{DriverError, sys::CUresult};
 
 use super::Cuda;
+use super::libraries::Cublas;
 use super::memory::Buffer;
 use super::records::{Address, Kind, STRIP, View, records};
 use crate::backend::{Dtype, Finish, HostMatrix};
@@ -121,7 +122,7 @@ impl Matrix {
             // SAFETY: the views hold device matrices of these shapes and types, and the scalars are read at once.
             // cuBLAS is column-major, so it computes outᵀ = weights · xᵀ.
             Ok(unsafe {
-                result::gemm_ex(
+                (queue.blas.library.gemm)(
                     handle,
                     sys::cublasOperation_t::CUBLAS_OP_T,
                     sys::cublasOperation_t::CUBLAS_OP_N,
@@ -142,20 +143,25 @@ impl Matrix {
                     sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
                     sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
                 )
-            }?)
+            }
+            .result()?)
         })
     }
 }
 
 /// A cuBLAS handle, with the stream and the workspace that it was last given.
 pub(super) struct Blas {
+    library: &'static Cublas,
     handle: sys::cublasHandle_t,
     bound: Option<(CUstream, Address)>,
 }
 
 impl Blas {
     pub fn new() -> Result<Self> {
-        Ok(Self { handle: result::create_handle()?, bound: None })
+        let (library, mut handle) = (Cublas::get()?, std::ptr::null_mut());
+        // SAFETY: the pointer is to a live handle, which cuBLAS fills in.
+        unsafe { (library.create)(&mut handle) }.result()?;
+        Ok(Self { library, handle, bound: None })
     }
 
     fn on(&mut self, stream: CUstream, workspace: Address, bytes: usize) -> Result<sys::cublasHandle_t> {
@@ -163,8 +169,8 @@ impl Blas {
             // SAFETY: the handle and the stream are alive, and the workspace has that size. Setting the stream
             // resets the workspace, so it comes first.
             unsafe {
-                result::set_stream(self.handle, stream.cast())?;
-                sys::cublasSetWorkspace_v2(self.handle, workspace as _, bytes).result()?;
+                (self.library.set_stream)(self.handle, stream).result()?;
+                (self.library.set_workspace)(self.handle, workspace as _, bytes).result()?;
             }
         }
         self.bound = Some((stream, workspace));

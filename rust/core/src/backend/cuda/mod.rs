@@ -4,6 +4,7 @@ mod attention;
 mod compile;
 mod device;
 mod driver;
+mod libraries;
 mod logprobs;
 mod matrix;
 mod memory;
@@ -24,14 +25,14 @@ pub use memory::Buffer;
 pub use planning::Schedule;
 pub use records::{Kind, Values};
 pub use requests::{Beginning, Intake, Requests, Submitted};
-pub use slots::{Appends, BlockInputs, Contexts};
+pub use slots::{Appends, BlockInputs, Contexts, Texts};
 
 use self::device::Device;
 use self::matrix::Matrix;
 use self::records::{Address, STRIP, THREADS, View};
 use super::{
-    Asked, AttentionArgs, Backend, COPY_FEATURES, Check, Copies, Drafts, DrawArgs, Dtype, Finish, HostMatrix, KvShape,
-    Layout, Logprobs, Pick, Rows, Scores, Slot, Tensor, Texts, Vocabulary,
+    Asked, AttentionArgs, Backend, COPY_FEATURES, Check, Copies, CopyText, Drafts, DrawArgs, Dtype, Finish, HostMatrix,
+    KvShape, Layout, Logprobs, Pick, Rows, Scores, Slot, Tensor, Vocabulary,
 };
 use crate::sampling::Filters;
 use crate::{Error, Result, ensure};
@@ -107,6 +108,7 @@ impl Backend for Cuda {
     type Buffer<T: Pod + Send + Sync> = Buffer<T>;
     type Matrix = Matrix;
     type KvStore = attention::KvStore;
+    type Texts = Texts;
 
     fn operand_dtype(&self) -> Dtype {
         self.dtype
@@ -226,7 +228,20 @@ impl Backend for Cuda {
         self.device.launch("recur", z.record().tiles(THREADS), &[&joint.record(), &state.record(), &z.record()])
     }
 
-    fn find_copies(&self, texts: &Texts<Self>, picks: &Buffer<Pick>, slot: Slot, out: &mut Copies<Self>) -> Result<()> {
+    fn set_texts(&self, texts: &[Option<CopyText>], out: &mut Texts) -> Result<()> {
+        let (mut tokens, mut bounds) = (Vec::new(), vec![0]);
+        for text in texts {
+            if let Some(text) = text {
+                tokens.extend(text.tokens);
+                tokens.push(text.anchor);
+            }
+            bounds.push(tokens.len() as u32);
+        }
+        self.upload(&tokens, &mut out.tokens)?;
+        self.upload(&bounds, &mut out.bounds)
+    }
+
+    fn find_copies(&self, texts: &Texts, picks: &Buffer<Pick>, slot: Slot, out: &mut Copies<Self>) -> Result<()> {
         let requests = texts.bounds.len() - 1;
         let (tokens, bounds, index, width) =
             (texts.tokens.address(), texts.bounds.address(), slot.index as u32, slot.width as u32);

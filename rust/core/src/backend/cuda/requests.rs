@@ -76,17 +76,22 @@ pub struct Submitted<'a> {
 }
 
 /// Turns a stage's requests into records on the device, and counts its calls there.
-#[derive(Default)]
 pub struct Intake {
+    first_round: u64,
     calls: Buffer<u64>,
     each: Buffer<Sampling>,
 }
 
 impl Intake {
+    /// `first_round` comes from [`crate::sampling::first_round`].
+    pub fn new(first_round: u64) -> Self {
+        Self { first_round, calls: Buffer::default(), each: Buffer::default() }
+    }
+
     /// The options, and the counter of calls.
     pub(super) fn record(&mut self, cuda: &Cuda, requests: &Requests) -> Result<(Options, Address)> {
         if self.calls.len() == 0 {
-            self.calls.zeroed(cuda, 1)?;
+            self.calls.upload(cuda, &[self.first_round])?;
         }
         let marked = |&(sampling, seeded): &(Sampling, bool)| match seeded {
             true => Sampling { round: 1, ..sampling },

@@ -4,8 +4,9 @@ use super::Cuda;
 use super::memory::Buffer;
 use super::records::{Address, THREADS, Values, records};
 use super::requests::{Beginning, Intake, Requests};
-use crate::backend::{Layout, PAGE, Texts};
+use crate::backend::{Layout, PAGE};
 use crate::checkpoint::DrafterConfig;
+use crate::sampling::first_round;
 use crate::{Result, ensure};
 
 records! {
@@ -18,7 +19,7 @@ records! {
     Extension { inputs: [Values; 5], spans: Address, requests: u32, rows: u32, capacity: u32, vocab: u32 }
     Blocks {
         slots: Values, places: Address, ids: Address, bounds: Address, mask_token: u32, window: u32, window_moves: u32,
-        sees_later_slots: u32,
+        sees_later_slots: u32, is_causal: u32, unused: u32,
     }
 }
 
@@ -36,11 +37,19 @@ pub struct Appends {
     pub total: Option<usize>,
 }
 
+/// Each request's text so far, anchor included. A block of threads scans it for the copy lookup.
+#[derive(Default)]
+pub struct Texts {
+    pub(super) tokens: Buffer<u32>,
+    /// Where each text starts, and where the last ends.
+    pub(super) bounds: Buffer<u32>,
+}
+
 /// Where a block's inputs are put.
 pub struct BlockInputs<'a> {
     pub layout: &'a mut Layout<Cuda>,
     pub ids: &'a mut Buffer<u32>,
-    pub texts: &'a mut Texts<Cuda>,
+    pub texts: &'a mut Texts,
 }
 
 /// The page tables live in the [`Layout`] that it was made with, which every call must be given.
@@ -85,7 +94,7 @@ impl Contexts {
             max_positions: config.shape.max_positions as u32,
             block: config.block_size as u32,
         };
-        let (_arrays, spans, intake) = ([pool, positions, tokens], Buffer::default(), Intake::default());
+        let (_arrays, spans, intake) = ([pool, positions, tokens], Buffer::default(), Intake::new(first_round()));
         Ok(Self { slots, cells, _sequences: sequences, _arrays, spans, intake })
     }
 
@@ -134,6 +143,8 @@ impl Contexts {
             window: config.shape.window.unwrap_or(usize::MAX).min(1 << 30) as u32,
             window_moves: config.window_moves.into(),
             sees_later_slots: config.sees_later_slots.into(),
+            is_causal: config.is_causal.into(),
+            unused: 0,
         };
         cuda.device.launch("open_blocks", 1, &[&self.slots, &options, &calls, &start, &blocks])?;
         if config.copy_head.is_some() {

@@ -63,11 +63,20 @@ KERNEL store_kv(View qkv, View angles, Cache cache, u32 query_heads, const float
 
     u32 cell = cache.places[row].cell, token = cell % PAGE, padded = 4 * fours_of(cache);
     if (!is_query && cell == NO_CELL) return;
+    // A value that is not finite would reach queries that do not see its cell, since 0 * NaN is NaN. So it is stored as
+    // zeros under a key of NaN, which fails exactly the queries that do see it.
+    bool is_finite = true;
+    if (!is_query) {
+        const float* values = is_value ? x : x + cache.heads * cache.dim;
+        u32 bad = 0;
+        for (u32 column = LANE; column < cache.dim; column += 32) bad += !(fabsf(values[column]) <= LARGEST_VALUE);
+        is_finite = warp_reduce(bad, Sum()) == 0;
+    }
     char* page = is_query ? nullptr : keys_of(cache, cache.places[row].table, cell / PAGE, (head - query_heads) % cache.heads);
     auto write = [&](u32 column, float value) {
         if (is_query) x[column] = value;
-        else if (is_value) store(page, cache.kind, (PAGE + token) * padded + column, value);
-        else store(page, cache.kind, (column / 4 * PAGE + token) * 4 + column % 4, value);
+        else if (is_value) store(page, cache.kind, (PAGE + token) * padded + column, is_finite ? value : 0.0f);
+        else store(page, cache.kind, (column / 4 * PAGE + token) * 4 + column % 4, is_finite ? value : NOT_A_NUMBER);
     };
     for (u32 pair = LANE; pair < half; pair += 32) {
         float a = x[pair] * scale * (weight ? weight[pair] : 1.0f);

@@ -117,7 +117,7 @@ struct Blocks {
     Place* places;
     // The backbone's input tokens, and where each request's text will start.
     u32 *ids, *bounds;
-    u32 mask_token, window, window_moves, sees_later_slots;
+    u32 mask_token, window, window_moves, sees_later_slots, is_causal, unused;
 };
 
 // Lays out a block of drafts after each context, as `NetworkDrafter::place_block` does.
@@ -147,8 +147,8 @@ KERNEL open_blocks(Slots slots, Options options, u64* calls, Start start, Blocks
             Place place = {0, 0, NO_CELL, 0, {}};
             if (good) {
                 u32 from = cell_of((i64)(in.window_moves ? position + 1 : own.next) - in.window);
-                u32 to = in.window_moves ? least(end, cell + in.window) : in.sees_later_slots ? end : cell + 1;
-                place = {(u32)slot * slots.table_width, position, cell, rank, {{0, end}, {from, to}}};
+                u32 to = !in.sees_later_slots ? cell + 1 : in.window_moves ? least(end, cell + in.window) : end;
+                place = {(u32)slot * slots.table_width, position, cell, rank, {{0, in.is_causal ? cell + 1 : end}, {from, to}}};
             }
             in.places[request * slots.block + rank] = place;
             in.ids[request * slots.block + rank] = rank == 0 ? anchor : in.mask_token;

@@ -1,0 +1,62 @@
+"""The entry point for `model.generate(custom_generate=dspark.generate)`. It imports torch only when called."""
+
+from typing import Any
+
+from dspark.errors import InvalidArgument
+
+
+def generate(
+    model: Any,
+    input_ids: Any,
+    logits_processor: Any = None,
+    stopping_criteria: Any = None,
+    generation_config: Any = None,
+    *,
+    drafter: Any = "auto",
+    schedule: Any = "auto",
+    token_streamer: Any = None,
+    stop_strings: Any = None,
+    token_healing: bool | None = None,
+    **model_kwargs: Any,
+) -> Any:
+    """Speculative decoding inside transformers: `model.generate(**inputs, custom_generate=dspark.generate)`.
+
+    It returns what `generate` returns, and takes its arguments, `streamer` and `stop_strings` included. What it
+    cannot do, such as beam search, is refused by name.
+
+    Args:
+        drafter: as for `LLM`.
+        schedule: as for `LLM`.
+        token_streamer: a second name for `streamer`.
+    """
+    # `stop_strings` and `token_healing` are in the signature so that transformers leaves them to us. It would
+    # otherwise fail on them, for want of the tokenizer that it drops when it is given a `custom_generate`.
+    import transformers
+
+    from dspark._torch.arguments import HiddenArguments, refuse_unsupported
+    from dspark._torch.generation import Generation
+    from dspark._torch.steps import Streamers
+
+    hidden = HiddenArguments.of_caller(model)
+    streamers = Streamers(hidden.streamer, None if token_streamer is hidden.streamer else token_streamer)
+    try:
+        if generation_config is None:
+            raise InvalidArgument(
+                "pass this function to transformers: model.generate(..., custom_generate=dspark.generate)"
+            )
+        if token_streamer is not None and token_streamer is not hidden.streamer:
+            token_streamer.put(input_ids.cpu())  # transformers has done this for `streamer`.
+        generation_config.token_healing = token_healing
+        mask = model_kwargs.get("attention_mask")
+        mask = (input_ids.new_ones(input_ids.shape) if mask is None else mask).bool()
+        refuse_unsupported(model, generation_config, hidden, model_kwargs, input_ids, mask)
+        processors = transformers.LogitsProcessorList(logits_processor or ())
+        criteria = transformers.StoppingCriteriaList(stopping_criteria or ())
+        if stop_strings is not None:
+            if hidden.tokenizer is None:
+                raise InvalidArgument("stop_strings needs the model's tokenizer; pass tokenizer= to generate")
+            criteria.append(transformers.StopStringCriteria(hidden.tokenizer, stop_strings))
+        generation = Generation(model, input_ids, mask, processors, criteria, generation_config)
+        return generation.run(drafter, schedule, streamers, model_kwargs)
+    finally:
+        streamers.end()  # Whoever reads a stream on another thread waits for this, even after an error.

@@ -1,0 +1,129 @@
+"""What generation returns."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, astuple, dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dspark._generation import html
+from dspark._generation.trace import Round, Trace
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Counts over a request's rounds. The first token comes from the prompt, and belongs to no round."""
+
+    rounds: int = 0
+    drafted: int = 0
+    verified: int = 0
+    accepted: int = 0
+    emitted: int = 0
+
+    @property
+    def accepted_length(self) -> float:
+        """Tokens emitted in a round, on average: 1 for plain decoding."""
+        return self.emitted / self.rounds if self.rounds else 1.0
+
+
+def total(stats: Iterable[Stats]) -> Stats:
+    return Stats(*map(sum, zip(*map(astuple, stats), strict=True)))
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What a request has produced since its last delta. `stats` are its totals so far."""
+
+    request_id: int
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None
+    error: str | None
+    logprobs: list[dict[int, float]] = field(repr=False)
+    stats: Stats = field(repr=False)
+    prompt_tokens: int = field(repr=False)
+    _trace: list[Round] = field(repr=False)
+    _features: NDArray[np.float32] | None = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class Completion:
+    """One request's answer.
+
+    `token_ids` holds the new tokens, the end token included; `text` leaves out the stop string. If asked for,
+    `logprobs` maps, for each token, its id and the likeliest ids to the target's own log-probabilities. `trace`
+    too is there if asked for. `prompt_tokens` counts the prompt's tokens, a chat template's included.
+
+    `error` says why the request failed. It is also set, with the `finish_reason` "length", if a limit such as the
+    memory for the KV cache cut the answer short. Reaching your own `max_tokens` or `max_context` sets no `error`.
+    """
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason
+    error: str | None
+    logprobs: list[dict[int, float]] | None
+    stats: Stats
+    trace: Trace | None = field(default=None, repr=False, compare=False)
+    prompt_tokens: int = 0
+
+    def record(self) -> dict[str, Any]:
+        """A flat record, for `pandas.DataFrame`."""
+        shown = {
+            "text": self.text,
+            "prompt_tokens": self.prompt_tokens,
+            "tokens": len(self.token_ids),
+            "finish_reason": self.finish_reason,
+            "error": self.error,
+        }
+        return shown | asdict(self.stats) | {"accepted_length": self.stats.accepted_length}
+
+    def _repr_html_(self) -> str:
+        stats, ending = self.stats, f"error: {self.error}" if self.error else self.finish_reason
+        summary = (
+            f"{len(self.token_ids)} tokens in {stats.rounds} rounds; accepted length {stats.accepted_length:.2f}; "
+            f"{stats.drafted} drafted, {stats.verified} verified, {stats.accepted} accepted; finished by {ending}"
+        )
+        return (self.trace._repr_html_() if self.trace else html.text(self.text)) + html.caption(summary)
+
+
+def rounds(deltas: Sequence[Delta]) -> list[Round]:
+    """A request's drafted rounds, if it was traced. Each delta is one round."""
+    starts = itertools.accumulate((len(delta.token_ids) for delta in deltas), initial=0)
+    return [
+        replace(each, position=start) for delta, start in zip(deltas, starts, strict=False) for each in delta._trace
+    ]
+
+
+def traced(deltas: Sequence[Delta], pieces: Sequence[bytes]) -> Completion:
+    """A token with no piece of text is shown by its id."""
+    completion, drafted = join(deltas), rounds(deltas)
+    used = {*completion.token_ids, *(token for each in drafted for token in each.drafts)}
+    known = {token: pieces[token] if token < len(pieces) else f"<{token}>".encode() for token in used}
+    return replace(completion, trace=Trace(drafted, completion.token_ids, known))
+
+
+def join(deltas: Sequence[Delta]) -> Completion:
+    """The completion that all of a request's deltas make."""
+    last = deltas[-1]
+    assert last.finish_reason is not None
+    return Completion(
+        text="".join(delta.text for delta in deltas),
+        token_ids=[token for delta in deltas for token in delta.token_ids],
+        finish_reason=last.finish_reason,
+        error=last.error,
+        logprobs=[entry for delta in deltas for entry in delta.logprobs] or None,
+        stats=last.stats,
+        prompt_tokens=last.prompt_tokens,
+    )
+
+
+def as_json(completion: Completion) -> dict[str, Any]:
+    record = asdict(completion)
+    del record["trace"]
+    record["stats"]["accepted_length"] = completion.stats.accepted_length
+    return record

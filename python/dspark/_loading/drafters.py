@@ -1,0 +1,173 @@
+"""Choosing a drafter for a target, and loading it."""
+
+import os
+import tempfile
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Literal
+
+import numpy as np
+
+from dspark import _core
+from dspark._loading import devices, hub, targets
+from dspark._support.checks import choice
+from dspark._support.files import StrPath
+from dspark._support.outputs import write_json
+from dspark.errors import InvalidArgument
+
+BUNDLED = Path(__file__).parents[1] / "bundled"
+BUNDLED_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_PUBLISHED = {
+    "qwen3-4b": "deepseek-ai/dspark_qwen3_4b_block7",
+    "qwen3-8b": "deepseek-ai/dspark_qwen3_8b_block7",
+}
+
+Choice = _core.Network | Literal["copy"] | None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A drafter's config, with the conventions of its format made explicit."""
+
+    is_gemma: bool
+    keys_are_values: bool
+    vocab: int
+    draft_vocab: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    eps: float
+    attention_bias: bool
+    mlp_bias: bool
+    rope_frequencies: list[float]
+    rope_scale: float
+    embedding_scale: float
+    output_multiplier: float
+    softcap: float | None
+    is_causal: bool
+    """Whether, in full layers too, a slot sees no later slot."""
+    layer_ids: list[int]
+    target_name: str | None
+    block_size: int
+    num_drafts: int
+    mask_token: int
+    head: str | None
+    rank: int
+    compact_markov: bool
+    copy_head: int | None
+    """The copy gate's width."""
+    confidence_reads_markov: bool | None
+    """None without a confidence head."""
+    window: int | None
+    sliding: list[bool]
+    window_moves: bool
+    sees_later_slots: bool
+    always_greedy: bool
+
+    @classmethod
+    def read(cls, folder: Path) -> "Layout":
+        return cls(**_core.Network.describe(folder))
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> "Layout":
+        with tempfile.TemporaryDirectory() as folder:
+            write_json(Path(folder, "config.json"), config)
+            return cls.read(Path(folder))
+
+
+def choose(drafter: Any, loaded: targets.Loaded) -> tuple[Choice, str | None]:
+    """What the engine drafts with, and its name."""
+    device, real_tokens = loaded.backend, len(loaded.tokenizer.pieces) if loaded.tokenizer else None
+    if drafter is None or drafter == "none":
+        return None, None
+    if drafter == "copy":
+        return "copy", "copy"
+    if isinstance(drafter, _core.Drafter):
+        return drafter._network, repr(drafter)
+    if isinstance(drafter, _core.Network):
+        return drafter, drafter.target_name
+    if not isinstance(drafter, str | os.PathLike):
+        raise InvalidArgument(
+            f"drafter must be 'auto', 'copy', None, a folder, a hub id or a Drafter; got {drafter!r:.100}"
+        )
+    folder = find(drafter)
+    try:
+        _core.Network.check(folder, loaded.target, real_tokens)
+    except InvalidArgument:
+        if drafter != "auto":
+            raise
+        published = _PUBLISHED.get(Path(loaded.name).name.lower())
+        advice = f"pass drafter={published!r}, or make one with" if published else "for more speed, make one with"
+        warnings.warn(
+            f"no bundled drafter fits {loaded.name}, so drafts are only copied; {advice} `dspark train`",
+            stacklevel=3,
+        )
+        return "copy", "copy"
+    tables = loaded.target.tables(device) if _core.Network.borrows(folder) else None
+    network = _core.Network(device, folder, tables, real_tokens, [])
+    _warn_of_other_weights(network, tables, device)
+    return network, "bundled" if drafter == "auto" else os.fspath(drafter)
+
+
+def load_network(
+    path: StrPath, target: Any, where: object, dtype: str, without: Any
+) -> tuple[_core.Network, _core.Device]:
+    """The weights for `Drafter.load`. Only the tensors that the drafter borrows are read from the target."""
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidArgument(f"path must be a folder, a hub id or 'auto', got {path!r:.100}")
+    parts = list(without) if isinstance(without, list | tuple | set) else [] if without is None else [without]
+    for part in parts:
+        choice("each of without", part, "copying", "sequential")
+    device, folder = devices.open_backend("cpu" if where is None else where, dtype), find(path)
+    _core.Network.check(folder, None, None)
+    borrows, tables, real_tokens = _core.Network.borrows(folder), None, None
+    if target is None and path == "auto":
+        target = BUNDLED_TARGET
+    if isinstance(target, str | os.PathLike):
+        source = targets.Source.find(target)
+        text = source.read_tokenizer()
+        real_tokens = len(text.pieces) if text else None
+        tables = _core.Tables.read(device, source.folder) if borrows else None
+    elif target is not None:
+        from dspark._torch import Description
+
+        described = Description(target)
+        real_tokens = described.vocab_size
+        _core.Network.check(folder, described, None)
+        tables = described.tables(device) if borrows else None
+    network = _core.Network(device, folder, tables, real_tokens, parts)
+    _warn_of_other_weights(network, tables, device)
+    return network, device
+
+
+def check_sizes(folder: Path, vocab: int, hidden: int, layers: int) -> None:
+    """Fails unless the drafter fits a model of these sizes."""
+    sizes = SimpleNamespace(vocab_size=vocab, hidden_size=hidden, num_layers=layers, max_positions=0, token_bytes=0)
+    _core.Network.check(folder, sizes, None)
+
+
+def find(drafter: StrPath, revision: str | None = None) -> Path:
+    return BUNDLED if drafter == "auto" else hub.resolve(drafter, "drafter", revision)
+
+
+def has_other_weights(network: _core.Network, tables: _core.Tables, device: _core.Device) -> bool:
+    """Whether it records a target other than this one. The tolerance lets the same weights pass in any 16-bit type."""
+    recorded, found = network.target_sample, tables.sample(device)
+    if not recorded:
+        return False
+    return len(recorded) != len(found) or not np.allclose(found, recorded, rtol=2**-8, atol=1e-7)
+
+
+def _warn_of_other_weights(network: _core.Network, tables: _core.Tables | None, device: _core.Device) -> None:
+    if tables and has_other_weights(network, tables, device):
+        warnings.warn(
+            f"the drafter was trained for {network.target_name}, and this model has other weights. "
+            "Output is unchanged, but `dspark train` would make a faster drafter",
+            stacklevel=4,
+        )

@@ -1,0 +1,46 @@
+"""What the machine is, for sizing caches and for labelling measurements."""
+
+import platform
+from pathlib import Path
+
+from dspark import _core
+
+_ASSUMED_MEMORY_BYTES = 16 << 30
+"""Where the system does not tell."""
+
+
+def kv_cache_bytes(device: _core.Device) -> int:
+    """How far a KV cache may grow by default."""
+    free = device.free_bytes()
+    return _memory_bytes() // 4 if free is None else free // 2
+
+
+def _memory_bytes() -> int:
+    """The limit that the process runs under, as in a container, or else the machine's memory."""
+    import proclimits
+
+    budget = proclimits.get_memory_budget()
+    return budget.limit if budget else proclimits.get_machine_memory_bytes() or _ASSUMED_MEMORY_BYTES
+
+
+def describe(device: _core.Device) -> str:
+    if device.name != "cpu":
+        return device.details
+    names = (
+        line.partition(":")[2].strip() for line in _read("/proc/cpuinfo").splitlines() if line.startswith("model name")
+    )
+    return f"{next(names, platform.machine())}, {device.details}"
+
+
+def features() -> list[str]:
+    """The processor's features that matter to matrix products, where the system tells."""
+    notable = ("avx2", "fma", "f16c", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "bf16", "sve")
+    words = set(_read("/proc/cpuinfo").split())
+    return [name for name in notable if name in words]
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""

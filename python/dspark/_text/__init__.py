@@ -1,0 +1,1 @@
+"""From what users write to token ids: tokenizers, chat templates and prompt files."""

@@ -1,0 +1,136 @@
+"""One pass of a transformers model, with the hidden states that a drafter reads."""
+
+import inspect
+import itertools
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, PreTrainedModel
+
+from dspark._torch.adapters import VirtualTokens
+from dspark._torch.caches import RewindableCache
+from dspark._torch.description import Description
+from dspark._torch.rotary import DynamicFrequencies
+from dspark.errors import Unsupported
+
+_BORROWED = threading.RLock()
+"""A pass borrows the model's config and hooks, so passes take turns."""
+
+
+class Output(NamedTuple):
+    logits: Tensor
+    """[rows that were asked for, V]"""
+    features: Tensor
+    """[all rows, layers * d]"""
+
+    @classmethod
+    def join(cls, parts: Sequence["Output"]) -> "Output":
+        return parts[0] if len(parts) == 1 else cls(*(torch.cat(each) for each in zip(*parts, strict=True)))
+
+
+class Runner:
+    """Calls the model, which may be wrapped by PEFT or `torch.compile`."""
+
+    def __init__(self, described: Description) -> None:
+        self.model, self.config = described.model, described.config
+        self.vocab_size, self.hidden_size = described.vocab_size, described.hidden_size
+        # The engine that `dspark.generate` keeps for a model must not keep that model alive.
+        unwrapped = (weakref.proxy(module) for module in self.model.modules() if isinstance(module, PreTrainedModel))
+        self.inner: Any = next(unwrapped, self.model)
+        self.accepts = set(inspect.signature(self.inner.forward).parameters)
+        self.cache_argument = next((name for name in ("cache", "past_key_values") if name in self.accepts), None)
+        self.virtual_tokens = VirtualTokens.of(self.model)
+        self._frequencies = DynamicFrequencies(self.model)
+        modules = itertools.chain(self.inner.get_decoder().modules(), self.inner.modules())
+        stacks = (module for module in modules if isinstance(module, torch.nn.ModuleList))
+        self._layers = next((stack for stack in stacks if len(stack) == described.num_layers), None)
+
+    @contextmanager
+    def borrowing(self) -> Iterator[None]:
+        """Sets the model up for inference, and afterwards leaves it as it was. Every pass runs inside this."""
+        cuda: Any = torch.backends.cuda
+        with _BORROWED, torch.no_grad(), ExitStack() as undo:
+            # cuDNN makes a plan for each new length of context, which takes longer than a whole pass.
+            undo.callback(cuda.enable_cudnn_sdp, cuda.cudnn_sdp_enabled())
+            cuda.enable_cudnn_sdp(False)
+            # In training mode dropout would change the text, and gradient checkpointing would drop the cache.
+            for module in self.model.modules():
+                if module.training:
+                    undo.callback(setattr, module, "training", True)
+                    module.training = False
+            undo.callback(self._frequencies.reset)
+            yield
+
+    def run(
+        self,
+        tokens: Sequence[int],
+        positions: Sequence[int],
+        wanted: Sequence[int],
+        layer_ids: Sequence[int],
+        cache: Any,
+        embeddings: Tensor | None = None,
+    ) -> Output:
+        """Runs one row for each position. `wanted` are the rows that need logits; `embeddings` replace `tokens`."""
+        numbers = torch.tensor([*tokens, *positions, *wanted], device=self.model.device)
+        input_ids, position_ids, kept = torch.split(numbers, [len(tokens), len(positions), len(wanted)])
+        optional = {"position_ids": position_ids[None], "cache_position": position_ids, "logits_to_keep": kept}
+        inputs = {name: value for name, value in optional.items() if name in self.accepts}
+        inputs |= {"input_ids": input_ids[None]} if embeddings is None else {"inputs_embeds": embeddings}
+        inputs[str(self.cache_argument)] = cache
+        # PEFT's wrapper would put the virtual tokens before every pass, and not only before the first.
+        model = self.inner if self.virtual_tokens else self.model
+        self._frequencies.reset()
+        with self._reading(layer_ids) as states:
+            logits = model(**inputs, use_cache=True, return_dict=True).logits[0]
+        features = [state.reshape(len(positions), -1).to(logits.device) for state in states]
+        return Output(
+            logits if "logits_to_keep" in inputs else logits[kept.to(logits.device)],
+            torch.cat(features, -1) if features else logits.new_empty(len(positions), 0),
+        )
+
+    @contextmanager
+    def _reading(self, layer_ids: Sequence[int]) -> Iterator[list[Tensor]]:
+        """Collects what leaves each of those layers, as it enters the next."""
+        states: list[Tensor] = []
+
+        def read(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            state = args[0] if args else kwargs["hidden_states"]
+            # Gemma 3n stacks several residual streams, of which the first goes through attention.
+            states.append((state[0] if state.ndim == 4 else state).clone())
+
+        with ExitStack() as hooks:
+            for layer_id in layer_ids:
+                if self._layers is None:
+                    raise Unsupported(
+                        f"cannot find the layers of this {self.config.model_type} model; use drafter='copy'"
+                    )
+                hooks.enter_context(self._layers[layer_id + 1].register_forward_pre_hook(read, with_kwargs=True))
+            yield states
+
+
+class CachedText:
+    """One request's passes through the model's own attention, with a cache of its own."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        virtual = runner.virtual_tokens.current() if runner.virtual_tokens else None
+        self._embeddings = virtual if isinstance(virtual, Tensor) else None
+        is_prefix = virtual is not None and self._embeddings is None
+        self._cache = RewindableCache(virtual if is_prefix else DynamicCache(config=runner.config))
+        self.offset: int = self._cache.get_seq_length() if self._embeddings is None else self._embeddings.shape[1]
+        """How many virtual tokens stand before the text."""
+
+    def run(self, start: int, tokens: list[int], logits: int, layer_ids: Sequence[int]) -> Output:
+        """Forgets the text from `start` on, and runs `tokens`. The last `logits` of them get logits."""
+        first, end, embeddings = self.offset + start, self.offset + start + len(tokens), None
+        if start == 0 and self._embeddings is not None and self._runner.virtual_tokens:
+            first, embeddings = 0, self._runner.virtual_tokens.before(self._embeddings, tokens)
+        self._cache.rewind(first)
+        wanted = range(end - first - logits, end - first)
+        output = self._runner.run(tokens, range(first, end), wanted, layer_ids, self._cache, embeddings)
+        return Output(output.logits, output.features[-len(tokens) :])

@@ -1,0 +1,137 @@
+"""A few short passes at loading, which find out how a model may be run without changing its text."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from dspark._loading.targets import Segment
+from dspark._torch import rotary
+from dspark._torch.caches import NoCache
+from dspark._torch.packed import PackedAttention
+from dspark._torch.replay import PassRule
+from dspark._torch.runner import CachedText, Output, Runner
+
+_LENGTH = 5
+_FAR = 1 << 16
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The defaults are right for any model, and the slowest."""
+
+    follows_position_ids: bool = False
+    """Whether a token's position is what `position_ids` says, wherever the token stands in the pass and the cache."""
+    can_pack: bool = False
+    """Whether several requests can share a pass."""
+    rule: PassRule | None = PassRule(free_length=0, token_by_token=True)  # noqa: RUF009
+    """None if the result never depends on which tokens share a pass."""
+
+
+def examine(runner: Runner, max_positions: int) -> Findings:
+    if max_positions < _LENGTH:
+        return Findings()
+    tokens = [token * 37 % runner.vocab_size for token in range(1, 1 + _LENGTH)]
+    with runner.borrowing():
+        if not runner.virtual_tokens and _withholds_position_ids(runner):
+            runner.accepts.discard("position_ids")
+        # The reference has the passes of `generate`: a prompt, and then single tokens.
+        expected = _logits_of_passes(runner, tokens, [3, 1, 1])
+        is_causal = _agree(runner, _logits_of_passes(runner, tokens, [1, 4]), expected)
+        if not is_causal or not getattr(runner.config, "is_causal", True):
+            if _reruns_text(runner, _LENGTH):
+                raise ValueError("it reads the whole text again at every step")
+            return Findings()
+        follows_position_ids = _follows_position_ids(runner, tokens, max_positions)
+        packed = PackedAttention(runner)
+        can_pack = _packs(runner, packed, tokens, expected) and follows_position_ids
+        return Findings(follows_position_ids, can_pack, _rule(runner, _unmasked_window(runner, packed, can_pack)))
+
+
+def _logits_of_passes(runner: Runner, tokens: list[int], lengths: list[int]) -> Tensor:
+    text, start, parts = CachedText(runner), 0, []
+    for length in lengths:
+        parts.append(text.run(start, tokens[start : start + length], length, []))
+        start += length
+    return Output.join(parts).logits
+
+
+def _agree(runner: Runner, found: Tensor, expected: Tensor) -> bool:
+    """Whether the logits differ by no more than rounding. Tokens that the model rules out are not counted."""
+    found, expected = found.float(), expected.float()
+    counted = expected > -1e4
+    spread = (expected - expected.nanmedian(-1, keepdim=True).values)[counted].norm()
+    return bool((found - expected)[counted].norm() <= spread * (1e-3 if runner.model.dtype.itemsize >= 4 else 0.1))
+
+
+def _follows_position_ids(runner: Runner, tokens: list[int], max_positions: int) -> bool:
+    """Checks that the cache's length changes nothing.
+
+    Llama 4 scales its queries by that length, which shows only thousands of tokens into a text.
+    """
+    if runner.virtual_tokens or "position_ids" not in runner.accepts:
+        return False
+    # Without RoPE, positions may index a table, and on a GPU an index beyond it would end the process.
+    far = _FAR if rotary.parameter_sets(runner.config) else min(_FAR, max_positions - _LENGTH)
+    rows, empty = range(_LENGTH), NoCache()
+    try:
+        near_logits = runner.run(tokens, rows, rows, [], empty).logits
+        far_logits = runner.run(tokens, rows, rows, [], NoCache(far)).logits if empty.was_asked else near_logits
+    except (AttributeError, IndexError, RuntimeError):  # It sized or indexed something by that length.
+        return False
+    return torch.allclose(near_logits, far_logits, rtol=0, atol=0, equal_nan=True)
+
+
+def _packs(runner: Runner, packed: PackedAttention, tokens: list[int], expected: Tensor) -> bool:
+    try:
+        first = packed.run([Segment(request=0, start=0, tokens=tokens[:3], logits=3)], [])
+        other = Segment(request=1, start=0, tokens=tokens[::-1], logits=0)
+        second = packed.run([other, Segment(request=0, start=3, tokens=tokens[3:], logits=2)], [])
+    except Exception:  # Whatever a model raises on meeting our attention function, its own still works.
+        return False
+    return _agree(runner, Output.join(first + second).logits, expected)
+
+
+def _unmasked_window(runner: Runner, packed: PackedAttention, can_pack: bool) -> int | None:
+    """Returns the smallest window that the cache keeps and no mask enforces, as on a Llama with `sliding_window`."""
+    windows = [getattr(layer, "sliding_window", None) for layer in DynamicCache(config=runner.config).layers]
+    if can_pack:
+        unmasked = [window for window, masked in zip(windows, packed.layer_windows, strict=False) if window != masked]
+    else:
+        unmasked = [window for window in windows if window not in packed.mask_windows]
+    return min(filter(None, unmasked), default=None)
+
+
+def _rule(runner: Runner, unmasked_window: int | None) -> PassRule | None:
+    longrope = rotary.longrope_switch(runner.config)
+    others = [length for length in (unmasked_window, rotary.dynamic_switch(runner.config)) if length]
+    if not others and longrope is None:
+        return None
+    free_length = min(others + ([longrope] if longrope else []))
+    if runner.virtual_tokens:
+        # How many there are depends on which adapter is active, so the rule must hold for the most.
+        return PassRule(max(0, free_length - runner.virtual_tokens.most), token_by_token=True)
+    restarts = free_length == longrope and _reruns_text(runner, free_length)
+    return PassRule(free_length, token_by_token=bool(others), restarts=restarts)
+
+
+def _reruns_text(runner: Runner, length: int) -> bool:
+    """Whether `generate` would run more than the newest token, once `length` tokens are cached."""
+    return bool(_next_inputs(runner, length)["input_ids"].shape[1] > 1)
+
+
+def _withholds_position_ids(runner: Runner) -> bool:
+    """Whether `generate` leaves the model to number its positions, as it does for Kosmos-2.5, which starts at 2."""
+    try:
+        return _next_inputs(runner, _LENGTH).get("position_ids") is None
+    except (AttributeError, TypeError):  # A folder's own code may predate this `generate`, and still run passes.
+        return False
+
+
+def _next_inputs(runner: Runner, length: int) -> Any:
+    """Asks the model what `generate` would pass to it, once `length` tokens are cached."""
+    positions = torch.arange(length + 1)[None]
+    arguments = {str(runner.cache_argument): NoCache(length), "next_sequence_length": 1, "position_ids": positions}
+    return runner.inner.prepare_inputs_for_generation(positions * 0, use_cache=True, **arguments)

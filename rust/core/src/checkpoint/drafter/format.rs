@@ -1,0 +1,102 @@
+//! The formats that drafters are published in, and where each keeps its keys.
+
+use serde::de::DeserializeOwned;
+
+use crate::checkpoint::Json;
+use crate::{Error, Result};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Format {
+    /// DeepSpec's `Qwen3DSparkModel`.
+    Qwen3,
+    /// DeepSpec's `Gemma4DSparkModel`.
+    Gemma4,
+    Speculators,
+    /// z-lab's `DFlashDraftModel`.
+    DFlash,
+    /// DFlash's backbone with DSpark's heads.
+    SpecForge,
+}
+
+impl Format {
+    pub fn detect(config: &Json) -> Result<Self> {
+        let class = config.or::<Vec<String>>("architectures", Vec::new())?.into_iter().next().unwrap_or_default();
+        let algorithm = config.optional::<String>("speculators_model_type")?;
+        let projector = Keys::of(config)?.optional::<String>("projector_type")?;
+        let what = match (algorithm.as_deref(), class.as_str(), projector.as_deref()) {
+            (Some("dspark"), ..) => return Ok(Self::Speculators),
+            (Some(algorithm), ..) => format!("a speculators {algorithm:?} drafter ({class})"),
+            (_, _, Some(projector)) if projector != "dspark" => format!("a {class} with projector_type {projector:?}"),
+            (_, "Gemma4DSparkModel", _) => return Ok(Self::Gemma4),
+            (_, "Qwen3DSparkModel", _) if !config.has("dflash_config") => return Ok(Self::Qwen3),
+            (_, "DFlashDraftModel", None) => return Ok(Self::DFlash),
+            (_, "DSparkDraftModel" | "Qwen3DSparkModel" | "DFlashDraftModel", _) => return Ok(Self::SpecForge),
+            (_, "DeepseekV4ForCausalLM", _) => {
+                "DeepSeek-V4, whose drafter is a mixture of experts inside the target".into()
+            }
+            (_, "", _) => "a config without \"architectures\"".into(),
+            (_, class, _) => format!("a {class}"),
+        };
+        Err(Error::Unsupported(format!(
+            "{} describes {what}, which dspark cannot draft with. Use a DSpark drafter (in the DeepSpec, speculators or \
+             SpecForge format) or a z-lab DFlashDraftModel, or make one with `dspark train`",
+            config.place
+        )))
+    }
+
+    pub fn has_dflash_backbone(self) -> bool {
+        matches!(self, Self::DFlash | Self::SpecForge)
+    }
+}
+
+/// A drafter's own keys, which stand under `dflash_config` or at the top. The former win, as in the reference code.
+pub(super) struct Keys<'a> {
+    top: &'a Json,
+    nested: Option<Json>,
+}
+
+impl<'a> Keys<'a> {
+    pub fn of(config: &'a Json) -> Result<Self> {
+        Ok(Self { top: config, nested: config.optional_child("dflash_config")? })
+    }
+
+    /// The object to read `key` from.
+    pub fn holding(&self, key: &str) -> &Json {
+        self.nested.as_ref().filter(|nested| nested.has(key)).unwrap_or(self.top)
+    }
+
+    pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        self.holding(key).optional(key)
+    }
+
+    pub fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
+        self.holding(key).required(key)
+    }
+
+    pub fn or<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T> {
+        self.holding(key).or(key, default)
+    }
+
+    pub fn size(&self, key: &str) -> Result<usize> {
+        self.holding(key).size(key)
+    }
+}
+
+/// Spells out how a drafter of our format version 1 was trained. One that began from a published drafter kept that
+/// one's config, of which version 1 read fewer keys, with other defaults.
+pub(super) fn migrate_version_1(config: &mut Json) -> Result<()> {
+    let is_dflash = config.optional::<Vec<String>>("architectures")?.is_some_and(|names| names == ["DFlashDraftModel"]);
+    if let Some(nested) = config.optional_child("dflash_config")?.filter(|_| is_dflash) {
+        for key in ["mask_token_id", "target_layer_ids", "block_size"] {
+            if let Some(value) = nested.optional(key)?.filter(|_| key != "block_size" || !config.has(key)) {
+                config.set(key, value);
+            }
+        }
+    }
+    for key in ["dflash_config", "projector_type", "use_swa", "input_embedding_scale", "output_multiplier"] {
+        config.set(key, serde_json::Value::Null);
+    }
+    config.set("is_causal", false.into());
+    config.set("sample_from_anchor", (!is_dflash && config.or("sample_from_anchor", true)?).into());
+    Ok(())
+}

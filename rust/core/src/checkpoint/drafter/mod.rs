@@ -1,0 +1,309 @@
+//! The `config.json` of a drafter, in the DeepSpec, speculators, SpecForge and z-lab formats.
+
+mod format;
+mod unknown;
+
+use std::path::Path;
+
+use self::format::{Format, Keys};
+use super::target::{read_qwen_sliding_layers, read_shape};
+use super::{Json, check_version};
+use crate::model::{Family, Shape};
+use crate::{Error, Result, ensure};
+
+/// The newest version of our additions to the DeepSpec format.
+const FORMAT_VERSION: u32 = 2;
+const MAX_BLOCK: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MarkovKind {
+    Vanilla,
+    Gated,
+    Rnn,
+}
+
+/// A drafter, with every format's conventions made explicit.
+#[derive(Clone, Debug)]
+pub struct DrafterConfig {
+    pub shape: Shape,
+    /// In DeepSpec's numbering: i is what leaves target layer i, and −1 the embedding.
+    pub layer_ids: Vec<i32>,
+    pub target_layers: Option<usize>,
+    /// Slots in the block, the anchor's included.
+    pub block_size: usize,
+    /// The first slot that proposes a token: 0, or 1 where the anchor's slot proposes nothing.
+    pub first_slot: usize,
+    pub mask_token: u32,
+    pub draft_vocab: usize,
+    /// The sequential head and its rank.
+    pub markov: Option<(MarkovKind, usize)>,
+    /// Whether there is a confidence head and, if so, whether it reads the Markov embedding.
+    pub confidence: Option<bool>,
+    /// Factors on the block's embeddings, and on the backbone's logits before their soft cap.
+    pub embedding_scale: f32,
+    pub output_multiplier: f32,
+    pub softcap: Option<f32>,
+    /// Whether, in full layers too, a slot sees no later slot.
+    pub is_causal: bool,
+    /// In sliding layers: whether a slot sees later slots, and whether the window moves with the slot.
+    pub sees_later_slots: bool,
+    pub window_moves: bool,
+    pub always_greedy: bool,
+    /// Whether `markov_w1` is stored as a projection of the embedding, plus rows for the draft vocabulary.
+    pub compact_markov: bool,
+    /// The copy head's width.
+    pub copy_head: Option<usize>,
+    /// The target that it was trained for, and a few of that target's weights.
+    pub target_name: Option<String>,
+    pub target_sample: Option<Vec<f32>>,
+}
+
+impl DrafterConfig {
+    pub fn read(folder: &Path) -> Result<Self> {
+        let mut config = Json::read(&folder.join("config.json"))?;
+        let ours = config.optional_child("dspark")?;
+        ours.as_ref().map(|ours| check_version(ours, FORMAT_VERSION)).transpose()?;
+        let is_version_1 = ours.as_ref().map(|ours| ours.or("format_version", 1)).transpose()? == Some(1);
+        if is_version_1 {
+            format::migrate_version_1(&mut config)?;
+        }
+        let format = Format::detect(&config)?;
+        match format {
+            Format::DFlash => config.set_defaults(&[("block_size", 16), ("sliding_window", 4096)]),
+            Format::SpecForge => config.set_defaults(&[("sliding_window", 4096)]),
+            _ => {}
+        }
+        let keys = Keys::of(&config)?;
+        let mut shape = read_layers(&config, format)?;
+        let is_causal = keys.optional("is_causal")?.or(keys.optional("causal")?);
+        let sees_later_slots = if format.has_dflash_backbone() {
+            let is_causal_by_default = set_dflash_window(&config, &keys, &mut shape)?;
+            !is_causal.unwrap_or(is_causal_by_default)
+        } else {
+            is_causal != Some(true) && config.or("sliding_window_non_causal", false)?
+        };
+        let block_size = keys.size("block_size")?;
+        let markov = read_markov(&keys)?;
+        let has_confidence = keys.or("enable_confidence_head", keys.or("confidence_head_alpha", 0.0)? > 0.0)?;
+        let confidence_reads_markov = keys.or("confidence_head_with_markov", format != Format::SpecForge)?;
+        let family_scale = if shape.family == Family::Llama { 1.0 } else { (shape.hidden as f32).sqrt() };
+        let mut drafter = Self {
+            layer_ids: read_layer_ids(&keys, format, shape.layers())?,
+            target_layers: keys.optional("num_target_layers")?,
+            block_size,
+            first_slot: usize::from(!samples_from_anchor(&keys, format, block_size)?),
+            mask_token: keys.required("mask_token_id")?,
+            draft_vocab: keys.holding("draft_vocab_size").size_or("draft_vocab_size", shape.vocab)?,
+            markov,
+            confidence: has_confidence.then_some(confidence_reads_markov && markov.is_some()),
+            embedding_scale: family_scale * keys.or("input_embedding_scale", 1.0)?,
+            output_multiplier: keys.or("output_multiplier", 1.0)?,
+            softcap: keys.optional("final_logit_softcapping")?.filter(|&cap| cap > 0.0 || format != Format::DFlash),
+            is_causal: is_causal == Some(true),
+            sees_later_slots,
+            window_moves: format.has_dflash_backbone(),
+            always_greedy: format == Format::DFlash,
+            compact_markov: false,
+            copy_head: None,
+            target_name: None,
+            target_sample: None,
+            shape,
+        };
+        if !is_version_1 {
+            unknown::refuse_unknown_keys(&config, drafter.first_slot == 0)?;
+            ensure!(
+                !folder.join("mask_embedding.pt").exists(),
+                Unsupported,
+                "{} has a mask_embedding.pt, which dspark does not read; use another drafter",
+                folder.display()
+            );
+        }
+        if let Some(ours) = ours {
+            drafter.compact_markov = ours.or("compact_markov", false)?;
+            drafter.copy_head = ours.has("copy_head_size").then(|| ours.size("copy_head_size")).transpose()?;
+            if ours.has("context_window") {
+                drafter.shape.window = Some(ours.size("context_window")?);
+                drafter.shape.sliding.fill(true);
+                drafter.sees_later_slots = true;
+            }
+            (drafter.target_name, drafter.target_sample) = (ours.optional("target")?, ours.optional("target_sample")?);
+        }
+        drafter.validate(&config.place)?;
+        Ok(drafter)
+    }
+
+    pub fn num_drafts(&self) -> usize {
+        self.block_size - self.first_slot
+    }
+
+    /// Its conventions by name, for code outside this crate that trains, rewrites or wraps a checkpoint.
+    pub fn describe(&self) -> serde_json::Value {
+        let shape = &self.shape;
+        serde_json::json!({
+            "is_gemma": shape.family != Family::Llama,
+            "keys_are_values": shape.family == Family::Gemma { keys_are_values: true },
+            "vocab": shape.vocab,
+            "draft_vocab": self.draft_vocab,
+            "hidden": shape.hidden,
+            "intermediate": shape.intermediate,
+            "heads": shape.heads,
+            "kv_heads": shape.kv_heads,
+            "head_dim": shape.head_dim,
+            "eps": shape.eps,
+            "attention_bias": shape.qkv_bias,
+            "mlp_bias": shape.mlp_bias,
+            "rope_frequencies": shape.rope.frequencies,
+            "rope_scale": shape.rope.scale,
+            "embedding_scale": self.embedding_scale,
+            "output_multiplier": self.output_multiplier,
+            "softcap": self.softcap,
+            "is_causal": self.is_causal,
+            "rank": self.markov.map_or(0, |(_, rank)| rank),
+            "compact_markov": self.compact_markov,
+            "copy_head": self.copy_head,
+            "layer_ids": self.layer_ids,
+            "target_name": self.target_name,
+            "block_size": self.block_size,
+            "num_drafts": self.num_drafts(),
+            "mask_token": self.mask_token,
+            "head": self.markov.map(|(kind, _)| format!("{kind:?}").to_lowercase()),
+            "confidence_reads_markov": self.confidence,
+            "window": shape.window.filter(|_| shape.sliding.contains(&true)),
+            "sliding": shape.sliding,
+            "window_moves": self.window_moves,
+            "sees_later_slots": self.sees_later_slots,
+            "always_greedy": self.always_greedy,
+        })
+    }
+
+    /// The width of a position's features.
+    pub fn feature_width(&self) -> usize {
+        self.layer_ids.len() * self.shape.hidden
+    }
+
+    fn validate(&self, place: &str) -> Result<()> {
+        let Self { layer_ids: ids, block_size, mask_token, draft_vocab, .. } = self;
+        let vocab = self.shape.vocab;
+        ensure!(
+            ids.first().is_some_and(|&first| first >= -1) && ids.is_sorted_by(|a, b| a < b),
+            Checkpoint,
+            "{place}: the target layer ids must be increasing, from -1 (the embedding) up; got {ids:?}"
+        );
+        ensure!(
+            self.softcap.is_none_or(|cap| cap > 0.0 && cap.is_normal()),
+            Checkpoint,
+            "{place}: final_logit_softcapping must be positive, or null"
+        );
+        ensure!(
+            self.embedding_scale.is_normal() && self.output_multiplier.is_normal(),
+            Checkpoint,
+            "{place}: input_embedding_scale and output_multiplier must be finite, and not 0"
+        );
+        let least = self.first_slot + 1;
+        ensure!(
+            (least..=MAX_BLOCK).contains(block_size),
+            Checkpoint,
+            "{place}: block_size must be from {least} to {MAX_BLOCK}, got {block_size}"
+        );
+        ensure!(
+            (*mask_token as usize) < vocab,
+            Checkpoint,
+            "{place}: mask_token_id {mask_token} is beyond vocab_size {vocab}"
+        );
+        ensure!(
+            *draft_vocab <= vocab,
+            Checkpoint,
+            "{place}: draft_vocab_size {draft_vocab} is above vocab_size {vocab}"
+        );
+        ensure!(
+            self.copy_head.is_none() || self.markov.is_some(),
+            Checkpoint,
+            "{place}: a copy head needs a markov_rank above 0"
+        );
+        Ok(())
+    }
+}
+
+fn read_layers(config: &Json, format: Format) -> Result<Shape> {
+    let layers = if format == Format::Speculators { config.child("transformer_layer_config")? } else { config.clone() };
+    let place = &layers.place;
+    ensure!(!layers.or("enable_moe_block", false)?, Unsupported, "{place}: enable_moe_block is not supported");
+    let family = match format {
+        Format::Gemma4 => Family::Gemma { keys_are_values: layers.or("attention_k_eq_v", false)? },
+        _ => Family::Llama,
+    };
+    let mut shape = read_shape(&layers, family)?;
+    // DeepSpec's code has no windows, whatever its config inherits from the target's.
+    if matches!(format, Format::Qwen3 | Format::Gemma4) {
+        shape.window = None;
+    }
+    let target_width = config.size_or("target_hidden_size", shape.hidden)?;
+    ensure!(
+        target_width == shape.hidden,
+        Unsupported,
+        "{place}: a target_hidden_size other than hidden_size is not supported"
+    );
+    Ok(shape)
+}
+
+/// Sets which layers slide and how far, as DFlash does.
+///
+/// Returns whether those layers are causal by default. They are, unless only `use_swa` made them slide.
+fn set_dflash_window(config: &Json, keys: &Keys, shape: &mut Shape) -> Result<bool> {
+    let (uses_window, uses_swa) = (config.or("use_sliding_window", false)?, keys.or("use_swa", false)?);
+    if uses_window && !config.has("layer_types") {
+        shape.sliding = read_qwen_sliding_layers(config, shape.layers())?;
+    }
+    let has_sliding_layers = shape.sliding.contains(&true);
+    if uses_swa && !has_sliding_layers {
+        shape.sliding.fill(true);
+    }
+    let size = keys.optional("swa_window_size")?.or(shape.window).filter(|&size| size > 0 && (uses_window || uses_swa));
+    // With the window switched off, a sliding layer is still causal.
+    shape.window = Some(size.unwrap_or(usize::MAX).min(shape.max_positions + MAX_BLOCK));
+    Ok(has_sliding_layers)
+}
+
+fn read_layer_ids(keys: &Keys, format: Format, layers: usize) -> Result<Vec<i32>> {
+    if format == Format::Speculators {
+        let ids: Vec<i32> = keys.required("aux_hidden_state_layer_ids")?;
+        return Ok(ids.iter().map(|id| id.saturating_sub(1)).collect());
+    }
+    if !format.has_dflash_backbone() || keys.holding("target_layer_ids").has("target_layer_ids") {
+        return keys.required("target_layer_ids");
+    }
+    // By default DFlash reads one layer for each of its own, spread evenly.
+    let target_layers = keys.size("num_target_layers")? as f64;
+    let spread = |index| 1.0 + index as f64 * (target_layers - 4.0) / (layers - 1) as f64;
+    let id = |index| if layers == 1 { (target_layers / 2.0).floor() } else { spread(index).round_ties_even() };
+    Ok((0..layers).map(|index| id(index) as i32).collect())
+}
+
+/// Whether the anchor's slot proposes a token.
+fn samples_from_anchor(keys: &Keys, format: Format, block_size: usize) -> Result<bool> {
+    if let Some(stated) = keys.optional("sample_from_anchor")? {
+        return Ok(stated);
+    }
+    // speculators wrote both layouts before it had a key for them. The number of drafts tells them apart.
+    let speculators = keys.optional::<serde_json::Value>("speculators_config")?.unwrap_or_default();
+    let drafts = speculators["proposal_methods"][0]["speculative_tokens"].as_u64();
+    Ok(format != Format::DFlash && drafts != Some(block_size as u64 - 1))
+}
+
+fn read_markov(keys: &Keys) -> Result<Option<(MarkovKind, usize)>> {
+    if keys.or::<usize>("markov_rank", 0)? == 0 {
+        return Ok(None);
+    }
+    let kind = match keys.or("markov_head_type", "vanilla".to_owned())?.to_lowercase().as_str() {
+        "vanilla" => MarkovKind::Vanilla,
+        "gated" => MarkovKind::Gated,
+        "rnn" => MarkovKind::Rnn,
+        other => {
+            let place = &keys.holding("markov_head_type").place;
+            return Err(Error::Unsupported(format!(
+                "{place}: markov_head_type {other:?} is not one of vanilla, gated and rnn"
+            )));
+        }
+    };
+    Ok(Some((kind, keys.size("markov_rank")?)))
+}
