@@ -13,9 +13,9 @@ from typing import Any
 import timing
 
 import dspark
-from dspark import _hub
-from dspark._prompts import SAMPLE_PROMPTS
-from dspark._requests import Mailbox, Request
+from dspark._generation.requests import Mailbox, Request
+from dspark._loading import drafters, hub
+from dspark._text.prompts import SAMPLE_PROMPTS
 
 GREEDY = dspark.SamplingParams(temperature=0, max_tokens=128, ignore_eos=True)
 COMMAND = [sys.executable, "-m", "dspark", "generate", SAMPLE_PROMPTS[1], "--temperature", "0", "--ignore-eos"]
@@ -79,7 +79,10 @@ def main() -> None:
     seconds, peaks = zip(*(cold_start(command) for _ in range(3)), strict=True)
     alone, together = speeds(command, 1), speeds(command, 2)
     llm = dspark.LLM(device="cpu", dtype=dtype)
-    files = [*_hub.resolve(llm.model, "model").glob("*.safetensors"), dspark._drafters.BUNDLED / "model.safetensors"]
+    files = [
+        *hub.resolve(llm.model, "model").glob("*.safetensors"),
+        drafters.BUNDLED / "model.safetensors",
+    ]
     weights, cache = sum(file.stat().st_size for file in files), 320 * llm._target.token_bytes
     print(f"first token after {statistics.median(seconds):.2f} s")
     print(f"peak memory {max(peaks) / 1e6:.0f} MB; weights {weights / 1e6:.0f} MB, cache {cache / 1e6:.0f} MB")

@@ -6,8 +6,8 @@ import time
 import timing
 
 import dspark
-from dspark import _hub
-from dspark._drafters import BUNDLED_TARGET
+from dspark._loading import hub
+from dspark._loading.drafters import BUNDLED_TARGET
 
 
 def decode(llm: dspark.LLM, prompt: timing.Conversation, params: dspark.SamplingParams) -> tuple[list[int], float]:
@@ -24,7 +24,7 @@ def main() -> None:
     args = parser.parse_args()
     timing.announce()
     plain, default = dspark.LLM(args.model, drafter=None), dspark.LLM(args.model, drafter=args.drafter)
-    size = sum(file.stat().st_size for file in _hub.resolve(plain.model, "model").glob("*.safetensors"))
+    size = sum(file.stat().st_size for file in hub.resolve(plain.model, "model").glob("*.safetensors"))
     steps, reads = [], []
     for temperature in (0, 1):
         ratios = []

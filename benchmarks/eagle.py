@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from dspark._drafters import Layout
+from dspark._loading.drafters import Layout
 from dspark._training import backbone
 from dspark._training.batches import Batch, Batches, Group
 from dspark._training.logprobs import judge

@@ -17,11 +17,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from dspark import _core, _machine
-from dspark._files import write_json
+from dspark import _core
+from dspark._loading import machine
+from dspark._support.files import read_json
+from dspark._support.outputs import Kind, ResultFile, write_json
 from dspark.errors import Error
 
 HERE = Path(__file__).resolve().parent
+REPORT = Kind("a report of this script", lambda path: read_json(path).keys() == {"device", "rehearsal", "parts"})
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "tests/cuda"]
 SANITIZED = {
     "memcheck": "test_fixture or awkward or match_the_cpu or every_policy",
@@ -59,6 +62,7 @@ def main() -> int:
     parser.add_argument("--rehearse", action="store_true", help="run the eager timings on the CPU, at tiny shapes")
     args = parser.parse_args()
     try:
+        out = ResultFile("--out", args.out, REPORT)
         device = _core.Device("cpu" if args.rehearse else "cuda:0", "auto", None)
     except Error as error:
         parser.exit(2, f"{error}\n")
@@ -76,13 +80,14 @@ def main() -> int:
     if not args.rehearse:
         checks["compiling"] = timing("gpu_stages.py", "--compiled", "--untimed")
         steps = [(240, checks), *steps, (160, {"compiled": timing("gpu_stages.py", "--compiled")})]
-    report: dict[str, Any] = {"device": _machine.describe(device), "rehearsal": args.rehearse, "parts": {}}
+    report: dict[str, Any] = {"device": machine.describe(device), "rehearsal": args.rehearse, "parts": {}}
     for seconds, commands in steps:
         with ThreadPoolExecutor() as pool:
             for name, part in zip(commands, pool.map(run, commands.values(), [seconds] * len(commands)), strict=True):
                 report["parts"][name] = part
                 print(f"{name}: {part['status']}", *map(json.dumps, part.get("results", [])), sep="\n  ", flush=True)
-        write_json(args.out, report)
+        with out.writing() as file:
+            write_json(file, report)
     return int(any(part["status"] != "passed" for part in report["parts"].values()))
 
 

@@ -19,8 +19,8 @@ from eagle import Eagle, EagleBatches
 from torch import nn
 
 import dspark
-from dspark._chat import Conversation
-from dspark._prompts import read_prompts
+from dspark._text.messages import Conversation
+from dspark._text.prompts import read_prompts
 from dspark._training import loss, recipe, weights
 from dspark._training.answers import Answer, Brief, Store
 from dspark._training.batches import Batches
@@ -45,7 +45,7 @@ class Listed:
     """Feeds a list of prompts to a `Store`."""
 
     def __init__(self, llm: dspark.LLM, prompts: Sequence[Conversation]) -> None:
-        self._examples = (Example(number, llm._text.encode_prompt(each), []) for number, each in enumerate(prompts))
+        self._examples = (Example(number, llm.tokenizer.encode_prompt(each), []) for number, each in enumerate(prompts))
         self.advance()
 
     def advance(self) -> None:

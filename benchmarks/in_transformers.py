@@ -9,8 +9,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import dspark
-from dspark._chat import as_messages
-from dspark._drafters import BUNDLED_TARGET
+from dspark._loading.drafters import BUNDLED_TARGET
+from dspark._text.messages import as_messages
 
 
 def main() -> None:

@@ -5,8 +5,8 @@ import itertools
 import timing
 
 import dspark
-from dspark._chat import as_messages
-from dspark._prompts import read_prompts
+from dspark._text.messages import as_messages
+from dspark._text.prompts import read_prompts
 
 
 def main() -> None:

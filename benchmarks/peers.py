@@ -5,7 +5,6 @@ Each peer first tries its settings on prompts of our own, and keeps the fastest.
 
 import argparse
 import itertools
-import json
 import os
 import statistics
 import subprocess
@@ -23,14 +22,17 @@ import timing
 from contenders import Binding, Contender, Dspark, Server, Transformers
 
 import dspark
-from dspark import _hub, _machine
-from dspark._drafters import BUNDLED_TARGET
-from dspark._prompts import SAMPLE_PROMPTS
+from dspark._loading import hub, machine
+from dspark._loading.drafters import BUNDLED_TARGET
+from dspark._support.files import read_json
+from dspark._support.outputs import Kind, ResultFile, write_json
+from dspark._text.prompts import SAMPLE_PROMPTS
 
 Opener = Callable[[], AbstractContextManager[Contender]]
 BASELINE = "llama.cpp"
 SAMPLED = ("dspark", "dspark, plain", BASELINE)
 USERS = 32
+REPORT = Kind("a report of this script", lambda path: {"machine", "limits", "results"} <= read_json(path).keys())
 
 
 class Field:
@@ -39,13 +41,13 @@ class Field:
     def __init__(self, args: argparse.Namespace, stack: ExitStack) -> None:
         self.args, self._stack, self.settings = args, stack, {}
         self._work = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        self.folder = _hub.resolve(args.model, "model")
+        self.folder = hub.resolve(args.model, "model")
         self.plain = Dspark(args.model, None, args.threads)
         self.contenders: dict[str, Contender] = {
             "dspark": Dspark(args.model, args.drafter, args.threads),
             "dspark, plain": self.plain,
         }
-        self._trials = [self.plain.llm._text.encode_chat(prompt) for prompt in SAMPLE_PROMPTS[:3]]
+        self._trials = [self.plain.llm.tokenizer.encode_chat(prompt) for prompt in SAMPLE_PROMPTS[:3]]
         self.builds = {
             f"{kind}, flash attention {'on' if flash else 'off'}": (model, args.threads, flash)
             for kind in ("f16", "bf16")
@@ -116,7 +118,7 @@ def one_user(field: Field, temperature: float) -> dict[str, dict[str, Any]]:
     names, llm = SAMPLED if temperature else list(field.contenders), field.plain.llm
     speeds: dict[str, dict[str, list[float]]] = {name: {} for name in names}
     for label, conversations in timing.prompt_sets(field.args).items():
-        prompts = list(map(llm._text.encode_chat, conversations))
+        prompts = list(map(llm.tokenizer.encode_chat, conversations))
         answers = llm.generate(
             prompts, dspark.SamplingParams(temperature=0, max_tokens=field.args.max_tokens, min_tokens=16)
         )
@@ -189,6 +191,10 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--out", default="peers.json", type=Path)
     args = parser.parse_args()
+    try:
+        out = ResultFile("--out", args.out, REPORT)
+    except dspark.Error as error:
+        parser.exit(2, f"{error}\n")
     with ExitStack() as stack:
         field = Field(args, stack)
         field.enter_peers()
@@ -200,10 +206,17 @@ def main() -> None:
             "seconds_to_read_the_weights": device.time_reading(size, 20),
             "peak_gflops": device.peak_flops() / 1e9,
         }
-    machine = _machine.describe(device)
-    report = {"model": args.model, "machine": machine, "settings": field.settings, "limits": limits, "results": results}
-    args.out.write_text(json.dumps(report, indent=2))
-    print(f"{args.model} on {machine}\n\n{table(results)}\n\n{limits}")
+    hardware = machine.describe(device)
+    report = {
+        "model": args.model,
+        "machine": hardware,
+        "settings": field.settings,
+        "limits": limits,
+        "results": results,
+    }
+    with out.writing() as file:
+        write_json(file, report)
+    print(f"{args.model} on {hardware}\n\n{table(results)}\n\n{limits}")
 
 
 if __name__ == "__main__":

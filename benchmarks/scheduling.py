@@ -16,8 +16,8 @@ import dspark
 from dspark._bench import load
 from dspark._bench.profile import profile
 from dspark._bench.simulation import Simulation
-from dspark._drafters import BUNDLED
-from dspark._requests import Mailbox, Request
+from dspark._generation.requests import Mailbox, Request
+from dspark._loading.drafters import BUNDLED
 
 SCHEDULES = {"plain": None, **{f"fixed:{n}": f"fixed:{n}" for n in range(1, 8)}, "auto": "auto"}
 PARTS = ("loads", "useless", "long", "simulation")
@@ -67,7 +67,7 @@ def main() -> None:
     timing.announce()
     llm = dspark.LLM(drafter=args.drafter)
     mixed = itertools.chain.from_iterable(zip(*timing.prompt_sets(args).values(), strict=False))
-    prompts = [llm._text.encode_chat(prompt) for prompt in mixed]
+    prompts = [llm.tokenizer.encode_chat(prompt) for prompt in mixed]
     unseeded = dspark.SamplingParams(max_tokens=args.max_tokens, ignore_eos=True)
     seeded = replace(unseeded, seed=0)
 
@@ -88,7 +88,7 @@ def main() -> None:
     if "long" in args.parts:
         args.limit = 80
         text = "\n\n".join(str(prompt) for each in timing.prompt_sets(args).values() for prompt in each)
-        long = llm._text.encode_chat(f"{text}\n\nWrite about the themes of these questions.")
+        long = llm.tokenizer.encode_chat(f"{text}\n\nWrite about the themes of these questions.")
         long = [long[:3960] + long[-40:]]
         engines = warm(llm, ("plain", "auto"), long)
         for users in (1, 4):

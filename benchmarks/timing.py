@@ -6,10 +6,11 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from dspark import SamplingParams, _core, _machine
-from dspark._chat import Conversation
-from dspark._prompts import read_prompts
-from dspark._requests import Mailbox, Request
+from dspark import SamplingParams, _core
+from dspark._generation.requests import Mailbox, Request
+from dspark._loading import machine
+from dspark._text.messages import Conversation
+from dspark._text.prompts import read_prompts
 
 _PHASES = ("draft", "target", "commit")
 
@@ -30,7 +31,7 @@ def prompt_sets(args: argparse.Namespace) -> dict[str, list[Conversation]]:
 
 
 def announce(device: _core.Device | None = None) -> None:
-    print(_machine.describe(device or _core.Device("cpu", "auto", None)), flush=True)
+    print(machine.describe(device or _core.Device("cpu", "auto", None)), flush=True)
 
 
 def medians(contenders: Mapping[str, Callable[[], object]], turns: int, calls: int = 1) -> dict[str, float]:

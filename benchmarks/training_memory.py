@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from dspark._prompts import read_prompts
+from dspark._text.prompts import read_prompts
 
 
 def peaks(command: list[str], out: Path) -> tuple[int, int]:
