@@ -6,6 +6,8 @@ import os
 import subprocess
 from pathlib import Path
 
+from filelock import FileLock
+
 HERE = Path(__file__).parent
 LIBRARIES = {"cuda": ["driver.cpp", "threads.cpp"], "nvrtc": ["nvrtc.cpp"], "cublas": ["cublas.cpp"]}
 COMPILE = [os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden"]
@@ -15,8 +17,11 @@ def build():
     """The folder of the libraries. They take the names that cudarc tries first and that torch never does."""
     sources = b"".join(file.read_bytes() for file in sorted(HERE.glob("*.*")))
     folder = HERE.parents[2] / "target" / "standin" / hashlib.sha256(sources + bytes(HERE)).hexdigest()[:16]
-    if not (folder / "built").exists():
-        folder.mkdir(parents=True, exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    # The processes that share the tests all come here as they start.
+    with FileLock(folder / "lock"):
+        if (folder / "built").exists():
+            return folder
         checks = "-fno-strict-aliasing -fsanitize=alignment,bounds -fsanitize-undefined-trap-on-error"
         kernels = f"{' '.join(COMPILE)} -O1 {checks} -include '{HERE}/prelude.h' kernels.cpp '{folder}/libcuda.so'"
         for name, files in LIBRARIES.items():
