@@ -1,5 +1,6 @@
 """Runs that resume after an upgrade, or after what they started from has changed."""
 
+import hashlib
 import shutil
 from pathlib import Path
 
@@ -101,6 +102,13 @@ def test_a_run_of_version_2_does_not_depend_on_the_bundled_drafter(from_bundled,
     train_until(4, "model", out=from_bundled, init="auto", **OPTIONS)
     dspark.train("model", out=from_bundled, init="auto", **OPTIONS)
     assert_same_drafter(from_bundled, "stopped")
+
+
+def test_the_kept_vocabulary_is_that_of_the_drafter_that_was_bundled_with_version_2():
+    """The digest is that of the released drafter's `d2t` tensor."""
+    tokens = np.flatnonzero(np.unpackbits(np.load(init._VERSION_2_VOCABULARY)))
+    offsets = (tokens - np.arange(len(tokens))).astype(np.int64)
+    assert hashlib.sha256(offsets.tobytes()).hexdigest()[:16] == "b97f5357c8af2e40"
 
 
 def test_answers_of_version_2_are_not_given_to_a_drafter_that_reads_other_layers(from_bundled):

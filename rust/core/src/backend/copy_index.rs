@@ -166,6 +166,18 @@ mod tests {
     }
 
     #[test]
+    fn a_match_is_at_most_max_match_long_and_needs_an_earlier_occurrence() {
+        let length = |text: &[u32]| {
+            let index = CopyIndex::default();
+            let (indexed, last) = text.split_at(text.len().saturating_sub(1));
+            index.extend_to(indexed);
+            index.find(last).length
+        };
+        assert_eq!(length(&[4; 40]) as usize, MAX_MATCH);
+        assert_eq!([length(&[]), length(&[1, 2, 3])], [0, 0]);
+    }
+
+    #[test]
     fn the_index_agrees_with_a_scan_as_the_text_grows_and_is_cut_back() {
         let mut rng = fastrand::Rng::with_seed(0);
         for (vocab, period) in [(1, 1), (2, 300), (3, 5), (6, 17), (40, 300)] {
