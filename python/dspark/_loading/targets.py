@@ -156,13 +156,14 @@ def _adopt(model: Any, text: Tokenizer | None, options: LoadOptions) -> Loaded:
 
 def _load_source(source: Source, text: Tokenizer | None, options: LoadOptions) -> Loaded:
     """Under "auto", whatever the native runtime cannot load goes to transformers."""
-    classes = str(read_json(source.folder / "config.json").get("architectures"))
+    config = read_json(source.folder / "config.json")
+    classes = str(config.get("architectures"))
     if "DSpark" in classes or "DFlash" in classes:
         raise InvalidArgument(f"{source.folder} is a drafter; pass it as the drafter, and its target as the model")
     if options.runtime == "torch":
         return _load_with_torch(source, text, options, "runtime='torch' was asked for")
     try:
-        return _load_natively(source, text, options)
+        return _load_natively(source, config, text, options)
     except Unsupported as error:
         if options.runtime == "native":
             raise
@@ -177,10 +178,9 @@ def _load_source(source: Source, text: Tokenizer | None, options: LoadOptions) -
             raise error from None
 
 
-def _load_natively(source: Source, text: Tokenizer | None, options: LoadOptions) -> Loaded:
+def _load_natively(source: Source, config: dict[str, Any], text: Tokenizer | None, options: LoadOptions) -> Loaded:
     if source.adapter:
         raise Unsupported(f"{source.adapter} holds a PEFT adapter, which the native runtime does not apply")
-    config = read_json(source.folder / "config.json")
     if options.trust_remote_code and any(
         name.startswith(("AutoModel", "AutoConfig")) for name in config.get("auto_map") or ()
     ):
@@ -210,7 +210,8 @@ def _load_with_torch(source: Source, text: Tokenizer | None, options: LoadOption
 def _load_tokenizer(tokenizer: Any, model: Any, options: LoadOptions) -> Tokenizer:
     if not isinstance(tokenizer, str | os.PathLike):
         return Tokenizer.wrap(tokenizer)
-    revision, trusted = options.revision if tokenizer == model else None, options.trust_remote_code
+    revision = options.revision if tokenizer == model else None
+    trusted = options.trust_remote_code
     folder = hub.resolve(tokenizer, "tokenizer", revision, trust_remote_code=trusted)
     text = Tokenizer.read(folder, trust_remote_code=trusted)
     if text is None:

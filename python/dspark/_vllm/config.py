@@ -32,9 +32,10 @@ class RustSpeculatorConfig(SpeculatorConfig):
             warnings.warn(f"dspark's plugin supports vLLM {SUPPORTED}, and this is {vllm.__version__}", stacklevel=1)
         super().configure(spec)
         spec.model = spec.model or cls.default_model(spec)
-        layout = drafters.Layout.read(drafter_folder(spec))
+        folder = drafter_folder(spec)
+        layout = drafters.Layout.read(folder)
         spec.num_speculative_tokens = spec.num_speculative_tokens or layout.num_drafts
-        _check(spec, layout)
+        _check(spec, folder, layout)
         # vLLM reads here which hidden states the target must return, numbered as in transformers.
         spec.draft_model_config = draft = copy.copy(spec.target_model_config)
         draft.hf_config = copy.copy(draft.hf_config)
@@ -57,10 +58,10 @@ def target_folder(target: Any) -> Path:
     return hub.resolve(target.model, "model", None if os.path.isdir(target.model) else target.revision)
 
 
-def _check(spec: Any, layout: drafters.Layout) -> None:
+def _check(spec: Any, folder: Path, layout: drafters.Layout) -> None:
     target = spec.target_model_config
     sizes = (target.get_vocab_size(), target.get_hidden_size(), target.get_total_num_hidden_layers())
-    drafters.check_sizes(drafter_folder(spec), *sizes)
+    drafters.check_sizes(folder, *sizes)
     if spec.num_speculative_tokens > layout.num_drafts:
         raise InvalidArgument(f"this drafter proposes {layout.num_drafts} tokens; lower num_speculative_tokens")
     if spec.enable_adaptive_verification and layout.confidence_reads_markov is None:
