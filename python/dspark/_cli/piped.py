@@ -9,8 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import cast
 
-from dspark._support.files import MAX_LINE, decode
+from dspark._support.files import decode
 from dspark._support.terminal import say
+from dspark._text.length import MAX_CHARACTERS
 from dspark.errors import InvalidArgument
 
 _UNATTENDED_SECONDS = 10
@@ -26,8 +27,10 @@ def read_all() -> str:
     blocks, length = [], 0
     for block in decode(cast(io.BufferedIOBase, stream), "standard input"):
         blocks.append(block)
-        if (length := length + len(block)) > MAX_LINE:
-            raise InvalidArgument(f"standard input has more than the {MAX_LINE} characters of a prompt; shorten it")
+        if (length := length + len(block)) > MAX_CHARACTERS:
+            raise InvalidArgument(
+                f"standard input has more than the {MAX_CHARACTERS} characters of a prompt; shorten it"
+            )
     return "".join(blocks).removesuffix("\n")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from dspark import _core
 
 _ASSUMED_MEMORY_BYTES = 16 << 30
-"""Where the system does not tell."""
+"""The machine is taken to have this much memory if the system does not say."""
 
 
 def kv_cache_bytes(device: _core.Device) -> int:

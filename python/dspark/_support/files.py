@@ -14,7 +14,7 @@ from dspark.errors import InvalidArgument
 StrPath = str | os.PathLike[str]
 
 MAX_LINE = 1 << 24
-"""The most characters in a prompt, and in a line or a record of a prompt file."""
+"""The most characters in a line or a record of a prompt file."""
 _MAX_FILE_BYTES = 1 << 28
 """The limit for a file that is read whole: a tokenizer, a config or a template."""
 _BLOCK_BYTES = 1 << 16

@@ -11,7 +11,7 @@ from dspark._text.vocabulary import Vocabulary
 from dspark.errors import InvalidArgument
 
 MAX_CHARACTERS = 1 << 24
-"""In a prompt, whatever the context."""
+"""The most characters that a prompt may have, however large the model's context is."""
 CHUNK = 1 << 15
 """The characters that are tokenized at a time."""
 _TOKENS_AT_A_CUT = 16

@@ -25,6 +25,8 @@ MAX_MESSAGES = 1 << 16
 MAX_VALUES = 1 << 20
 """The strings, numbers, lists and mappings in a conversation, or in its tools or options."""
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+MISPLACED_TEXT_FIELDS = frozenset(("text", "message", "parts"))
+"""Other layouts keep a message's text under these names, which no chat template reads."""
 
 _SHAREGPT_ROLES = {
     "human": "user",
@@ -164,14 +166,14 @@ def _check_count(messages: Sequence[Any]) -> None:
 
 def _message(given: dict[str, Any], is_padded: bool) -> dict[str, Any]:
     # pandas fills its gaps with NaN.
-    message = {key: value for key, value in given.items() if value is not None and not _is_nan(value)}
+    message = {key: value for key, value in given.items() if value is not None and not is_nan(value)}
     if "role" not in message and isinstance(message.get("from"), str):
         message = _from_sharegpt(message)
     if not isinstance(message.get("role"), str) or not message["role"]:
         raise InvalidArgument(f"it needs a 'role', such as 'user' or 'assistant'; got {given!r:.200}")
     if media := [name for name in ("image", "images", "audios", "videos") if message.get(name)]:
         raise InvalidArgument(f"it has {media[0]}, and dspark takes only text; remove that field")
-    if "content" not in message and (misplaced := {"text", "message", "parts"} & message.keys()):
+    if "content" not in message and (misplaced := MISPLACED_TEXT_FIELDS & message.keys()):
         raise InvalidArgument(f"it needs a 'content', and keeps its text under {min(misplaced)!r}; rename that")
     if "content" in message:
         message["content"] = _content(message["content"], message["role"])
@@ -244,7 +246,7 @@ def _tool_calls(calls: Any, is_padded: bool) -> list[Any]:
 
 def _records(name: str, kind: str, given: Any) -> list[Any] | None:
     records = plain(given)
-    if records is None or _is_nan(records):
+    if records is None or is_nan(records):
         return None
     if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
         raise InvalidArgument(f"{name} must be a list of {kind}; got {records!r:.200}")
@@ -272,7 +274,7 @@ def _says_something(message: dict[str, Any]) -> bool:
     return "tool_calls" in message or any(str(text).strip() for text in texts)
 
 
-def _is_nan(value: Any) -> bool:
+def is_nan(value: Any) -> bool:
     return isinstance(value, float) and math.isnan(value)
 
 

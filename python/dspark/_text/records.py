@@ -4,14 +4,13 @@ A record may spread its prompt over several fields. Each of those is used, or th
 not named here, such as an id or a category, is no part of the prompt.
 """
 
-import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dspark._text import questions, turns
 from dspark._text.chat import ChatWithTools
-from dspark._text.messages import Conversation, Message
+from dspark._text.messages import Conversation, Message, is_nan
 from dspark._text.rows import Broken, Row, is_message, key
 
 Prompt = Conversation | ChatWithTools
@@ -128,7 +127,7 @@ def _is_empty(value: Any) -> bool:
         return not value.strip()
     if isinstance(value, list | tuple | Mapping):
         return not value
-    return value is None or (isinstance(value, float) and math.isnan(value))  # pandas writes NaN for an empty cell.
+    return value is None or is_nan(value)  # pandas writes NaN for an empty cell.
 
 
 def _without_nulls(value: Any) -> Any:

@@ -24,7 +24,7 @@ from dspark._text.length import CHUNK, MAX_CHARACTERS
 from dspark.errors import InvalidArgument
 
 MAX_SOURCE = 1 << 18
-"""The characters in a template."""
+"""The most characters that a template may have."""
 MAX_STEPS = 1 << 20
 STEPS_PER_MESSAGE = 1 << 10
 """Each message adds this many to the limit, and two for each other message, since some templates look back."""

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from dspark._text.messages import Message
+from dspark._text.messages import MISPLACED_TEXT_FIELDS, Message
 from dspark._text.rows import Broken, key
 
 _ROLES = {
@@ -29,7 +29,7 @@ def parsed(value: Any) -> Any:
 
     The spelling is JSON's, or Python's, which pandas writes.
     """
-    if isinstance(value, str) and _STRUCTURE.match(value):
+    if looks_structured(value):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), warnings.catch_warnings():
@@ -68,7 +68,7 @@ def _message(turn: Any) -> Message:
     message = {"content": (value := fields.pop("value", None)), **fields, "role": _ROLES.get(role, role)}
     if message["content"] is None:
         message["content"] = value
-    if message["content"] is None and (unread := {"text", "message", "parts"} & fields.keys()):
+    if message["content"] is None and (unread := MISPLACED_TEXT_FIELDS & fields.keys()):
         raise Broken(f'a message keeps its text under "{min(unread)}"; rename that to "content"')
     if role in _CALLING_ROLES:
         return {"role": "assistant", "content": "", "tool_calls": _tool_calls(message["content"])}

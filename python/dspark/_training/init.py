@@ -52,8 +52,9 @@ def _bundled_of_version_2(llm: LLM, run: Run) -> Init:
     if len(proposed) != llm._target.vocab_size:
         return _load("auto", _BUNDLED, llm)
     if saved := run.saved():
+        plan, _ = saved
         tokens = torch.from_numpy(np.flatnonzero(proposed))
-        return Init(saved[0].config, {"d2t": tokens - torch.arange(len(tokens))}, _BUNDLED)
+        return Init(plan.config, {"d2t": tokens - torch.arange(len(tokens))}, _BUNDLED)
     # Nothing has been learned yet, so today's drafter will do if the stored answers have the features that it reads.
     if drafters.Layout.read(drafters.BUNDLED).layer_ids != _VERSION_2_LAYERS:
         raise InvalidArgument(
