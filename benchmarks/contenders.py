@@ -10,6 +10,7 @@ from typing import Any
 import llama_tools
 
 import dspark
+from dspark._generation.llm import pipeline_of
 
 Prompt = Sequence[int]
 
@@ -38,7 +39,7 @@ class Dspark(Contender):
 
     def speed(self, prompt: Prompt, tokens: int, temperature: float) -> float:
         params = dspark.SamplingParams(max_tokens=tokens, temperature=temperature, ignore_eos=True)
-        return _rate(len(delta.token_ids) for delta in self.llm._start(prompt, params).deltas())
+        return _rate(len(delta.token_ids) for delta in pipeline_of(self.llm).start(prompt, params).deltas())
 
     def serve(self, prompts: Sequence[Prompt], tokens: int) -> None:
         self.llm.generate(prompts, dspark.SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True))

@@ -13,6 +13,7 @@ from typing import Any
 import timing
 
 import dspark
+from dspark._generation.llm import pipeline_of
 from dspark._generation.requests import Mailbox, Request
 from dspark._loading import drafters, hub
 from dspark._text.prompts import SAMPLE_PROMPTS
@@ -23,10 +24,10 @@ COMMAND = [sys.executable, "-m", "dspark", "generate", SAMPLE_PROMPTS[1], "--tem
 
 def step_seconds(llm: dspark.LLM, shapes: Sequence[tuple[int, int, int]]) -> list[float]:
     """The target's median time for each (users, rows of each, context). They take turns."""
-    text = llm._encode(" ".join(SAMPLE_PROMPTS) * 40)
+    text = pipeline_of(llm).encode(" ".join(SAMPLE_PROMPTS) * 40)
     running = []
     for users, rows, context in shapes:
-        engine = llm._new_engine(f"fixed:{rows - 1}" if rows > 1 else None)
+        engine = pipeline_of(llm).new_engine(f"fixed:{rows - 1}" if rows > 1 else None)
         list(Mailbox(engine).run([Request(text[:context], dspark.SamplingParams(max_tokens=1))], 1))
         mailbox = Mailbox(engine)
         mailbox.add([Request(text[:context], dspark.SamplingParams(max_tokens=400, ignore_eos=True))] * users)
@@ -83,7 +84,7 @@ def main() -> None:
         *hub.resolve(llm.model, "model").glob("*.safetensors"),
         drafters.BUNDLED / "model.safetensors",
     ]
-    weights, cache = sum(file.stat().st_size for file in files), 320 * llm._target.token_bytes
+    weights, cache = sum(file.stat().st_size for file in files), 320 * pipeline_of(llm).model.target.token_bytes
     print(f"first token after {statistics.median(seconds):.2f} s")
     print(f"peak memory {max(peaks) / 1e6:.0f} MB; weights {weights / 1e6:.0f} MB, cache {cache / 1e6:.0f} MB")
     print(f"two copies at once keep {min(together) / alone[0]:.2f} of the speed")

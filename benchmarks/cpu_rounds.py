@@ -14,6 +14,7 @@ from pathlib import Path
 import timing
 
 import dspark
+from dspark._generation.llm import pipeline_of
 
 
 def write(target: Path, drafter: Path, rehearse: bool) -> None:
@@ -35,11 +36,11 @@ def main() -> None:
             pool.submit(write, Path(target), Path(drafter), args.rehearse).result()
         sizes = [Path(folder, "model.safetensors").stat().st_size for folder in (target, drafter)]
         llm = dspark.LLM(target, drafter=drafter, device="cpu", dtype=args.dtype)
-    timing.announce(llm._device)
-    step = timing.round_ms(llm._new_engine(None), 1)["round"]
+    timing.announce(pipeline_of(llm).model.backend)
+    step = timing.round_ms(pipeline_of(llm).new_engine(None), 1)["round"]
     print(f"plain: {step:.0f} ms")
     for schedule in ("fixed:3", "fixed:7"):
-        spent = timing.round_ms(llm._new_engine(schedule), 1)
+        spent = timing.round_ms(pipeline_of(llm).new_engine(schedule), 1)
         phases = ", ".join(f"{name} {ms:.0f} ms" for name, ms in spent.items())
         print(f"{schedule}: {phases}; it breaks even at {spent['round'] / step:.2f}")
     peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -6,6 +6,7 @@ import time
 import timing
 
 import dspark
+from dspark._generation.llm import pipeline_of
 from dspark._loading import hub
 from dspark._loading.drafters import BUNDLED_TARGET
 
@@ -37,7 +38,7 @@ def main() -> None:
                 tokens, slow, fast = tokens + len(actual) - 1, slow + plain_seconds, fast + seconds
                 if temperature == 0 and len(actual) > 1:
                     steps.append(plain_seconds / (len(actual) - 1))
-                    reads.append(plain._device.time_reading(size, 5))
+                    reads.append(pipeline_of(plain).model.backend.time_reading(size, 5))
             ratios.append(slow / fast)
             speeds = f"{tokens / slow:.0f} -> {tokens / fast:.0f} tokens/s"
             print(f"temperature {temperature}, {name}: {speeds}, {ratios[-1]:.2f}x")

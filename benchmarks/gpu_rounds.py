@@ -15,6 +15,7 @@ import torch
 import transformers
 
 import dspark
+from dspark._generation.llm import pipeline_of
 
 
 def main() -> None:
@@ -31,7 +32,9 @@ def main() -> None:
         runtimes = {"native": dspark.LLM(target, runtime="native", **options), "torch": dspark.LLM(model, **options)}
     for requests in (1, 8) if rehearse else (1, 8, 64, 256):
         for runtime, llm in runtimes.items():
-            step, whole = (timing.round_ms(each, requests)["round"] for each in (llm._new_engine(None), llm.engine))
+            step, whole = (
+                timing.round_ms(each, requests)["round"] for each in (pipeline_of(llm).new_engine(None), llm.engine)
+            )
             row = {"step_ms": step, "round_ms": whole, "break_even_length": whole / step}
             print(json.dumps({"runtime": runtime, "requests": requests, **row}))
 

@@ -19,6 +19,7 @@ from eagle import Eagle, EagleBatches
 from torch import nn
 
 import dspark
+from dspark._generation.llm import pipeline_of
 from dspark._text.messages import Conversation
 from dspark._text.prompts import read_prompts
 from dspark._training import loss, recipe, weights
@@ -55,9 +56,9 @@ class Listed:
 def answer(
     llm: dspark.LLM, folder: Path, prompts: Sequence[Conversation], seconds: float, **brief: Any
 ) -> list[Answer]:
-    store, layer_ids = Store(folder), recipe.layer_ids(Design(), llm._target.num_layers)
-    how = Brief(seed=0, top=24, feature_width=len(layer_ids) * llm._target.hidden_size, **brief)
-    engine = llm._new_engine(None, layer_ids=layer_ids)
+    store, layer_ids = Store(folder), recipe.layer_ids(Design(), pipeline_of(llm).model.target.num_layers)
+    how = Brief(seed=0, top=24, feature_width=len(layer_ids) * pipeline_of(llm).model.target.hidden_size, **brief)
+    engine = pipeline_of(llm).new_engine(None, layer_ids=layer_ids)
     store.write(engine, Listed(llm, prompts), how, seconds=seconds, max_bytes=2**62, batch=32)
     return store.answers
 
@@ -84,13 +85,15 @@ def replay(network: nn.Module, batches: Batches, answers: Sequence[Answer], gree
 def train(
     llm: dspark.LLM, name: str, answers: list[Answer], args: argparse.Namespace
 ) -> tuple[nn.Module, Batches, int]:
-    model, tokens = llm._target, sum(each.length for each in answers)
+    model, tokens = pipeline_of(llm).model.target, sum(each.length for each in answers)
     statistics = recipe.Statistics.of(answers, model.vocab_size)
     target = recipe.Target(
         llm.model, [], model.vocab_size, model.hidden_size, model.num_layers, model.max_positions, {}
     )
     plan = recipe.Plan(recipe.config(DESIGNS[name], target, statistics, tokens), statistics)
-    tables = list(map(torch.from_numpy, model.tables(llm._device).arrays(llm._device)))
+    tables = list(
+        map(torch.from_numpy, model.tables(pipeline_of(llm).model.backend).arrays(pipeline_of(llm).model.backend))
+    )
     network, scales = weights.build(plan, tables, {}, paper=False, seed=0, device=CPU)
     if name == "autoregressive":
         torch.manual_seed(0)

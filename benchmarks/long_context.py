@@ -5,6 +5,7 @@ import itertools
 import timing
 
 import dspark
+from dspark._generation.llm import pipeline_of
 from dspark._text.messages import as_messages
 from dspark._text.prompts import read_prompts
 
@@ -16,7 +17,7 @@ def main() -> None:
     args = parser.parse_args()
     llm = dspark.LLM(drafter=args.drafter)
     texts = itertools.accumulate(f"{prompt}\n\n" for prompt in read_prompts(args.filler))
-    filler = next(text for text in texts if len(llm._encode(text)) >= args.context)
+    filler = next(text for text in texts if len(pipeline_of(llm).encode(text)) >= args.context)
     opening = [
         {"role": "user", "content": f"Keep these for later.\n\n{filler}"},
         {"role": "assistant", "content": "Done."},

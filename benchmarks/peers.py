@@ -22,6 +22,7 @@ import timing
 from contenders import Binding, Contender, Dspark, Server, Transformers
 
 import dspark
+from dspark._generation.llm import pipeline_of
 from dspark._loading import hub, machine
 from dspark._loading.drafters import BUNDLED_TARGET
 from dspark._support.files import read_json
@@ -145,7 +146,7 @@ def summary(sets: Mapping[str, Sequence[float]], baseline: Mapping[str, Sequence
 
 def batched(field: Field) -> dict[str, dict[str, dict[str, Any]]]:
     """Plain decoding. llama-server is tried at each setting for each job."""
-    text = field.plain.llm._encode(" ".join(SAMPLE_PROMPTS) * 8)
+    text = pipeline_of(field.plain.llm).encode(" ".join(SAMPLE_PROMPTS) * 8)
     jobs = {
         "prefill of 512 tokens": ([text[:512]], 1, 512),
         f"{USERS} users": ([text[at : at + 8] for at in range(USERS)], 32, USERS * 32),
@@ -201,7 +202,10 @@ def main() -> None:
         results = {"one user, greedy": one_user(field, 0), "one user, temperature 1": one_user(field, 1)}
         print(table(results), file=sys.stderr, flush=True)
         results |= batched(field) if args.llama_server else {}
-        device, size = field.plain.llm._device, sum(file.stat().st_size for file in field.folder.glob("*.safetensors"))
+        device, size = (
+            pipeline_of(field.plain.llm).model.backend,
+            sum(file.stat().st_size for file in field.folder.glob("*.safetensors")),
+        )
         limits = {
             "seconds_to_read_the_weights": device.time_reading(size, 20),
             "peak_gflops": device.peak_flops() / 1e9,

@@ -16,6 +16,7 @@ import dspark
 from dspark._bench import load
 from dspark._bench.profile import profile
 from dspark._bench.simulation import Simulation
+from dspark._generation.llm import pipeline_of
 from dspark._generation.requests import Mailbox, Request
 from dspark._loading.drafters import BUNDLED
 
@@ -31,7 +32,7 @@ def requests(prompts: list[list[int]], params: dspark.SamplingParams) -> Callabl
 
 def warm(llm: dspark.LLM, names: Any, prompts: list[list[int]]) -> dict[str, Any]:
     """Engines that have the prompts cached, so that reading them does not blur the differences."""
-    engines = {name: llm._new_engine(SCHEDULES[name]) for name in names}
+    engines = {name: pipeline_of(llm).new_engine(SCHEDULES[name]) for name in names}
     for engine in engines.values():
         list(Mailbox(engine).run((Request(prompt, dspark.SamplingParams(max_tokens=1)) for prompt in prompts), 1))
     return engines
@@ -98,8 +99,11 @@ def main() -> None:
             )
     if "simulation" in args.parts:
         names = ("plain", "fixed:1", "fixed:7", "auto")
-        table, simulation = profile(llm, 20, 1000, lambda *_: None), Simulation(llm, prompts, seeded)
-        real = {name: llm._new_engine(SCHEDULES[name], prefix_cache=False) for name in names}
+        table, simulation = (
+            profile(pipeline_of(llm), 20, 1000, lambda *_: None),
+            Simulation(pipeline_of(llm), prompts, seeded),
+        )
+        real = {name: pipeline_of(llm).new_engine(SCHEDULES[name], prefix_cache=False) for name in names}
         simulated = {name: simulation.engine(table, SCHEDULES[name], llm.max_batch) for name in names}
         for users in (1, 4, 16):
             count = len(prompts) + users - 1

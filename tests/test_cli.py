@@ -169,7 +169,7 @@ def test_a_mistake_gets_one_message(cli, arguments, message):
 
 
 def test_an_error_that_is_not_ours_gets_one_message_too(cli, monkeypatch):
-    monkeypatch.setattr(options, "llm", lambda args: [][0])
+    monkeypatch.setattr(options, "pipeline", lambda args: [][0])
     status, _, stderr = cli("generate", "Hi")
     assert (status, stderr.count("\n")) == (2, 1) and "IndexError: list index out of range" in stderr
 

@@ -5,12 +5,13 @@ import pytest
 from toys import NEVER, chain, greedy, softmax, table_drafter, tokenizer_of, toy_llm
 
 import dspark
+from dspark._generation.llm import pipeline_of
 
 STOP = 15
 
 
 def stream(llm, prompt, params):
-    return list(llm._start(prompt, params).deltas())
+    return list(pipeline_of(llm).start(prompt, params).deltas())
 
 
 def perfect(folder, tokens, vocab=32, schedule="fixed:7", **options):
@@ -62,10 +63,10 @@ def test_no_position_passes_the_context_limit(tmp_path, length, copy):
     table = chain([0, 1, 2, 0], 3)
     llm = toy_llm(table, "copy" if copy else table_drafter(tmp_path, table), max_context=16)
     prompt = [index % 3 for index in range(length)]
-    llm._target.furthest = 0
+    pipeline_of(llm).model.target.furthest = 0
     (answer,) = llm.generate(prompt, greedy(100))
     assert (answer.token_ids, answer.finish_reason) == ([index % 3 for index in range(length, 16)], "length")
-    assert llm._target.furthest <= 15
+    assert pipeline_of(llm).model.target.furthest <= 15
 
 
 def test_a_request_outlives_the_drafters_positions(tmp_path):

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's a
 @pytest.mark.parametrize(
     "queue",
     [
-        "stream = llm._start([1], params); stream.add([Request([1], params)] * 2000)",
+        "stream = pipeline_of(llm).start([1], params); stream.add([Request([1], params)] * 2000)",
         "[llm.engine.add([1], params) for _ in range(300)]",
     ],
 )
@@ -24,6 +24,7 @@ def test_waiting_requests_share_their_long_options(tiny, tmp_path, queue):
     tiny("llama", vocab_size=49_000, hidden_size=8, num_hidden_layers=1).save_pretrained(tmp_path)
     script = f"""
 import dspark, pathlib
+from dspark._generation.llm import pipeline_of
 from dspark._generation.requests import Request
 peak = lambda: int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 llm = dspark.LLM({str(tmp_path)!r}, drafter=None)

@@ -7,6 +7,7 @@ from generating import DRAFTING, PLAIN, answers, custom_generated, generated
 from toys import FIXTURES, TINY_SHAPE
 
 import dspark
+from dspark._generation.llm import pipeline_of
 
 pytestmark = pytest.mark.filterwarnings("error:transformers decodes")
 
@@ -126,8 +127,8 @@ def test_the_text_side_of_a_published_model_runs(name, tmp_path):
     model.save_pretrained(tmp_path)
     expected = texts(model)
     llm = dspark.LLM(tmp_path, threads=1, **NEURAL)
-    assert answers(llm, PROMPTS, COUNT) == expected and llm._target.is_packed
-    llm._target._packed = None
+    assert answers(llm, PROMPTS, COUNT) == expected and pipeline_of(llm).model.target.is_packed
+    pipeline_of(llm).model.target._packed = None
     assert answers(llm, PROMPTS, COUNT) == expected
     assert custom_generated(model, PROMPTS[0], COUNT) == expected[0]
 
@@ -156,9 +157,13 @@ def test_custom_generate_refuses_an_image():
 
 def test_the_memory_for_a_token_counts_each_layers_own_heads():
     sliding, full = 2 * 8, 1 * 16
-    assert dspark.LLM(build("Gemma 4 12B"), **PLAIN)._target.token_bytes == 2 * 4 * (4 * sliding + 2 * full)
+    assert pipeline_of(dspark.LLM(build("Gemma 4 12B"), **PLAIN)).model.target.token_bytes == 2 * 4 * (
+        4 * sliding + 2 * full
+    )
     sliding, full = 1 * 8, 1 * 16
-    assert dspark.LLM(build("Gemma 4 E2B"), **PLAIN)._target.token_bytes == 2 * 4 * (4 * sliding + 2 * full)
+    assert pipeline_of(dspark.LLM(build("Gemma 4 E2B"), **PLAIN)).model.target.token_bytes == 2 * 4 * (
+        4 * sliding + 2 * full
+    )
 
 
 LLAMA_4 = {"head_dim": 12, "intermediate_size_mlp": 72, "num_local_experts": 2, "no_rope_layer_interval": 2}
@@ -201,8 +206,10 @@ def test_a_model_that_depends_on_more_than_position_ids_gives_the_text_of_genera
 
 def test_llama_4_is_not_packed_even_where_its_scaling_starts_far_into_a_text(tiny):
     options = LLAMA_4 | UNCHUNKED | {"num_hidden_layers": 2, "floor_scale": 8192}
-    assert not dspark.LLM(tiny("llama4_text", **options), **PLAIN)._target.is_packed
-    assert dspark.LLM(tiny("llama4_text", attn_temperature_tuning=False, **options), **PLAIN)._target.is_packed
+    assert not pipeline_of(dspark.LLM(tiny("llama4_text", **options), **PLAIN)).model.target.is_packed
+    assert pipeline_of(
+        dspark.LLM(tiny("llama4_text", attn_temperature_tuning=False, **options), **PLAIN)
+    ).model.target.is_packed
 
 
 def test_a_padded_batch_of_a_model_that_counts_padding_gives_the_text_of_generate(tiny):

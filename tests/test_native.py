@@ -12,6 +12,7 @@ import torch
 from toys import FIXTURES, greedy, table_drafter, toy_llm, with_poisoned_token
 
 import dspark
+from dspark._generation.llm import pipeline_of
 from dspark._generation.requests import Mailbox, Request
 from dspark._generation.results import total
 
@@ -113,7 +114,7 @@ def test_features_are_the_outputs_of_the_named_layers(tiny, tmp_path, runtime):
         for layer in model.model.layers:
             layer.self_attn.o_proj.weight.zero_(), layer.mlp.down_proj.weight.zero_(), layer.mlp.down_proj.bias.fill_(1)
     model.save_pretrained(tmp_path)
-    engine = dspark.LLM(tmp_path, drafter=None, runtime=runtime)._new_engine(None, layer_ids=[-1, 1, 3])
+    engine = pipeline_of(dspark.LLM(tmp_path, drafter=None, runtime=runtime)).new_engine(None, layer_ids=[-1, 1, 3])
     ((_, (delta,)),) = Mailbox(engine, keep_features=True).run([Request([5, 6], greedy(1))], 1)
     assert (delta._features.reshape(2, 3, 48) == np.array([-1, 1, 3])[:, None]).all()
 
@@ -163,7 +164,9 @@ def test_logprobs_are_computed_with_the_chosen_instruction_set(monkeypatch):
 
     def logprobs():
         llm = toy_llm(table, threads=1)
-        return llm._device.details, llm.generate([0], dspark.SamplingParams(seed=0, logprobs=0))[0].logprobs
+        return pipeline_of(llm).model.backend.details, llm.generate([0], dspark.SamplingParams(seed=0, logprobs=0))[
+            0
+        ].logprobs
 
     best, expected = logprobs()
     monkeypatch.setenv("DSPARK_SIMD", "portable")

@@ -13,6 +13,7 @@ from toys import chain, edit_json, greedy, toy_llm
 
 import dspark
 from dspark import SamplingParams
+from dspark._generation.llm import pipeline_of
 
 CYCLE = chain([0, 1, 2, 0], 3)
 
@@ -56,7 +57,7 @@ def test_the_string_false_is_not_taken_for_true(name):
 
 
 def test_an_answer_that_memory_cuts_short_says_so(tiny_folder):
-    page_bytes = 32 * dspark.LLM(tiny_folder, drafter=None)._target.token_bytes
+    page_bytes = 32 * pipeline_of(dspark.LLM(tiny_folder, drafter=None)).model.target.token_bytes
     llm = dspark.LLM(tiny_folder, drafter=None, kv_cache_bytes=page_bytes)
     cut, whole = llm.generate([[1, 2]] * 2, [greedy(100), greedy(30)])
     assert (len(cut.token_ids), cut.finish_reason, whole.finish_reason, whole.error) == (30, "length", "length", None)

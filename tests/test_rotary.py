@@ -11,6 +11,7 @@ from toys import FIXTURES, greedy
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import dspark
+from dspark._generation.llm import pipeline_of
 
 pytestmark = pytest.mark.filterwarnings("error:transformers decodes")
 
@@ -73,7 +74,7 @@ def test_drafts_that_cross_the_switch_are_rolled_back_exactly(rotated, kind, rop
     options = {"max_new_tokens": 12, "output_logits": True, "return_dict_in_generate": True}
     reference = copy.deepcopy(model).generate(torch.tensor([prompt]), **options)
     text, expected = reference.sequences[0].tolist(), torch.cat(reference.logits)
-    target = dspark.LLM(model, **PLAIN)._target
+    target = pipeline_of(dspark.LLM(model, **PLAIN)).model.target
     target.forward([(1, 0, prompt, 1)], [])
     for start in range(len(prompt), len(prompt) + 6, 1 + accepted):
         rows = text[start : start + 1 + accepted] + [100] * (4 - accepted)
@@ -86,7 +87,7 @@ def test_drafts_that_cross_the_switch_are_rolled_back_exactly(rotated, kind, rop
 @pytest.mark.parametrize(("kind", "rope_type"), CHANGING[:3])
 def test_a_preempted_request_goes_on_with_the_same_text(rotated, kind, rope_type):
     model, prompts = rotated(kind, rope_type), [LOOP * 3, LOOP * 5, [3, *LOOP * 3]]
-    token_bytes = dspark.LLM(model, **PLAIN)._target.token_bytes
+    token_bytes = pipeline_of(dspark.LLM(model, **PLAIN)).model.target.token_bytes
     llm = dspark.LLM(model, kv_cache_bytes=112 * token_bytes, threads=1, **PLAIN)
     assert answers(llm, prompts, 40) == texts(model, prompts, 40)
     assert llm.engine.usage()["preemptions"] > 0
@@ -101,7 +102,7 @@ def test_a_neural_drafter_does_not_change_the_text(rotated, kind, rope_type):
 
 def test_longrope_still_verifies_a_block_in_one_pass_beyond_the_switch(rotated):
     model, passes = rotated("phi3", "longrope"), []
-    target = dspark.LLM(model, **PLAIN)._target
+    target = pipeline_of(dspark.LLM(model, **PLAIN)).model.target
     target.forward([(1, 0, LOOP * 5, 1)], [])
     model.register_forward_hook(lambda *_: passes.append(1))
     target.forward([(1, 20, LOOP, 4)], [])

@@ -13,6 +13,7 @@ from toys import FIXTURES, chain, greedy, tokenizer_of, toy_llm
 
 import dspark
 from dspark import SamplingParams
+from dspark._generation.llm import pipeline_of
 
 DRAFTER = FIXTURES / "qwen3-markov"
 PAGE_BYTES = 2 * (6 + 2) * 2 * 16 * 32 * 4
@@ -27,7 +28,7 @@ def is_empty(llm):
 def chatty(**options):
     tokenizer = tokenizer_of("abc")
     llm = toy_llm(CYCLE, "copy", tokenizer=tokenizer, **options)
-    llm._tokenizer.template = dspark._text.chat.ChatTemplate("{{ messages[0].content }}", {})
+    llm.tokenizer.template = dspark._text.chat.ChatTemplate("{{ messages[0].content }}", {})
     return llm
 
 
@@ -92,7 +93,7 @@ def test_a_long_prompt_is_read_in_chunks_while_others_decode():
     llm.engine.step()
     llm.engine.add([0] * 600, greedy(1))
     assert [len(llm.engine.step()) for _ in range(3)] == [1, 1, 2]
-    assert llm._target.passes[-3:] == [[(1, 1), (256, 0)], [(1, 1), (256, 0)], [(1, 1), (88, 1)]]
+    assert pipeline_of(llm).model.target.passes[-3:] == [[(1, 1), (256, 0)], [(1, 1), (256, 0)], [(1, 1), (88, 1)]]
 
 
 def test_threads_share_batches_and_get_their_own_answers():
@@ -105,7 +106,7 @@ def test_threads_share_batches_and_get_their_own_answers():
     with ThreadPoolExecutor(4) as pool:
         for start, tokens in enumerate(pool.map(ask, range(4))):
             assert tokens == [(start + 1 + index) % 3 for index in range(3000)]
-    assert max(map(len, llm._target.passes)) > 1
+    assert max(map(len, pipeline_of(llm).model.target.passes)) > 1
 
 
 def test_async_streams_interleave_and_cancelling_aborts():
@@ -132,7 +133,7 @@ def test_a_dropped_stream_ends_and_others_go_on(read):
     list(itertools.islice(dropped, read))
     del dropped
     assert "".join(delta.text for delta in kept) == "cab" * 10
-    assert is_empty(llm) and not llm._target.caches
+    assert is_empty(llm) and not pipeline_of(llm).model.target.caches
 
 
 @pytest.mark.parametrize(
@@ -176,11 +177,11 @@ def test_ctrl_c_returns_within_a_round_and_leaves_the_engine_usable(where):
         return result
 
     llm = toy_llm(CYCLE, "copy", lambda survival, _: press("schedule", [0] * len(survival)))
-    forward = llm._target.forward
-    llm._target.forward = lambda *args: press("target", forward(*args))
+    forward = pipeline_of(llm).model.target.forward
+    pipeline_of(llm).model.target.forward = lambda *args: press("target", forward(*args))
     with pytest.raises(KeyboardInterrupt):
         llm.generate([0], greedy(400, logits_processors=[lambda _, logits: press("processor", logits)]))
-    assert len(llm._target.passes) <= 7 and is_empty(llm)
+    assert len(pipeline_of(llm).model.target.passes) <= 7 and is_empty(llm)
     assert llm.generate([0], greedy(3))[0].token_ids == [1, 2, 0]
 
 

@@ -10,6 +10,7 @@ from generating import generated
 from toys import FIXTURES, greedy
 
 import dspark
+from dspark._generation.llm import pipeline_of
 
 DRAFTER = FIXTURES / "qwen3-markov"
 PROMPTS = [[5, 9, 5, 9, 5, 9], list(range(20, 32)), [7]]
@@ -35,17 +36,17 @@ def test_greedy_output_equals_generate(tiny, kind):
     for drafter in ("copy", DRAFTER):
         llm = dspark.LLM(model, drafter=drafter, schedule="fixed:4")
         assert [answer.token_ids for answer in llm.generate(PROMPTS, greedy(20))] == reference
-        assert llm._target.is_packed == packs
+        assert pipeline_of(llm).model.target.is_packed == packs
 
 
 def test_gpt2_is_run_by_name():
     with pytest.warns(UserWarning, match="dspark train"):
         llm = dspark.LLM("openai-community/gpt2")
-    assert (llm.runtime, llm.drafter, llm._target.is_packed) == ("torch", "copy", True)
+    assert (llm.runtime, llm.drafter, pipeline_of(llm).model.target.is_packed) == ("torch", "copy", True)
     prompts = ["one two three one two three one", "The café's naïve owner said"]
     tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
     for prompt, answer in zip(prompts, llm.generate(prompts, greedy(16)), strict=True):
-        assert answer.token_ids == generated(llm._target.model, tokenizer.encode(prompt), 16)
+        assert answer.token_ids == generated(pipeline_of(llm).model.target.model, tokenizer.encode(prompt), 16)
         assert answer.text == tokenizer.decode(answer.token_ids)
 
 
@@ -63,7 +64,7 @@ def test_smollm2_as_a_loaded_model(smol_torch):
 @pytest.mark.parametrize("accepted", range(5))
 def test_a_sliding_window_is_rolled_back_exactly(tiny, packed, length, accepted):
     model = tiny("mistral", sliding_window=8)
-    target = dspark.LLM(model, drafter=None)._target
+    target = pipeline_of(dspark.LLM(model, drafter=None)).model.target
     target._packed = target._packed if packed else None
     text = list(range(40, 40 + length))
     target.forward([(1, 0, text, 0)], [])
@@ -121,7 +122,7 @@ def test_misaligned_weights_can_be_lent_to_a_drafter(tiny):
         weight.shape
     )
     llm = dspark.LLM(model, drafter=None)
-    assert (llm._target.tables(llm._device).arrays(llm._device)[0] == weight.data.numpy()).all()
+    assert (pipeline_of(llm).model.tables().arrays(pipeline_of(llm).model.backend)[0] == weight.data.numpy()).all()
 
 
 def test_cudnn_attention_is_off_only_during_a_pass(tiny):
@@ -139,7 +140,7 @@ def test_a_rejected_draft_whose_embedding_is_nan_has_no_effect(tiny, packed):
     with torch.no_grad():
         model.get_input_embeddings().weight[100] = torch.nan
         reference = model(torch.tensor([prompt + answer])).logits[0, len(prompt) :]
-    target = dspark.LLM(model, drafter=None)._target
+    target = pipeline_of(dspark.LLM(model, drafter=None)).model.target
     target._packed = target._packed if packed else None
     target.forward([(1, 0, prompt, 1), (2, 0, prompt, 1)], [])
     logits, features = target.forward([(1, 4, [*answer[:2], 100, 7], 4), (2, 4, answer[:1], 1)], [2])

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from dspark import _evaluation
 from dspark._generation import html
-from dspark._generation.llm import LLM
+from dspark._generation.llm import LLM, pipeline_of
 from dspark._generation.params import SamplingParams, for_each
 from dspark._support.files import StrPath
 from dspark._support.progress import Progress
@@ -61,13 +61,14 @@ def evaluate(
 
     `prompts` is a prompt file, or a list of strings, conversations or token-id lists; by default eight of our own.
     """
+    pipeline = pipeline_of(llm)
     (params,) = for_each(params, 1, llm.default_params)
     params = replace(params, rule="rejection") if params.rule == "auto" else params
-    encoded = llm._encode_all(
+    encoded = pipeline.encode_all(
         listed(prompts, chat_template_kwargs), {"enable_thinking": False, **(chat_template_kwargs or {})}
     )
     counted = Progress().counting(encoded, len(encoded), "prompt")
-    recording = _evaluation.record(llm._new_engine(_evaluation.WHOLE_BLOCK), counted, params)
+    recording = _evaluation.record(pipeline.new_engine(_evaluation.WHOLE_BLOCK), counted, params)
     rounds = recording.whole_rounds()
     confidence, survival = (
         np.array([getattr(each, name) for each in rounds]) if rounds else np.zeros((0, 0))

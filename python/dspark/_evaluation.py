@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from dspark import _core
 from dspark._generation import results
-from dspark._generation.llm import LLM
 from dspark._generation.params import SamplingParams
+from dspark._generation.pipeline import Pipeline
 from dspark._generation.requests import Mailbox, Request, cut_off
 from dspark._generation.results import Stats, total
 from dspark._generation.trace import Round
@@ -69,7 +69,7 @@ def record(
     return recording
 
 
-def draft_everywhere(llm: LLM, prompts: Sequence[Sequence[int]], params: SamplingParams) -> list[list[Round]]:
+def draft_everywhere(pipeline: Pipeline, prompts: Sequence[Sequence[int]], params: SamplingParams) -> list[list[Round]]:
     """For each answer, a round at every position, whose `accepted` is what verifying it all would have given.
 
     It uses the coupled rule, under which a draft is accepted exactly if it equals the answer's token.
@@ -77,7 +77,7 @@ def draft_everywhere(llm: LLM, prompts: Sequence[Sequence[int]], params: Samplin
     # The last blocks are judged against tokens beyond the answer's end.
     max_tokens = None if params.max_tokens is None else params.max_tokens + 16
     longer = replace(params, max_tokens=max_tokens, rule="coupled", ignore_eos=True)
-    recording = record(llm._new_engine(lambda survival, _: [0] * len(survival)), prompts, longer)
+    recording = record(pipeline.new_engine(lambda survival, _: [0] * len(survival)), prompts, longer)
 
     def judged(block: Round, answer: Sequence[int]) -> Round:
         pairs = zip(block.drafts, answer[block.position :], strict=False)

@@ -7,6 +7,7 @@ from toys import FIXTURES, FLAT_COST, TableTarget, greedy, with_poisoned_token
 
 import dspark
 from dspark import SamplingParams
+from dspark._generation.llm import pipeline_of
 
 DRAFTER = FIXTURES / "qwen3-markov"
 PROMPTS = [[5, 9, 5, 9, 5, 9], list(range(20, 57)), [7]]
@@ -125,7 +126,7 @@ def test_a_torch_model_on_a_real_gpu(gpu, tiny):
     model = tiny("llama")
     expected = tokens(dspark.LLM(model, drafter=None), greedy(12))
     llm = dspark.LLM(model.cuda(), drafter=DRAFTER, schedule="fixed:3")
-    assert llm._device.name == "cuda:0" and tokens(llm, greedy(12)) == expected
+    assert pipeline_of(llm).model.backend.name == "cuda:0" and tokens(llm, greedy(12)) == expected
 
 
 @pytest.mark.parametrize(("dtype", "head_dim"), [("float32", 12), ("bfloat16", 64)])

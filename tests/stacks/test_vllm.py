@@ -21,6 +21,7 @@ from vllm.v1.worker.gpu.spec_decode import init_speculator
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
 
 import dspark
+from dspark._generation.llm import pipeline_of
 from dspark._generation.requests import Mailbox, Request
 
 CPU, SLOTS, LAYERS = torch.device("cpu"), 3, (2, 11, 20, 29)
@@ -83,7 +84,9 @@ def record(smol):
     ]
     prompts = [smol.tokenizer.encode_chat(question) for question in questions]
     params = dspark.SamplingParams(temperature=0, max_tokens=60, ignore_eos=True)
-    mailbox = Mailbox(smol._new_engine(lambda survival, _: [0] * len(survival)), trace=True, keep_features=True)
+    mailbox = Mailbox(
+        pipeline_of(smol).new_engine(lambda survival, _: [0] * len(survival)), trace=True, keep_features=True
+    )
     finished = sorted(mailbox.run([Request(prompt, params) for prompt in prompts], 4), key=lambda pair: pair[0])
 
     def script(index, deltas):
@@ -195,7 +198,9 @@ def test_the_plugins_drafts_equal_our_engines(smol, smol_folder, record):
                 expected, compared = script.rounds[script.known], compared + 1
                 assert script.drafts == expected.drafts
                 survival = speculator.draft_token_confidence_probs[row].cumprod(0)
-                np.testing.assert_allclose(survival, smol._calibration.survival([expected.confidence])[0], atol=1e-5)
+                np.testing.assert_allclose(
+                    survival, pipeline_of(smol).calibration.survival([expected.confidence])[0], atol=1e-5
+                )
             if script.known + 12 > len(script.tokens):
                 speculator.on_requests_finished({slots.pop(slot).name})
     assert compared > 30 and rejections > 30 and not speculator._slots

@@ -11,6 +11,7 @@ import pytest
 import transformers
 
 import dspark
+from dspark._generation.llm import pipeline_of
 from dspark._training.prompts import Feed, Prompts
 from dspark._training.sources import open_source
 
@@ -95,7 +96,7 @@ def test_a_record_is_fed_with_its_tools_and_its_answer(model, tmp_path):
     tokenizer.save_pretrained(folder)
     rows = [{"prompt": f"Q{number}", "response": "At noon.", "tools": TOOLS} for number in range(8)]
     options = SimpleNamespace(chat_template_kwargs={}, max_tokens=20)
-    feed = Feed(Prompts.scan(source(rows, True)), dspark.LLM(folder, drafter=None), options, range(8))
+    feed = Feed(Prompts.scan(source(rows, True)), pipeline_of(dspark.LLM(folder, drafter=None)), options, range(8))
     assert tokenizer.decode(feed.next.prompt) == f"[tide]Q{feed.next.number}"
     assert tokenizer.decode(feed.next.answer) == "At noon."
 

@@ -7,29 +7,31 @@ from typing import Any
 import numpy as np
 
 from dspark import _core
-from dspark._generation.llm import LLM
 from dspark._generation.params import SamplingParams
+from dspark._generation.pipeline import Pipeline
 from dspark._generation.requests import Mailbox, Request
 from dspark.errors import InvalidArgument
 
 
-def profile(llm: LLM, seconds: float, context: int, report: Callable[[str, float], None]) -> _core.CostTable:
+def profile(pipeline: Pipeline, seconds: float, context: int, report: Callable[[str, float], None]) -> _core.CostTable:
     """Runs batches of every size up to `max_batch` with random draft lengths, and then at long context."""
-    if llm.drafter is None:
+    if pipeline.drafter is None:
         raise InvalidArgument("a cost table includes the cost of drafting; choose a drafter")
     random = np.random.default_rng(0)
 
     def any_lengths(survival: Any, _: object) -> Any:
         return random.integers(0, random.integers(survival.shape[1] + 1) + 1, len(survival))
 
-    engine = llm._new_engine(any_lengths, cost=None, prefix_cache=True)
+    engine = pipeline.new_engine(any_lengths, cost=None, prefix_cache=True)
     longest = max(1, min(context, engine.max_context - 64))
     # Few distinct tokens, so that copying always finds something to verify.
-    text = random.integers(0, min(16, llm._target.vocab_size), longest).tolist()
-    batches = [size for size in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256) if size < llm.max_batch]
-    loads = [(size, min(33, longest)) for size in (*batches, llm.max_batch)] + [
+    text = random.integers(0, min(16, pipeline.model.target.vocab_size), longest).tolist()
+    batches = [
+        size for size in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256) if size < pipeline.settings.max_batch
+    ]
+    loads = [(size, min(33, longest)) for size in (*batches, pipeline.settings.max_batch)] + [
         (1, longest),
-        (min(4, llm.max_batch), longest),
+        (min(4, pipeline.settings.max_batch), longest),
     ]
     for index, (users, length) in enumerate(loads):
         report(f"{users} requests at {length} tokens of context", index / len(loads))

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from dspark import _core, _evaluation
-from dspark._generation.llm import LLM, Schedule
 from dspark._generation.params import SamplingParams
+from dspark._generation.pipeline import Pipeline, Schedule
 from dspark._generation.requests import Request
 from dspark._generation.trace import Round
 from dspark.errors import InvalidArgument
@@ -14,14 +14,16 @@ from dspark.errors import InvalidArgument
 class Simulation:
     """Records the drafts at every position of each answer, so that any choice of lengths can be replayed."""
 
-    def __init__(self, llm: LLM, prompts: Sequence[Sequence[int]], params: SamplingParams) -> None:
-        if llm.drafter is None:
+    def __init__(self, pipeline: Pipeline, prompts: Sequence[Sequence[int]], params: SamplingParams) -> None:
+        if pipeline.drafter is None:
             raise InvalidArgument("a simulation replays a drafter's drafts; choose a drafter")
         self._lengths = list(map(len, prompts))
-        self._max_tokens, self._calibration = params.max_tokens, llm._calibration
+        self._max_tokens, self._calibration = params.max_tokens, pipeline.calibration
         self._traces = [
             [_recorded(length, block) for block in rounds]
-            for length, rounds in zip(self._lengths, _evaluation.draft_everywhere(llm, prompts, params), strict=True)
+            for length, rounds in zip(
+                self._lengths, _evaluation.draft_everywhere(pipeline, prompts, params), strict=True
+            )
         ]
 
     def engine(self, cost: _core.CostTable, schedule: Schedule | None, max_batch: int) -> _core.Engine:

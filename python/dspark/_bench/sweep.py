@@ -7,8 +7,9 @@ from typing import Any
 from dspark import _core
 from dspark._bench import load
 from dspark._bench.simulation import Simulation
-from dspark._generation.llm import LLM, Schedule
+from dspark._generation.llm import LLM, pipeline_of
 from dspark._generation.params import SamplingParams, for_each
+from dspark._generation.pipeline import Pipeline, Schedule
 from dspark._generation.requests import Request
 from dspark._support.checks import integer, number, optional_integer
 from dspark._support.files import StrPath
@@ -43,13 +44,13 @@ def bench(
     """
     if simulate is not None and not isinstance(simulate, _core.CostTable):
         raise InvalidArgument(f"simulate must be a CostTable, such as CostTable.load(path); got {simulate!r:.100}")
-    traffic = loads(users, rates, requests)
-    (params,) = for_each(params, 1, replace(llm.default_params, min_tokens=0, max_tokens=128))
+    pipeline, traffic = pipeline_of(llm), loads(users, rates, requests)
+    (params,) = for_each(params, 1, replace(pipeline.default_params, min_tokens=0, max_tokens=128))
     if params.max_tokens is None:
         raise InvalidArgument("every answer in a load test is max_tokens long; give it a number")
-    encoded = llm._encode_all(listed(prompts), {"enable_thinking": False})
+    encoded = pipeline.encode_all(listed(prompts), {"enable_thinking": False})
     schedules = [schedules] if isinstance(schedules, str) or callable(schedules) else schedules
-    rows = sweep(llm, encoded, params, schedules, traffic, simulate)
+    rows = sweep(pipeline, encoded, params, schedules, traffic, simulate)
     return list(Progress().counting(rows, len(traffic) * len(schedules), "result"))
 
 
@@ -63,7 +64,7 @@ def loads(users: Sequence[int] | None, rates: Sequence[float], requests: int | N
 
 
 def sweep(
-    llm: LLM,
+    pipeline: Pipeline,
     prompts: Sequence[Sequence[int]],
     params: SamplingParams,
     schedules: Sequence[Schedule],
@@ -72,7 +73,7 @@ def sweep(
     max_batch: int | None = None,
 ) -> Iterator[dict[str, Any]]:
     params = replace(params, ignore_eos=True)
-    max_batch = max_batch or max(each.users or llm.max_batch for each in traffic)
+    max_batch = max_batch or max(each.users or pipeline.settings.max_batch for each in traffic)
     named = {getattr(each, "__name__", str(each)): None if each == "plain" else each for each in schedules}
     if len(named) < len(schedules):
         raise InvalidArgument(f"two schedules have one name, among {', '.join(named)}; name each differently")
@@ -84,9 +85,11 @@ def sweep(
     engines: Mapping[str, _core.Engine]
     if simulate is None:
         # Prompts repeat, and must not be free the second time.
-        engines = {name: llm._new_engine(each, prefix_cache=False, max_batch=max_batch) for name, each in named.items()}
+        engines = {
+            name: pipeline.new_engine(each, prefix_cache=False, max_batch=max_batch) for name, each in named.items()
+        }
     else:
-        simulation = Simulation(llm, prompts, params)
+        simulation = Simulation(pipeline, prompts, params)
         engines = {name: simulation.engine(simulate, each, max_batch) for name, each in named.items()}
     for each in traffic:
         for row in load.compare(engines, each, request if simulate is None else simulation.request):

@@ -64,7 +64,7 @@ def register(commands: Any) -> None:
 def run_profile(args: options.Args) -> None:
     out, progress = ResultFile("--out", args.out, results.COST_TABLE), Progress()
     seconds, context = number("--seconds", args.seconds, 0), integer("--context", args.context, 1)
-    table = profile(options.llm(args, schedule="fixed:0"), seconds, context, progress.update)
+    table = profile(options.pipeline(args, schedule="fixed:0"), seconds, context, progress.update)
     with out.writing() as file:
         table.save(file)
     progress.say(f"wrote {out.path}")
@@ -82,18 +82,25 @@ def run_bench(args: options.Args) -> None:
     options.check_sampling(args)
     loads = sweep.loads(args.users, args.rates, args.requests)
     cost = _core.CostTable.load(args.simulate) if args.simulate else None
-    conversations, llm = options.conversations(args), options.llm(args, schedule="fixed:0")
-    params, prompts = options.params(args, llm), options.encode(llm, conversations, args, enable_thinking=False)
-    hardware = machine.describe(llm._device) if llm.device == llm._device.name else llm.device
+    conversations, pipeline = options.conversations(args), options.pipeline(args, schedule="fixed:0")
+    params, prompts = (
+        options.params(args, pipeline),
+        options.encode(pipeline, conversations, args, enable_thinking=False),
+    )
+    hardware = (
+        machine.describe(pipeline.model.backend)
+        if pipeline.model.device == pipeline.model.backend.name
+        else pipeline.model.device
+    )
     label = (
-        f"SIMULATED under {args.simulate}, on drafts recorded from {llm.model}"
+        f"SIMULATED under {args.simulate}, on drafts recorded from {pipeline.model.name}"
         if cost
-        else f"{llm.model} on {hardware}"
+        else f"{pipeline.model.name} on {hardware}"
     )
     rows: list[dict[str, Any]] = []
     if not args.json:
         print(f"{label}\n{'load':>9} {'schedule':14} tokens/s  each user  first token p50/p99 (s)  accepted  wasted")
-    for row in sweep.sweep(llm, prompts, params, args.schedules, loads, cost, args.max_batch):
+    for row in sweep.sweep(pipeline, prompts, params, args.schedules, loads, cost, args.max_batch):
         rows.append(row)
         print(json.dumps(row) if args.json else _line(row), flush=True)
     summary = {

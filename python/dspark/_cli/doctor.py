@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from dspark import _core
 from dspark._cli import arguments, options
 from dspark._doctor import Finding, causes, machine, trial
 from dspark._loading import drafters
@@ -53,29 +52,30 @@ def _examine_pair(args: options.Args, conversations: list[Prompt], max_tokens: i
     args.model = args.model or (drafters.Layout.read(folder).target_name if folder else drafters.BUNDLED_TARGET)
     if not args.model:
         raise InvalidArgument("this drafter does not name its target; give that as --model")
-    llm = options.llm(args, drafter=None)
-    prompts = options.encode(llm, conversations, args, enable_thinking=False)
-    yield Finding("ok", "model", f"{llm.model}, on the {llm.runtime} runtime, {llm.device}, {llm.dtype}")
+    pipeline = options.pipeline(args, drafter=None)
+    prompts = options.encode(pipeline, conversations, args, enable_thinking=False)
+    model = pipeline.model
+    yield Finding("ok", "model", f"{model.name}, on the {model.runtime} runtime, {model.device}, {model.dtype}")
     if folder:
         try:
-            _core.Network.check(folder, llm._target, len(llm.tokenizer.pieces))
+            pipeline.model.check_drafter(folder)
         except InvalidArgument as error:
             if drafter != "auto":
-                yield causes.misfit(llm, folder, error)
+                yield causes.misfit(pipeline, folder, error)
                 return
             yield Finding("note", "drafter", "no bundled one fits, so drafts are only copied; `dspark train` makes one")
             drafter, folder = "copy", None
-    found = list(causes.template(llm, raw=args.raw))
+    found = list(causes.template(pipeline, raw=args.raw))
     if folder:
         yield Finding("ok", "drafter", "its shapes and vocabulary fit the model")
-        found += causes.examine(llm, folder, prompts, max_tokens)
+        found += causes.examine(pipeline, folder, prompts, max_tokens)
         found = found or [Finding("ok", "acceptance", "no sign of a wrong target, layers, block layout or template")]
     yield from found
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            drafting = llm._with_drafter(drafter, "auto")
+            drafting = pipeline.with_drafter(drafter, "auto")
     except InvalidArgument as error:
         yield Finding("problem", "drafter", str(error))
         return
-    yield from trial.examine(llm, drafting, prompts, max_tokens)
+    yield from trial.examine(pipeline, drafting, prompts, max_tokens)

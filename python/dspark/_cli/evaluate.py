@@ -8,7 +8,7 @@ from typing import Any
 
 from dspark import _evaluation
 from dspark._cli import options, results
-from dspark._generation.llm import LLM
+from dspark._generation.pipeline import Pipeline
 from dspark._support.outputs import ResultFile
 from dspark._support.progress import Progress
 from dspark._support.terminal import say
@@ -30,25 +30,25 @@ def register(commands: Any) -> None:
 
 def run_eval(args: options.Args) -> None:
     options.check_sampling(args)
-    prompts, llm = options.conversations(args), options.llm(args)
-    params = options.params(args, llm)
-    show(_evaluation.figures(_evaluation.record(llm.engine, _counted(llm, prompts, args), params)), args.json)
+    prompts, pipeline = options.conversations(args), options.pipeline(args)
+    params = options.params(args, pipeline)
+    show(_evaluation.figures(_evaluation.record(pipeline.engine, _counted(pipeline, prompts, args), params)), args.json)
 
 
 def run_calibrate(args: options.Args) -> None:
     out = ResultFile("--out", _own_calibration(args.drafter) if args.out is None else args.out, results.CALIBRATION)
     options.check_sampling(args)
-    prompts, llm = options.conversations(args), options.llm(args, schedule=_evaluation.WHOLE_BLOCK)
-    params = options.params(args, llm)
-    if not getattr(llm._drafter, "has_confidence", False):
+    prompts, pipeline = options.conversations(args), options.pipeline(args, schedule=_evaluation.WHOLE_BLOCK)
+    params = options.params(args, pipeline)
+    if not (pipeline.drafter and pipeline.drafter.has_confidence):
         raise InvalidArgument(
             "this drafter has no confidence head, so there is nothing to calibrate; its rates are learned as it runs"
         )
-    assert llm._calibration is not None
+    assert pipeline.calibration is not None
     fit = _evaluation.fit_calibration(
-        _evaluation.record(llm.engine, _counted(llm, prompts, args), params), llm._calibration
+        _evaluation.record(pipeline.engine, _counted(pipeline, prompts, args), params), pipeline.calibration
     )
-    kept = fit.calibration if fit.helps else llm._calibration
+    kept = fit.calibration if fit.helps else pipeline.calibration
     if fit.helps or not out.holds_a_result:
         with out.writing() as file:
             kept.save(file)
@@ -77,8 +77,8 @@ def _own_calibration(drafter: str | None) -> Path:
     return path
 
 
-def _counted(llm: LLM, prompts: list[Any], args: options.Args) -> Iterator[list[int]]:
-    return Progress().counting(options.encode(llm, prompts, args, enable_thinking=False), len(prompts), "prompt")
+def _counted(pipeline: Pipeline, prompts: list[Any], args: options.Args) -> Iterator[list[int]]:
+    return Progress().counting(options.encode(pipeline, prompts, args, enable_thinking=False), len(prompts), "prompt")
 
 
 def show(figures: Mapping[str, Any], as_json: bool) -> None:

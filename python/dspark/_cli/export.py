@@ -11,7 +11,7 @@ from dspark import _core, _evaluation
 from dspark._cli import options
 from dspark._export import commands, configs, destination
 from dspark._generation.params import SamplingParams
-from dspark._loading import drafters, targets
+from dspark._loading import drafters, models
 from dspark._support import extras
 from dspark._support.files import read_json
 from dspark._support.outputs import output_path, write_json
@@ -53,7 +53,7 @@ def run(args: options.Args) -> None:
 
     model_files = None
     if borrows or measures:
-        model_files = targets.Source.find(args.model, args.revision, trust_remote_code=args.trust_remote_code)
+        model_files = models.ModelFiles.find(args.model, args.revision, trust_remote_code=args.trust_remote_code)
     lender, tables = _borrow(args, model_files) if model_files and borrows else (None, None)
     original = _core.Drafter.load(source, target=lender, max_requests=1)
     classes = read_json(model_files.folder / "config.json") if model_files else verifier
@@ -85,7 +85,7 @@ def run(args: options.Args) -> None:
     print(json.dumps(report) if args.json else "\n".join([f"wrote {out}", *lines]))
 
 
-def _borrow(args: options.Args, model_files: targets.Source) -> tuple[Any, _core.Tables]:
+def _borrow(args: options.Args, model_files: models.ModelFiles) -> tuple[Any, _core.Tables]:
     """Returns the target as `Drafter.load` takes it, and its embedding and head.
 
     The whole model is loaded only if an adapter may change those two, or if they cannot be read from its files alone.
@@ -93,9 +93,9 @@ def _borrow(args: options.Args, model_files: targets.Source) -> tuple[Any, _core
     if not model_files.adapter:
         with suppress(Error):
             return model_files.folder, _core.Tables.read(_core.Device("cpu", "auto", None), model_files.folder)
-    llm = options.llm(args, drafter=None, runtime="torch", device="cpu", dtype="float32")
-    target: Any = llm._target
-    return target.model, target.tables(llm._device)
+    pipeline = options.pipeline(args, drafter=None, runtime="torch", device="cpu", dtype="float32")
+    target: Any = pipeline.model.target
+    return target.model, target.tables(pipeline.model.backend)
 
 
 def _write(
@@ -125,9 +125,11 @@ def _measure(
     """
     lengths = {}
     for name, folder in (("before", source), ("after", staged)):
-        llm = options.llm(args, drafter=folder, schedule=_evaluation.WHOLE_BLOCK)
-        params = replace(options.params(args, llm), max_tokens=128, min_tokens=0, seed=0)
-        recording = _evaluation.record(llm.engine, options.encode(llm, prompts, args, enable_thinking=False), params)
+        pipeline = options.pipeline(args, drafter=folder, schedule=_evaluation.WHOLE_BLOCK)
+        params = replace(options.params(args, pipeline), max_tokens=128, min_tokens=0, seed=0)
+        recording = _evaluation.record(
+            pipeline.engine, options.encode(pipeline, prompts, args, enable_thinking=False), params
+        )
         lengths[name] = recording.stats.accepted_length
     if recalibrate and (staged / "calibration.json").exists() and len(prompts) > 1:
         fit = _evaluation.fit_calibration(recording, _core.Calibration.load(staged / "calibration.json"))

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from dspark._cli import options, piped
-from dspark._generation.llm import LLM
 from dspark._generation.params import SamplingParams
+from dspark._generation.pipeline import Pipeline
 from dspark._generation.requests import Mailbox, Request
 from dspark._generation.results import Completion, Delta, as_json, join, total
 from dspark._support.terminal import say
@@ -40,18 +40,19 @@ def run(args: options.Args) -> int:
     prompts: list[Prompt] = options.conversations(args) if args.prompts else [_single_prompt(args.prompt)]
     if args.system is not None:
         prompts = _with_system(prompts, args)
-    llm = options.llm(args)
-    params, encoded = options.params(args, llm), options.encode(llm, prompts, args)
+    pipeline = options.pipeline(args)
+    params, encoded = options.params(args, pipeline), options.encode(pipeline, prompts, args)
     write = _stream if len(encoded) == 1 and not args.json else _batch
-    completions, speed = write(llm, encoded, params, args.json)
+    completions, speed = write(pipeline, encoded, params, args.json)
     for number, completion in enumerate(completions, 1):
         if completion.error:
             say(f"dspark: prompt {number} failed: {completion.error}")
+    model, drafter = pipeline.model, pipeline.drafter.name if pipeline.drafter else "none"
     stats = total(completion.stats for completion in completions)
     say(
         f"{sum(len(completion.token_ids) for completion in completions)} tokens, "
         f"accepted length {stats.accepted_length:.2f}, {speed:.1f} tokens/s "
-        f"(drafter {llm.drafter or 'none'}, {llm.runtime} runtime, {llm.device}, {llm.dtype})"
+        f"(drafter {drafter}, {model.runtime} runtime, {model.device}, {model.dtype})"
     )
     return int(any(completion.error for completion in completions))
 
@@ -100,11 +101,13 @@ def _with_system(prompts: list[Prompt], args: options.Args) -> list[Prompt]:
     return changed
 
 
-def _stream(llm: LLM, prompts: list[list[int]], params: SamplingParams, _: bool) -> tuple[list[Completion], float]:
+def _stream(
+    pipeline: Pipeline, prompts: list[list[int]], params: SamplingParams, _: bool
+) -> tuple[list[Completion], float]:
     """One user's speed is counted from the first token on."""
     deltas: list[Delta] = []
     times = [time.perf_counter()]
-    for delta in llm._start(prompts[0], params).deltas():
+    for delta in pipeline.start(prompts[0], params).deltas():
         times.append(time.perf_counter())
         deltas.append(delta)
         print(delta.text, end="", flush=True)
@@ -114,13 +117,15 @@ def _stream(llm: LLM, prompts: list[list[int]], params: SamplingParams, _: bool)
 
 
 def _batch(
-    llm: LLM, prompts: list[list[int]], params: SamplingParams, as_lines: bool
+    pipeline: Pipeline, prompts: list[list[int]], params: SamplingParams, as_lines: bool
 ) -> tuple[list[Completion], float]:
     """Each result is written as soon as those before it are, so an interrupted run keeps them."""
     started = time.perf_counter()
     written: list[Completion] = []
     ready: dict[int, Completion] = {}
-    for index, deltas in Mailbox(llm.engine).run((Request(prompt, params) for prompt in prompts), llm.max_batch):
+    for index, deltas in Mailbox(pipeline.engine).run(
+        (Request(prompt, params) for prompt in prompts), pipeline.settings.max_batch
+    ):
         ready[index] = join(deltas)
         while len(written) in ready:
             written.append(ready.pop(len(written)))

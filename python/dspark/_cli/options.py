@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from dspark._generation.llm import LLM
+from dspark._generation.llm import LLM, pipeline_of
 from dspark._generation.params import SamplingParams
+from dspark._generation.pipeline import Pipeline
 from dspark._loading.drafters import BUNDLED_TARGET
 from dspark._support.checks import INT_MAX, optional_integer
 from dspark._text.prompt_files import PromptFile
@@ -114,8 +115,9 @@ def given(args: Args, function: Callable[..., Any]) -> dict[str, Any]:
     }
 
 
-def llm(args: Args, **changes: Any) -> LLM:
-    return LLM(**given(args, LLM) | changes)
+def pipeline(args: Args, **changes: Any) -> Pipeline:
+    """Loads the model and the drafter that the options name. `changes` are arguments of `LLM` that override them."""
+    return pipeline_of(LLM(**given(args, LLM) | changes))
 
 
 def check_sampling(args: Args) -> None:
@@ -123,9 +125,9 @@ def check_sampling(args: Args) -> None:
     dataclasses.replace(SamplingParams(max_tokens=INT_MAX), **given(args, SamplingParams))
 
 
-def params(args: Args, model: LLM) -> SamplingParams:
+def params(args: Args, pipeline: Pipeline) -> SamplingParams:
     """Returns the model's sampling defaults, with the options that the user named in their place."""
-    defaults, named = model.default_params, given(args, SamplingParams)
+    defaults, named = pipeline.default_params, given(args, SamplingParams)
     if "max_tokens" in named:
         named.setdefault("min_tokens", min(defaults.min_tokens, named["max_tokens"]))
     return dataclasses.replace(defaults, **named)
@@ -147,21 +149,21 @@ def conversations(args: Args) -> list[Prompt]:
     return list(itertools.islice(prompts, optional_integer("--limit", args.limit, 1)))
 
 
-def encode(model: LLM, prompts: list[Prompt], args: Args, **template_options: Any) -> list[list[int]]:
+def encode(pipeline: Pipeline, prompts: list[Prompt], args: Args, **template_options: Any) -> list[list[int]]:
     """Returns each prompt's token ids, all checked before any work starts."""
-    if args.chat_template_kwargs and not model.tokenizer.template:
-        raise InvalidArgument(f"{model.model} has no chat template; leave out --chat-template-kwargs")
+    if args.chat_template_kwargs and not pipeline.tokenizer.template:
+        raise InvalidArgument(f"{pipeline.model.name} has no chat template; leave out --chat-template-kwargs")
     encoded, options = [], template_options | (args.chat_template_kwargs or {})
     for number, prompt in enumerate(prompts, 1):
         with blaming(args, number):
-            encoded.append(_encode_one(model, prompt, options, raw=args.raw))
+            encoded.append(_encode_one(pipeline, prompt, options, raw=args.raw))
     return encoded
 
 
-def _encode_one(model: LLM, prompt: Prompt, template_options: dict[str, Any], *, raw: bool) -> list[int]:
-    tokenizer, context = model.tokenizer, model.engine.max_context
+def _encode_one(pipeline: Pipeline, prompt: Prompt, template_options: dict[str, Any], *, raw: bool) -> list[int]:
+    tokenizer, context = pipeline.tokenizer, pipeline.max_context
     if not isinstance(prompt, str) and (raw or not tokenizer.template):
-        remedy = "leave out --raw" if raw else f"{model.model} has none, so give it plain text"
+        remedy = "leave out --raw" if raw else f"{pipeline.model.name} has none, so give it plain text"
         raise InvalidArgument(f"a conversation, a system message or tools need the chat template; {remedy}")
     if raw and isinstance(prompt, str):
         tokens = tokenizer.encode(prompt, max_context=context)

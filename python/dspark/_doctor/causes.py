@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from dspark import _core, _evaluation
 from dspark._doctor import Finding
-from dspark._generation.llm import LLM
 from dspark._generation.params import SamplingParams
+from dspark._generation.pipeline import Pipeline
 from dspark._loading import drafters
 from dspark._support.files import read_json
 from dspark._support.outputs import write_json
@@ -29,18 +29,18 @@ _CHAT_TOKENS = ("<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "<|tur
 Config = dict[str, Any]
 
 
-def examine(llm: LLM, folder: Path, prompts: Sequence[Sequence[int]], max_tokens: int) -> Iterator[Finding]:
-    """`llm` is the target. Only findings are yielded: none means that no cause was found."""
+def examine(pipeline: Pipeline, folder: Path, prompts: Sequence[Sequence[int]], max_tokens: int) -> Iterator[Finding]:
+    """`pipeline` is the target. Only findings are yielded: none means that no cause was found."""
     config, layout = read_json(folder / "config.json"), drafters.Layout.read(folder)
-    tables, params = llm._target.tables(llm._device), SamplingParams(max_tokens=max_tokens, temperature=0)
+    tables, params = pipeline.model.tables(), SamplingParams(max_tokens=max_tokens, temperature=0)
 
     def load(changed: Config) -> _core.Network:
-        with _variant(llm, folder, changed) as variant:
+        with _variant(pipeline, folder, changed) as variant:
             # Copying works whatever is wrong with the network, and would hide it.
-            return _core.Network(llm._device, variant, tables, len(llm.tokenizer.pieces), ["copying"])
+            return _core.Network(pipeline.model.backend, variant, tables, len(pipeline.tokenizer.pieces), ["copying"])
 
     def accepted(network: _core.Network) -> NDArray[np.int64]:
-        drafted = _evaluation.draft_everywhere(llm._with_drafter(network, "fixed:0"), prompts, params)
+        drafted = _evaluation.draft_everywhere(pipeline.with_drafter(network, "fixed:0"), prompts, params)
         return np.array([each.accepted for request in drafted for each in request[:max_tokens]])
 
     network = load(config)
@@ -59,9 +59,10 @@ def examine(llm: LLM, folder: Path, prompts: Sequence[Sequence[int]], max_tokens
 
     is_low, has_other_weights = (
         own.mean() < _LOW and not better,
-        drafters.has_other_weights(network, tables, llm._device),
+        drafters.has_other_weights(network, tables, pipeline.model.backend),
     )
-    remedy = f"use the model that it was trained for, or: dspark train --model {llm.model} --init DRAFTER --out DIR"
+    retrain = f"dspark train --model {pipeline.model.name} --init DRAFTER --out DIR"
+    remedy = f"use the model that it was trained for, or: {retrain}"
     if has_other_weights:
         reason = f"the drafter was trained for {layout.target_name}, and this model has other weights"
         yield Finding("problem" if is_low else "note", "wrong target", f"{reason}; {remedy}")
@@ -73,25 +74,25 @@ def examine(llm: LLM, folder: Path, prompts: Sequence[Sequence[int]], max_tokens
         yield Finding("problem", "too little training", f"{reason}; train for longer, on prompts like these")
 
 
-def misfit(llm: LLM, folder: Path, error: InvalidArgument) -> Finding:
+def misfit(pipeline: Pipeline, folder: Path, error: InvalidArgument) -> Finding:
     """Why the drafter does not fit the model at all."""
     with suppress(InvalidArgument):
         layout = drafters.Layout.read(folder)
         for topic, change, changed in _guesses(read_json(folder / "config.json"), layout):
-            with suppress(InvalidArgument), _variant(llm, folder, changed):
+            with suppress(InvalidArgument), _variant(pipeline, folder, changed):
                 return Finding("problem", topic, f"{error}. Or put {change} in its config.json, with which it fits")
     return Finding("problem", "wrong target", str(error))
 
 
-def template(llm: LLM, *, raw: bool) -> Iterator[Finding]:
+def template(pipeline: Pipeline, *, raw: bool) -> Iterator[Finding]:
     why = "A drafter learns from the model's answers in a chat, and does worse on other text"
-    if llm.tokenizer.template and raw:
+    if pipeline.tokenizer.template and raw:
         yield Finding(
             "problem", "missing chat template", f"the prompts bypass the model's template. {why}; leave out --raw"
         )
-    pieces = llm.tokenizer.pieces
+    pieces = pipeline.tokenizer.pieces
     marks = [mark for mark in _CHAT_TOKENS if mark.encode() in pieces]
-    if marks and not llm.tokenizer.template:
+    if marks and not pipeline.tokenizer.template:
         remedy = "unless it is a base model, restore chat_template.jinja or tokenizer_config.json"
         yield Finding(
             "problem", "missing chat template", f"the tokenizer has {marks[0]} but no template. {why}; {remedy}"
@@ -117,7 +118,7 @@ def _guesses(config: Config, layout: drafters.Layout) -> Iterator[tuple[str, str
 
 
 @contextmanager
-def _variant(llm: LLM, source: Path, config: Config) -> Iterator[Path]:
+def _variant(pipeline: Pipeline, source: Path, config: Config) -> Iterator[Path]:
     """The same weights under another config, with no calibration. It fails if they do not then fit the model."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
@@ -127,7 +128,7 @@ def _variant(llm: LLM, source: Path, config: Config) -> Iterator[Path]:
                 (folder / file.name).symlink_to(file.resolve())
             except OSError:
                 shutil.copyfile(file, folder / file.name)
-        _core.Network.check(folder, llm._target, len(llm.tokenizer.pieces))
+        pipeline.model.check_drafter(folder)
         yield folder
 
 

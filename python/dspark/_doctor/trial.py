@@ -5,22 +5,24 @@ from collections.abc import Iterator, Sequence
 
 from dspark import _evaluation
 from dspark._doctor import Finding
-from dspark._generation.llm import LLM
 from dspark._generation.params import SamplingParams
+from dspark._generation.pipeline import Pipeline
 
 _TIMED_PROMPTS = 3
 
 
-def examine(plain: LLM, drafting: LLM, prompts: Sequence[Sequence[int]], max_tokens: int) -> Iterator[Finding]:
+def examine(
+    plain: Pipeline, drafting: Pipeline, prompts: Sequence[Sequence[int]], max_tokens: int
+) -> Iterator[Finding]:
     params = SamplingParams(max_tokens=max_tokens, temperature=0)
     expected, recording = (
         _evaluation.record(engine, prompts, params)
-        for engine in (plain.engine, drafting._new_engine(_evaluation.WHOLE_BLOCK))
+        for engine in (plain.engine, drafting.new_engine(_evaluation.WHOLE_BLOCK))
     )
     differing = sum(one != other for one, other in zip(expected.answers, recording.answers, strict=True))
     if not differing:
         yield Finding("ok", "output", f"the same with and without the drafter, on {len(prompts)} prompts")
-    elif (plain.runtime, plain.device) == ("native", "cpu"):
+    elif (plain.model.runtime, plain.model.device) == ("native", "cpu"):
         yield Finding("problem", "output", f"{differing} answers differ, which is a bug in dspark; please report it")
     else:
         yield Finding(
@@ -28,7 +30,7 @@ def examine(plain: LLM, drafting: LLM, prompts: Sequence[Sequence[int]], max_tok
         )
     yield Finding("ok", "accepted length", f"{recording.stats.accepted_length:.2f}, greedy, with every draft verified")
 
-    runs = [[_time(llm, prompt, params) for llm in (plain, drafting)] for prompt in prompts[:_TIMED_PROMPTS]]
+    runs = [[_time(pipeline, prompt, params) for pipeline in (plain, drafting)] for prompt in prompts[:_TIMED_PROMPTS]]
     slow, fast = (
         sum(tokens for tokens, _ in each) / sum(seconds for _, seconds in each) for each in zip(*runs, strict=True)
     )
@@ -37,9 +39,9 @@ def examine(plain: LLM, drafting: LLM, prompts: Sequence[Sequence[int]], max_tok
         yield Finding("ok", "speed-up", f"about {fast / slow:.1f} times for one user, greedy: {speeds}")
 
 
-def _time(llm: LLM, prompt: Sequence[int], params: SamplingParams) -> tuple[int, float]:
+def _time(pipeline: Pipeline, prompt: Sequence[int], params: SamplingParams) -> tuple[int, float]:
     """The tokens and the seconds from the first token on."""
-    deltas = llm._start(prompt, params).deltas()
+    deltas = pipeline.start(prompt, params).deltas()
     next(deltas)
     started = time.perf_counter()
     return sum(len(delta.token_ids) for delta in deltas), time.perf_counter() - started

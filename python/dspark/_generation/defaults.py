@@ -65,5 +65,5 @@ def default_params(config: Mapping[str, Any], model: str, vocab_size: int) -> Sa
             left_out.append(key)
     if left_out:
         listed = ", ".join(f"{key}={config[key]!r:.40}" for key in left_out)
-        warnings.warn(f"default_params cannot apply {listed}, from the generation config of {model}", stacklevel=3)
+        warnings.warn(f"default_params cannot apply {listed}, from the generation config of {model}", stacklevel=4)
     return replace(params, temperature=0) if config.get("do_sample") is False else params

@@ -12,7 +12,8 @@ from typing import Any, Literal
 import numpy as np
 
 from dspark import _core
-from dspark._loading import devices, hub, targets
+from dspark._loading import devices, hub, models
+from dspark._loading.loaded import LoadedModel
 from dspark._support.checks import choice
 from dspark._support.files import StrPath
 from dspark._support.outputs import write_json
@@ -26,7 +27,26 @@ _PUBLISHED = {
     "qwen3-8b": "deepseek-ai/dspark_qwen3_8b_block7",
 }
 
-Choice = _core.Network | Literal["copy"] | None
+
+@dataclass(frozen=True)
+class LoadedDrafter:
+    """A drafter that is ready for an engine."""
+
+    name: str | None
+    proposer: _core.Network | Literal["copy"]
+    """The engine drafts with this."""
+
+    @property
+    def calibration(self) -> _core.Calibration | None:
+        """The calibration that came with it. Copying has none."""
+        return self.proposer.calibration if isinstance(self.proposer, _core.Network) else None
+
+    @property
+    def has_confidence(self) -> bool:
+        return isinstance(self.proposer, _core.Network) and self.proposer.has_confidence
+
+
+_COPYING = LoadedDrafter("copy", "copy")
 
 
 @dataclass(frozen=True)
@@ -81,38 +101,37 @@ class Layout:
             return cls.read(Path(folder))
 
 
-def choose(drafter: Any, loaded: targets.Loaded) -> tuple[Choice, str | None]:
-    """What the engine drafts with, and its name."""
-    device, real_tokens = loaded.backend, len(loaded.tokenizer.pieces) if loaded.tokenizer else None
+def choose(drafter: Any, model: LoadedModel) -> LoadedDrafter | None:
+    """Loads the drafter that `LLM`'s `drafter` argument stands for. Returns None for plain decoding."""
     if drafter is None or drafter == "none":
-        return None, None
+        return None
     if drafter == "copy":
-        return "copy", "copy"
+        return _COPYING
     if isinstance(drafter, _core.Drafter):
-        return drafter._network, repr(drafter)
+        return LoadedDrafter(repr(drafter), drafter._network)
     if isinstance(drafter, _core.Network):
-        return drafter, drafter.target_name
+        return LoadedDrafter(drafter.target_name, drafter)
     if not isinstance(drafter, str | os.PathLike):
         raise InvalidArgument(
             f"drafter must be 'auto', 'copy', None, a folder, a hub id or a Drafter; got {drafter!r:.100}"
         )
     folder = find(drafter)
     try:
-        _core.Network.check(folder, loaded.target, real_tokens)
+        model.check_drafter(folder)
     except InvalidArgument:
         if drafter != "auto":
             raise
-        published = _PUBLISHED.get(Path(loaded.name).name.lower())
+        published = _PUBLISHED.get(Path(model.name).name.lower())
         advice = f"pass drafter={published!r}, or make one with" if published else "for more speed, make one with"
         warnings.warn(
-            f"no bundled drafter fits {loaded.name}, so drafts are only copied; {advice} `dspark train`",
-            stacklevel=3,
+            f"no bundled drafter fits {model.name}, so drafts are only copied; {advice} `dspark train`",
+            stacklevel=4,
         )
-        return "copy", "copy"
-    tables = loaded.target.tables(device) if _core.Network.borrows(folder) else None
-    network = _core.Network(device, folder, tables, real_tokens, [])
-    _warn_of_other_weights(network, tables, device)
-    return network, "bundled" if drafter == "auto" else os.fspath(drafter)
+        return _COPYING
+    tables = model.tables() if _core.Network.borrows(folder) else None
+    network = _core.Network(model.backend, folder, tables, model.real_tokens, [])
+    _warn_of_other_weights(network, tables, model.backend, stacklevel=5)
+    return LoadedDrafter("bundled" if drafter == "auto" else os.fspath(drafter), network)
 
 
 def load_network(
@@ -130,19 +149,19 @@ def load_network(
     if target is None and path == "auto":
         target = BUNDLED_TARGET
     if isinstance(target, str | os.PathLike):
-        source = targets.Source.find(target)
+        source = models.ModelFiles.find(target)
         text = source.read_tokenizer()
         real_tokens = len(text.pieces) if text else None
         tables = _core.Tables.read(device, source.folder) if borrows else None
     elif target is not None:
-        from dspark._torch import Description
+        from dspark._torch.description import Description
 
         described = Description(target)
         real_tokens = described.vocab_size
         _core.Network.check(folder, described, None)
         tables = described.tables(device) if borrows else None
     network = _core.Network(device, folder, tables, real_tokens, parts)
-    _warn_of_other_weights(network, tables, device)
+    _warn_of_other_weights(network, tables, device, stacklevel=4)
     return network, device
 
 
@@ -164,10 +183,12 @@ def has_other_weights(network: _core.Network, tables: _core.Tables, device: _cor
     return len(recorded) != len(found) or not np.allclose(found, recorded, rtol=2**-8, atol=1e-7)
 
 
-def _warn_of_other_weights(network: _core.Network, tables: _core.Tables | None, device: _core.Device) -> None:
+def _warn_of_other_weights(
+    network: _core.Network, tables: _core.Tables | None, device: _core.Device, *, stacklevel: int
+) -> None:
     if tables and has_other_weights(network, tables, device):
         warnings.warn(
             f"the drafter was trained for {network.target_name}, and this model has other weights. "
             "Output is unchanged, but `dspark train` would make a faster drafter",
-            stacklevel=4,
+            stacklevel=stacklevel,
         )

@@ -9,7 +9,7 @@ import torch
 
 from dspark import _core
 from dspark._export import tensors
-from dspark._generation.llm import LLM
+from dspark._generation.pipeline import Pipeline
 from dspark._loading import drafters
 from dspark._support.files import read_json
 from dspark._training.run import Init, Run
@@ -23,34 +23,34 @@ _VERSION_2_VOCABULARY = Path(__file__).with_name("version_2_vocabulary.npy")
 """One bit for each token of the model, set if the drafter that was bundled with version 2 could propose it."""
 
 
-def read(name: str, llm: LLM, run: Run) -> Init:
+def read(name: str, pipeline: Pipeline, run: Run) -> Init:
     """Returns the drafter that `init` names, as it was when the run began."""
     stored = run.resumable() or {}
     # Only a folder that is still there is compared with what it was. The hub's drafters move on, as ours does.
     is_the_same = stored.get("init_name") == name and not os.path.isdir(os.path.expanduser(name))
     digest = stored["init"] if is_the_same else _digest(drafters.find(name))
     if stored.get("init") != digest:
-        return _load(name, digest, llm)
+        return _load(name, digest, pipeline)
     if stored["format_version"] > 2 or run.folder.init(stored).exists():
         return run.saved_init(stored)
-    return _bundled_of_version_2(llm, run) if digest == _BUNDLED else _load(name, digest, llm)
+    return _bundled_of_version_2(pipeline, run) if digest == _BUNDLED else _load(name, digest, pipeline)
 
 
-def _load(name: str, digest: str, llm: LLM) -> Init:
-    folder, real_tokens = drafters.find(name), len(llm.tokenizer.pieces)
-    _core.Network.check(folder, llm._target, real_tokens)
+def _load(name: str, digest: str, pipeline: Pipeline) -> Init:
+    folder, real_tokens = drafters.find(name), len(pipeline.tokenizer.pieces)
+    pipeline.model.check_drafter(folder)
     # Loading it names any tensor that is missing or misshapen.
-    _core.Network(llm._device, folder, llm._target.tables(llm._device), real_tokens, [])
+    _core.Network(pipeline.model.backend, folder, pipeline.model.tables(), real_tokens, [])
     # The tensors are mapped from the file until they are cloned.
     own = {key: tensor.clone() for key, tensor in tensors.read(folder).items()}
     return Init(read_json(folder / "config.json"), own, digest)
 
 
-def _bundled_of_version_2(llm: LLM, run: Run) -> Init:
+def _bundled_of_version_2(pipeline: Pipeline, run: Run) -> Init:
     """Version 2 kept no copy. Its checkpoint has the design and the weights, and lacks only the draft vocabulary."""
     proposed = np.unpackbits(np.load(_VERSION_2_VOCABULARY))
-    if len(proposed) != llm._target.vocab_size:
-        return _load("auto", _BUNDLED, llm)
+    if len(proposed) != pipeline.model.target.vocab_size:
+        return _load("auto", _BUNDLED, pipeline)
     if saved := run.saved():
         plan, _ = saved
         tokens = torch.from_numpy(np.flatnonzero(proposed))
@@ -61,7 +61,7 @@ def _bundled_of_version_2(llm: LLM, run: Run) -> Init:
             f"{run.folder.path} holds only answers, for a bundled drafter that read other layers than this "
             "release's; delete that folder, or choose another"
         )
-    return _load("auto", _BUNDLED, llm)
+    return _load("auto", _BUNDLED, pipeline)
 
 
 def _digest(folder: Path) -> str:

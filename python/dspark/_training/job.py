@@ -8,9 +8,10 @@ import torch
 
 from dspark import _evaluation
 from dspark._export.commands import ServedModel
-from dspark._generation.llm import LLM
 from dspark._generation.params import SamplingParams
+from dspark._generation.pipeline import EngineSettings, Pipeline
 from dspark._loading.drafters import Layout
+from dspark._loading.models import LoadOptions
 from dspark._support.files import read_json
 from dspark._support.outputs import remove_if_empty, write_json
 from dspark._support.progress import Progress
@@ -38,12 +39,14 @@ class Job:
     def __init__(self, model: Any, llm_options: dict[str, Any], options: Options, run: Run, team: Team) -> None:
         self._options, self._run, self._team = options, run, team
         self._progress = Progress(quiet=team.rank > 0)
-        self._llm = llm = LLM(model, drafter=None, prefix_cache=False, **llm_options)
-        self._model = ServedModel(llm.model, llm_options["revision"], llm_options["trust_remote_code"])
-        self._init = team.lead(lambda: None if options.init is None else init.read(options.init, llm, run))
-        self._origins = Origins.read(llm, self._model.revision, options.design, self._init)
-        lacks_gpu = llm.device.startswith("cuda") and not torch.cuda.is_available()
-        self._device = torch.device("cpu" if lacks_gpu else llm.device)
+        self._pipeline = pipeline = Pipeline.load(
+            model, LoadOptions(**llm_options), None, EngineSettings(prefix_cache=False)
+        )
+        self._model = ServedModel(pipeline.model.name, llm_options["revision"], llm_options["trust_remote_code"])
+        self._init = team.lead(lambda: None if options.init is None else init.read(options.init, pipeline, run))
+        self._origins = Origins.read(pipeline, self._model.revision, options.design, self._init)
+        lacks_gpu = pipeline.model.device.startswith("cuda") and not torch.cuda.is_available()
+        self._device = torch.device("cpu" if lacks_gpu else pipeline.model.device)
         self._on_gpu = self._device.type == "cuda"
         if self._on_gpu and team.size > 1:
             torch.cuda.set_device(self._device.index or 0)
@@ -55,7 +58,7 @@ class Job:
         name = self._claim(prompts)
         prompts = prompts or self._own_prompts()
         team, place, folder = self._team, self._place, self._run.folder
-        feed = Feed(prompts, self._llm, self._options, range(place.cursors[team.rank], prompts.count, team.size))
+        feed = Feed(prompts, self._pipeline, self._options, range(place.cursors[team.rank], prompts.count, team.size))
         trainer = None
         while True:
             chunk = folder.answers(team.rank, name, place.chunk)
@@ -101,7 +104,7 @@ class Job:
         if not team.lead(path.exists):
             self._progress.say("no prompts were given, so the model writes its own")
             seed, started = (self._options.seed * team.size + team.rank) % 2**31, time.monotonic()
-            shares = team.gather(write_own(self._llm, self._seconds("prompts"), seed))
+            shares = team.gather(write_own(self._pipeline, self._seconds("prompts"), seed))
             written = {"seconds": time.monotonic() - started, "prompts": [each for share in shares for each in share]}
             team.lead(lambda: write_json(path, written))
         stored = team.lead(lambda: read_json(path))
@@ -112,10 +115,14 @@ class Job:
     def _answer(self, store: Store, feed: Feed, prompts: int) -> None:
         """Writes a chunk's answers, and decides what share of the run they are."""
         options, origins, place, budget = self._options, self._origins, self._place, self._seconds("answers")
-        batch = _GPU_BATCH if self._llm.device.startswith("cuda") and self._llm.runtime == "native" else _BATCH
+        batch = (
+            _GPU_BATCH
+            if self._pipeline.model.device.startswith("cuda") and self._pipeline.model.runtime == "native"
+            else _BATCH
+        )
         width = len(origins.layer_ids) * origins.target.hidden
         store.write(
-            self._llm._new_engine(None, layer_ids=origins.layer_ids, max_batch=batch),
+            self._pipeline.new_engine(None, layer_ids=origins.layer_ids, max_batch=batch),
             feed,
             Brief(options.max_tokens, options.seed, origins.top, width, options.temperatures or TEMPERATURES),
             seconds=budget - place.answering_seconds,
@@ -134,7 +141,7 @@ class Job:
         place.end = min(1.0, max(place.start, place.answering_seconds / budget, max(cursors) / prompts))
 
     def _trainer(self, store: Store) -> Trainer:
-        options, origins, team, place, llm = self._options, self._origins, self._team, self._place, self._llm
+        options, origins, team, place, pipeline = self._options, self._origins, self._team, self._place, self._pipeline
         resumes = self._plan is not None
         if self._plan is None:
             statistics = recipe.Statistics.pooled(
@@ -143,7 +150,7 @@ class Job:
             fresh = recipe.config(options.design, origins.target, statistics, place.expected_tokens)
             self._plan = recipe.Plan(origins.init_config or fresh, statistics)
             place.large_steps = all(team.gather(self._on_gpu)) and place.expected_tokens > MANY_TOKENS * team.size
-        tables = list(map(torch.from_numpy, llm._target.tables(llm._device).arrays(llm._device)))
+        tables = list(map(torch.from_numpy, pipeline.model.tables().arrays(pipeline.model.backend)))
         network, scales = weights.build(
             self._plan,
             tables,
@@ -196,15 +203,15 @@ class Job:
         return figures
 
     def _calibrate(self, staged: Path, held_out: list[list[int]]) -> dict[str, Any]:
-        llm = self._llm._with_drafter(staged, _evaluation.WHOLE_BLOCK)
+        pipeline = self._pipeline.with_drafter(staged, _evaluation.WHOLE_BLOCK)
         params = SamplingParams(max_tokens=128, min_tokens=16, seed=self._options.seed, rule="rejection")
-        recording = _evaluation.record(llm.engine, held_out, params, seconds=self._seconds("evaluation"))
+        recording = _evaluation.record(pipeline.engine, held_out, params, seconds=self._seconds("evaluation"))
         figures = _evaluation.figures(recording)
         if figures["ece_uncalibrated"] is None:
             return figures
-        assert llm._calibration is not None
-        fitted = _evaluation.fit_calibration(recording, llm._calibration)
-        (fitted.calibration if fitted.helps else llm._calibration).save(staged / "calibration.json")
+        assert pipeline.calibration is not None
+        fitted = _evaluation.fit_calibration(recording, pipeline.calibration)
+        (fitted.calibration if fitted.helps else pipeline.calibration).save(staged / "calibration.json")
         return figures | {"ece": min(fitted.ece_before, fitted.ece_after)}
 
     def _clear_up(self) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from dspark import _core
-from dspark._generation.llm import LLM
+from dspark._generation.pipeline import Pipeline
 from dspark._loading import drafters
 from dspark._support.files import read_json
 from dspark._training import recipe
@@ -24,14 +24,14 @@ class Origins:
     init_tensors: dict[str, Tensor] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, llm: LLM, revision: str | None, design: Design, init: Init | None) -> "Origins":
-        model, tables = llm._target, llm._target.tables(llm._device)
-        if isinstance(model, _core.NativeModel) and llm._loaded.folder:
-            config = read_json(llm._loaded.folder / "config.json")
+    def read(cls, pipeline: Pipeline, revision: str | None, design: Design, init: Init | None) -> "Origins":
+        model, tables = pipeline.model.target, pipeline.model.tables()
+        if isinstance(model, _core.NativeModel) and pipeline.model.folder:
+            config = read_json(pipeline.model.folder / "config.json")
         else:
             config = model.config.to_dict() if hasattr(model, "config") else {}
         sizes = (model.vocab_size, model.hidden_size, model.num_layers, model.max_positions)
-        target = recipe.Target(llm.model, tables.sample(llm._device), *sizes, config, revision)
+        target = recipe.Target(pipeline.model.name, tables.sample(pipeline.model.backend), *sizes, config, revision)
         if init is None:
             return cls(target, recipe.layer_ids(design, target.layers), design.preset == "paper")
         layout = drafters.Layout.of(init.config)

@@ -10,8 +10,8 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
-from dspark._generation.llm import LLM
 from dspark._generation.params import SamplingParams
+from dspark._generation.pipeline import Pipeline
 from dspark._generation.requests import Mailbox, Request
 from dspark._generation.results import join
 from dspark._text import turns
@@ -83,8 +83,8 @@ class Prompts:
 class Feed:
     """One process's share of the prompts, as tokens. Those that the model cannot take are passed over."""
 
-    def __init__(self, prompts: Prompts, llm: LLM, options: Options, numbers: range) -> None:
-        self._llm, self._options, self._context = llm, options, llm.engine.max_context
+    def __init__(self, prompts: Prompts, pipeline: Pipeline, options: Options, numbers: range) -> None:
+        self._pipeline, self._options, self._context = pipeline, options, pipeline.max_context
         self.passed_over, self.reason = 0, ""
         held_out = self._encode_all(enumerate(prompts.held_out.values()))
         self.held_out = [example.prompt for example in held_out]
@@ -105,7 +105,7 @@ class Feed:
                 self.passed_over, self.reason = self.passed_over + 1, str(error)
 
     def _encode(self, given: Prompt) -> tuple[list[int], list[int]]:
-        text, answer = self._llm.tokenizer, []
+        text, answer = self._pipeline.tokenizer, []
         messages = given.messages if isinstance(given, ChatWithTools) else given
         if not isinstance(messages, str) and messages[-1]["role"] == "assistant":
             answer = text.encode(messages[-1]["content"], add_special_tokens=False) + text.end_tokens
@@ -123,9 +123,9 @@ class Feed:
         return prompt, answer if len(answer) > 1 else []
 
 
-def write_own(llm: LLM, seconds: float, seed: int) -> list[str]:
+def write_own(pipeline: Pipeline, seconds: float, seed: int) -> list[str]:
     """Has the target write prompts: it continues a user's turn, or with no chat template, an empty text."""
-    text = llm.tokenizer
+    text = pipeline.tokenizer
     if text.template:
         rendered = text.template.render([{"role": "user", "content": _MARK}], None, {})
         opening = text.encode(rendered.partition(_MARK)[0], add_special_tokens=False)
@@ -137,7 +137,7 @@ def write_own(llm: LLM, seconds: float, seed: int) -> list[str]:
         SamplingParams(max_tokens=64 if text.template else 16, min_tokens=4, min_p=0.02, seed=seed << 32 | index)
         for index in indices
     )
-    finished = Mailbox(llm.engine).run((Request(opening, each) for each in params), 2 * _FEWEST)
+    finished = Mailbox(pipeline.engine).run((Request(opening, each) for each in params), 2 * _FEWEST)
     return [prompt for _, deltas in finished if (prompt := join(deltas).text.strip())]
 
 

@@ -1,4 +1,4 @@
-"""Making a target of a transformers model, or of the folder that holds one."""
+"""Making a target of a transformers model, or of the folder that holds one. Importing this imports torch."""
 
 import copy
 import itertools
@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from dspark._loading import devices, hub
-from dspark._loading.targets import Loaded, end_tokens
+from dspark._loading.loaded import LoadedModel, end_tokens
 from dspark._support import extras
 from dspark._support.files import read_json
 from dspark._text.tokenizer import Tokenizer
@@ -24,7 +24,7 @@ _NOT_FOR_TEXT = re.compile(r"\b(vision_tower|vision_model|visual|audio_tower|mul
 """The parts of a multimodal model that text never reaches, and that a folder may therefore lack."""
 
 
-def adopt(model: Any, text: Tokenizer | None, *, device: str, dtype: str, threads: int | None) -> Loaded:
+def adopt(model: Any, tokenizer: Tokenizer | None, *, device: str, dtype: str, threads: int | None) -> LoadedModel:
     """Uses a loaded model as it is."""
     target = TorchTarget(model)
     own_device, own_dtype = str(model.device), str(model.dtype).removeprefix("torch.")
@@ -33,23 +33,33 @@ def adopt(model: Any, text: Tokenizer | None, *, device: str, dtype: str, thread
             f"the model is {own_dtype} on {own_device}, and is not copied; move it yourself, with model.to(...)"
         )
     defaults = getattr(model, "generation_config", None)
-    ends = end_tokens(getattr(defaults or model.config, "eos_token_id", None), text)
+    ends = end_tokens(getattr(defaults or model.config, "eos_token_id", None), tokenizer)
     backend = devices.beside(own_device, "float32" if own_dtype == "float32" else dtype, threads)
     target.results_on, name = backend.name, model.name_or_path or type(model).__name__
     settings = defaults.to_diff_dict() if defaults else {}
-    return Loaded(target, name, "torch", own_device, own_dtype, text, ends, backend, generation_config=settings)
+    return LoadedModel(
+        target=target,
+        name=name,
+        runtime="torch",
+        device=own_device,
+        dtype=own_dtype,
+        backend=backend,
+        tokenizer=tokenizer,
+        end_tokens=ends,
+        generation_config=settings,
+    )
 
 
 def load_pretrained(
     folder: Path,
-    text: Tokenizer | None,
+    tokenizer: Tokenizer | None,
     *,
     adapter: Path | None = None,
     trust_remote_code: bool = False,
     device: str,
     dtype: str,
     threads: int | None,
-) -> Loaded:
+) -> LoadedModel:
     """Loads the model in `folder`, and onto it the PEFT adapter in `adapter`, which may be the same folder."""
     device = _usable(device)
     if adapter:
@@ -59,14 +69,14 @@ def load_pretrained(
         import peft
 
         # As in `AutoPeftModel`, the tokens that were added for the adapter's training get their rows.
-        if text and len(text.pieces) > model.get_input_embeddings().num_embeddings:
-            model.resize_token_embeddings(len(text.pieces), mean_resizing=False)
+        if tokenizer and len(tokenizer.pieces) > model.get_input_embeddings().num_embeddings:
+            model.resize_token_embeddings(len(tokenizer.pieces), mean_resizing=False)
         with _naming_failures(f"peft cannot load {adapter} onto {folder}"):
             model = peft.PeftModel.from_pretrained(model, adapter, torch_device="cpu", strict_adapter_check="error")
     # Tensors are mapped from their files, and would change or vanish with them.
     for tensor in itertools.chain(model.parameters(), model.buffers()):
         tensor.data = tensor.data.to(device, copy=True)
-    return adopt(model.to(device), text, device="auto", dtype="auto", threads=threads)
+    return adopt(model.to(device), tokenizer, device="auto", dtype="auto", threads=threads)
 
 
 def _usable(device: str) -> str:

@@ -11,17 +11,19 @@ import transformers
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dspark._generation.llm import LLM
+from dspark._generation.custom_generate import processors
+from dspark._generation.custom_generate.steps import Steps, Streamers
 from dspark._generation.params import SamplingParams
+from dspark._generation.pipeline import EngineSettings, Pipeline
 from dspark._generation.requests import Mailbox, Request
-from dspark._torch import adapters, processors, rotary
+from dspark._loading.models import LoadOptions
+from dspark._torch import adapters, rotary
 from dspark._torch.description import NO_LIMIT
-from dspark._torch.steps import Steps, Streamers
 from dspark._torch.target import TorchTarget
 from dspark.errors import Error
 
-_engines: "weakref.WeakKeyDictionary[Any, tuple[tuple[Any, ...], LLM]]" = weakref.WeakKeyDictionary()
-"""Each model's last engine, so that its drafter is loaded, and its costs learned, once."""
+_pipelines: "weakref.WeakKeyDictionary[Any, tuple[tuple[Any, ...], Pipeline]]" = weakref.WeakKeyDictionary()
+"""Each model's last pipeline is kept, so that its drafter is loaded, and its costs learned, once."""
 
 
 class Generation:
@@ -38,10 +40,10 @@ class Generation:
         model = _with_virtual_tokens(self._model)
         adapters.refuse_unsupported(model)
         if not (obstacle := self._obstacle_in_call()):
-            llm = _engine(model, drafter, schedule)
-            assert isinstance(llm._target, TorchTarget)
-            if not (obstacle := self._obstacle_in_model(llm._target)):
-                return self._speculate(llm, Steps(self._input_ids, self._criteria, self._config, streamers))
+            pipeline = _pipeline_for(model, drafter, schedule)
+            assert isinstance(pipeline.model.target, TorchTarget)
+            if not (obstacle := self._obstacle_in_model(pipeline.model.target)):
+                return self._speculate(pipeline, Steps(self._input_ids, self._criteria, self._config, streamers))
         warnings.warn(f"transformers decodes this call, with no drafts, since {obstacle}", stacklevel=2)
         return self._model._sample(
             self._input_ids, self._processors, self._criteria, self._config, streamer=streamers, **model_kwargs
@@ -78,10 +80,12 @@ class Generation:
             )
         return None
 
-    def _speculate(self, llm: LLM, steps: Steps) -> Any:
+    def _speculate(self, pipeline: Pipeline, steps: Steps) -> Any:
         problem = None
-        with Mailbox(llm.engine) as mailbox:
-            mailbox.add([self._request(row, steps, llm._target.vocab_size) for row in range(len(self._input_ids))])
+        with Mailbox(pipeline.engine) as mailbox:
+            mailbox.add(
+                [self._request(row, steps, pipeline.model.target.vocab_size) for row in range(len(self._input_ids))]
+            )
             for delta in mailbox.deltas():
                 if self._failure:
                     raise self._failure
@@ -89,7 +93,7 @@ class Generation:
                     return steps.result()
                 # A row may fail beyond the step at which a criterion, still waiting for the others, will end it.
                 problem = problem or delta.error
-        raise Error(problem or f"the context ended after {llm.engine.max_context} tokens; lower max_new_tokens")
+        raise Error(problem or f"the context ended after {pipeline.max_context} tokens; lower max_new_tokens")
 
     def _request(self, row: int, steps: Steps, vocab_size: int) -> Request:
         padded_prompt, prompt = self._input_ids[row], self._input_ids[row][self._mask[row]].tolist()
@@ -143,15 +147,16 @@ def _with_virtual_tokens(model: Any) -> Any:
     return owner if hasattr(owner, "prompt_encoder") else model
 
 
-def _engine(model: Any, drafter: Any, schedule: Any) -> LLM:
+def _pipeline_for(model: Any, drafter: Any, schedule: Any) -> Pipeline:
     methods = {name: adapters.method(config) for name, config in adapters.configs(model).items()}
     key = (drafter, schedule, model.dtype, model.device, model.get_input_embeddings().weight.shape, methods)
-    cached = _engines.get(model)
+    cached = _pipelines.get(model)
     if cached is None or cached[0] != key:
         # Like `generate`, it runs all rows at once, in any memory, and at any position that RoPE can rotate to.
-        plain = LLM(weakref.proxy(model), drafter=None, max_batch=1 << 16, kv_cache_bytes=2**63)
-        assert isinstance(plain._target, TorchTarget)
-        if rotary.parameter_sets(plain._target.config):
-            plain._target.max_positions = NO_LIMIT
-        cached = _engines[model] = (key, plain._with_drafter(drafter, schedule))
+        settings = EngineSettings(max_batch=1 << 16, kv_cache_bytes=2**63)
+        plain = Pipeline.load(weakref.proxy(model), LoadOptions(), None, settings)
+        assert isinstance(plain.model.target, TorchTarget)
+        if rotary.parameter_sets(plain.model.target.config):
+            plain.model.target.max_positions = NO_LIMIT
+        cached = _pipelines[model] = (key, plain.with_drafter(drafter, schedule))
     return cached[1]

@@ -33,9 +33,9 @@ def generate(
     # otherwise fail on them, for want of the tokenizer that it drops when it is given a `custom_generate`.
     import transformers
 
-    from dspark._torch.arguments import HiddenArguments, refuse_unsupported
-    from dspark._torch.generation import Generation
-    from dspark._torch.steps import Streamers
+    from dspark._generation.custom_generate.arguments import HiddenArguments, refuse_unsupported
+    from dspark._generation.custom_generate.generation import Generation
+    from dspark._generation.custom_generate.steps import Streamers
 
     hidden = HiddenArguments.of_caller(model)
     streamers = Streamers(hidden.streamer, None if token_streamer is hidden.streamer else token_streamer)

@@ -1,0 +1,57 @@
+"""A model in memory, as every job and every way of generating sees it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dspark import _core
+from dspark._loading.targets import Target
+from dspark._support.checks import INT_MAX, integer
+from dspark._text.tokenizer import Tokenizer
+from dspark.errors import InvalidArgument
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadedModel:
+    """A target's weights on a device, with its tokenizer and what its files say about generating."""
+
+    target: "_core.NativeModel | Target"
+    name: str
+    runtime: str
+    device: str
+    dtype: str
+    backend: _core.Device
+    """The drafter and the verifier run here. It is the CPU if dspark has no kernels for the model's device."""
+    tokenizer: Tokenizer | None
+    end_tokens: list[int]
+    folder: Path | None = None
+    """The weights were read from here. For an adapter, this is the base model's folder."""
+    generation_config: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def real_tokens(self) -> int | None:
+        """The tokenizer's size, if there is one. The target's vocabulary may be padded beyond it."""
+        return len(self.tokenizer.pieces) if self.tokenizer else None
+
+    def require_tokenizer(self) -> Tokenizer:
+        """Returns the tokenizer, or tells the user how to supply one."""
+        if self.tokenizer is None:
+            raise InvalidArgument("this model came without a tokenizer.json; pass tokenizer=, or give token ids")
+        return self.tokenizer
+
+    def tables(self) -> _core.Tables:
+        """Returns the target's embedding and head, which a drafter may borrow."""
+        return self.target.tables(self.backend)
+
+    def check_drafter(self, folder: Path) -> None:
+        """Fails unless the shapes and the vocabulary of the drafter in `folder` fit this model."""
+        _core.Network.check(folder, self.target, self.real_tokens)
+
+
+def end_tokens(listed: int | Sequence[int] | None, text: Tokenizer | None) -> list[int]:
+    """Returns the end tokens that a config lists, together with the tokenizer's."""
+    given = listed if isinstance(listed, list | tuple) else [] if listed is None else [listed]
+    # Some configs say "none" with a negative id.
+    ids = [integer("the model's eos_token_id", token, -INT_MAX) for token in given]
+    return sorted(token for token in {*ids, *(text.end_tokens if text else [])} if token >= 0)

@@ -1,0 +1,200 @@
+"""Choosing a runtime for a model, and loading it."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from dspark import _core
+from dspark._loading import devices, hub
+from dspark._loading.loaded import LoadedModel, end_tokens
+from dspark._loading.targets import Target
+from dspark._support import extras
+from dspark._support.checks import boolean, choice, optional_integer
+from dspark._support.files import StrPath, read_json
+from dspark._text.tokenizer import Tokenizer
+from dspark.errors import Error, InvalidArgument, Unsupported
+
+_TORCH = ("torch", "transformers")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """The local files that a model's name stands for."""
+
+    folder: Path
+    adapter: Path | None
+    """This folder holds a PEFT adapter. It may be the same as `folder`."""
+
+    @classmethod
+    def find(cls, name: StrPath, revision: str | None = None, *, trust_remote_code: bool = False) -> "ModelFiles":
+        folder = hub.resolve(name, "model", revision, trust_remote_code=trust_remote_code)
+        if not (folder / hub.ADAPTER_CONFIG).exists():
+            return cls(folder, None)
+        if (folder / "config.json").exists() and hub.has_weights(folder):
+            return cls(folder, folder)
+        config = read_json(folder / hub.ADAPTER_CONFIG)
+        base = config.get("base_model_name_or_path")
+        advice = f"set base_model_name_or_path in {folder / hub.ADAPTER_CONFIG} to its folder or id"
+        if not isinstance(base, str) or not base:
+            raise InvalidArgument(f"the adapter {os.fspath(name)} does not name its base model; {advice}")
+        try:
+            base_revision = None if os.path.isdir(base) else config.get("revision")
+            found = hub.resolve(base, "model", base_revision, trust_remote_code=trust_remote_code)
+        except Error as error:
+            raise InvalidArgument(f"the adapter's base model cannot be found ({error}); {advice}") from None
+        return cls(found, folder)
+
+    @property
+    def folders(self) -> list[Path]:
+        """The folders in which to look for a tokenizer or a generation config. An adapter's own comes first."""
+        return [self.adapter, self.folder] if self.adapter else [self.folder]
+
+    def read_tokenizer(self, trust_remote_code: bool = False) -> Tokenizer | None:
+        found = (Tokenizer.read(folder, trust_remote_code=trust_remote_code) for folder in self.folders)
+        return next((tokenizer for tokenizer in found if tokenizer is not None), None)
+
+    def read_generation_config(self) -> dict[str, Any] | None:
+        paths = (folder / "generation_config.json" for folder in self.folders)
+        return next((read_json(path) for path in paths if path.exists()), None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions:
+    """The arguments of `LLM` that say how its model is loaded."""
+
+    tokenizer: Any = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    runtime: str = "auto"
+    device: str = "auto"
+    dtype: str = "auto"
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        choice("runtime", self.runtime, "auto", "native", "torch")
+        choice("dtype", self.dtype, "auto", "float32", "bfloat16")
+        checked = {
+            "device": str(self.device),
+            "threads": optional_integer("threads", self.threads, 1, 1024),
+            "trust_remote_code": boolean("trust_remote_code", self.trust_remote_code),
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+
+def load(model: Any, options: LoadOptions) -> LoadedModel:
+    """Loads the model that an id or a folder names, or adopts one that is in memory already."""
+    tokenizer = None if options.tokenizer is None else _load_tokenizer(options.tokenizer, model, options)
+    if not isinstance(model, str | os.PathLike):
+        return _adopt(model, tokenizer, options)
+    files = ModelFiles.find(model, options.revision, trust_remote_code=options.trust_remote_code)
+    # A broken file is found before the weights are read.
+    generation_config = files.read_generation_config()
+    loaded = _load_files(files, tokenizer or files.read_tokenizer(options.trust_remote_code), options)
+    loaded = replace(loaded, name=os.fspath(model), folder=files.folder)
+    if generation_config is None:
+        return loaded
+    ends = end_tokens(generation_config.get("eos_token_id"), loaded.tokenizer)
+    return replace(loaded, generation_config=generation_config, end_tokens=ends)
+
+
+def _adopt(model: Any, tokenizer: Tokenizer | None, options: LoadOptions) -> LoadedModel:
+    """Uses a model that is loaded already."""
+    if options.revision is not None:
+        raise InvalidArgument("a loaded model has no revisions; pass revision to from_pretrained, or give a hub id")
+    if isinstance(model, Target):
+        device = "cpu" if options.device == "auto" else options.device
+        backend = devices.open_backend(device, options.dtype, options.threads)
+        return LoadedModel(
+            target=model,
+            name=type(model).__name__,
+            runtime="torch",
+            device=backend.name,
+            dtype=backend.dtype,
+            backend=backend,
+            tokenizer=tokenizer,
+            end_tokens=[],
+        )
+    if not hasattr(model, "config") or not callable(model):
+        raise InvalidArgument(f"model must be a hub id, a folder or a transformers causal LM, got {model!r:.100}")
+    if options.runtime == "native":
+        raise InvalidArgument("a loaded model runs on the torch runtime; pass its folder or id for the native one")
+    from dspark._loading.torch_models import adopt
+
+    return adopt(model, tokenizer, device=options.device, dtype=options.dtype, threads=options.threads)
+
+
+def _load_files(files: ModelFiles, tokenizer: Tokenizer | None, options: LoadOptions) -> LoadedModel:
+    """Under "auto", whatever the native runtime cannot load goes to transformers."""
+    config = read_json(files.folder / "config.json")
+    classes = str(config.get("architectures"))
+    if "DSpark" in classes or "DFlash" in classes:
+        raise InvalidArgument(f"{files.folder} is a drafter; pass it as the drafter, and its target as the model")
+    if options.runtime == "torch":
+        return _load_with_torch(files, tokenizer, options, "runtime='torch' was asked for")
+    try:
+        return _load_natively(files, config, tokenizer, options)
+    except Unsupported as error:
+        if options.runtime == "native":
+            raise
+        return _load_with_torch(files, tokenizer, options, str(error))
+    except InvalidArgument as error:
+        if options.runtime == "native" or not extras.has(*_TORCH):
+            raise
+        try:
+            return _load_with_torch(files, tokenizer, options, str(error))
+        except InvalidArgument:
+            # The files are broken, and the native runtime's message says where.
+            raise error from None
+
+
+def _load_natively(
+    files: ModelFiles, config: dict[str, Any], tokenizer: Tokenizer | None, options: LoadOptions
+) -> LoadedModel:
+    if files.adapter:
+        raise Unsupported(f"{files.adapter} holds a PEFT adapter, which the native runtime does not apply")
+    if options.trust_remote_code and any(
+        name.startswith(("AutoModel", "AutoConfig")) for name in config.get("auto_map") or ()
+    ):
+        raise Unsupported(f"{files.folder} brings its own code for the model, which the native runtime does not run")
+    backend = devices.open_backend(options.device, options.dtype, options.threads)
+    return LoadedModel(
+        target=_core.NativeModel(backend, files.folder),
+        name=str(files.folder),
+        runtime="native",
+        device=backend.name,
+        dtype=backend.dtype,
+        backend=backend,
+        tokenizer=tokenizer,
+        end_tokens=end_tokens(config.get("eos_token_id"), tokenizer),
+        # Older releases of transformers kept the generation config inside the model's own.
+        generation_config=config,
+    )
+
+
+def _load_with_torch(files: ModelFiles, tokenizer: Tokenizer | None, options: LoadOptions, reason: str) -> LoadedModel:
+    extras.require("torch", *_TORCH, what=f"{reason}; the torch runtime needs")
+    from dspark._loading.torch_models import load_pretrained
+
+    return load_pretrained(
+        files.folder,
+        tokenizer,
+        adapter=files.adapter,
+        trust_remote_code=options.trust_remote_code,
+        device=options.device,
+        dtype=options.dtype,
+        threads=options.threads,
+    )
+
+
+def _load_tokenizer(given: Any, model: Any, options: LoadOptions) -> Tokenizer:
+    if not isinstance(given, str | os.PathLike):
+        return Tokenizer.wrap(given)
+    revision = options.revision if given == model else None
+    trusted = options.trust_remote_code
+    folder = hub.resolve(given, "tokenizer", revision, trust_remote_code=trusted)
+    tokenizer = Tokenizer.read(folder, trust_remote_code=trusted)
+    if tokenizer is None:
+        raise InvalidArgument(f"{given} has no tokenizer.json; pass AutoTokenizer.from_pretrained(...) instead")
+    return tokenizer
