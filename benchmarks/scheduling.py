@@ -13,12 +13,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import dspark
-from dspark._bench import load
-from dspark._bench.profile import profile
-from dspark._bench.simulation import Simulation
 from dspark._generation.llm import pipeline_of
 from dspark._generation.requests import Mailbox, Request
 from dspark._loading.drafters import BUNDLED
+from dspark._measuring.bench import load
+from dspark._measuring.bench.simulation import Simulation
+from dspark._measuring.profile import profile
 
 SCHEDULES = {"plain": None, **{f"fixed:{n}": f"fixed:{n}" for n in range(1, 8)}, "auto": "auto"}
 PARTS = ("loads", "useless", "long", "simulation")

@@ -13,8 +13,9 @@ import torch
 from safetensors.torch import load_file
 from toys import FIXTURES, drafter_parts, greedy, save_drafter
 
+import dspark
 from dspark import Calibration, Drafter, SamplingParams
-from dspark._cli import export
+from dspark._export import export
 
 NAMES = sorted(folder.name for folder in FIXTURES.iterdir())
 REFUSED = {
@@ -80,6 +81,29 @@ def test_the_bundled_drafter_says_what_it_loses(cli, tmp_path, form, dropped):
     features = torch.randn(40, 4 * 576, generator=torch.Generator().manual_seed(0))
     ours, theirs = (drafts(Drafter.load(path), features, greedy()) for path in (tmp_path, "auto"))
     torch.testing.assert_close(ours.logits.softmax(-1), theirs.logits.softmax(-1), atol=1e-4, rtol=0)
+
+
+def test_the_function_writes_and_reports_what_the_command_does(cli, tmp_path):
+    source, ours, theirs = FIXTURES / "qwen3-markov", tmp_path / "by-function", tmp_path / "by-command"
+    report = dspark.export(source, format="speculators", out=ours)
+    stdout = cli("export", source, "--format", "speculators", "--out", theirs, "--json")[1]
+    assert report == json.loads(stdout.replace(theirs.name, ours.name))
+    assert all(file.read_bytes() == (theirs / file.name).read_bytes() for file in ours.iterdir())
+
+
+def test_the_function_measures_when_it_is_given_prompts(tmp_path, tiny_folder):
+    options = {"model": tiny_folder, "prompts": [[1, 2, 3], [4, 5]], "temperature": 0.5}
+    report = dspark.export(FIXTURES / "qwen3-markov", format="deepspec", out=tmp_path, **options)
+    assert not report["dropped"] and report["accepted_length"]["before"] == report["accepted_length"]["after"] >= 1
+
+
+@pytest.mark.parametrize(
+    "mistake", [{"format": "gguf"}, {"out": None}, {"out": ""}, {"model": 3}, {"temperature": -1}, {"prompts": 3}]
+)
+def test_the_function_names_a_wrong_argument_and_writes_nothing(tmp_path, mistake):
+    with pytest.raises(dspark.Error, match=next(iter(mistake))):
+        dspark.export(FIXTURES / "qwen3-markov", **{"format": "deepspec", "out": tmp_path / "out"} | mistake)
+    assert not any(tmp_path.iterdir())
 
 
 def test_mistakes_write_nothing(cli, tmp_path):

@@ -73,7 +73,7 @@ def test_ten_thousand_requests_with_random_arrivals_aborts_and_a_small_pool(tiny
 
 def test_a_cached_prefix_serves_target_and_drafter(tiny_folder):
     llm, prompt = dspark.LLM(tiny_folder, drafter=DRAFTER, schedule="fixed:7"), list(range(100))
-    first, second = (dspark._evaluation.record(llm.engine, [prompt], greedy()) for _ in range(2))
+    first, second = (dspark._measuring.recording.record(llm.engine, [prompt], greedy()) for _ in range(2))
     assert llm.engine.usage()["reused_tokens"] == 96
     assert first.answers == second.answers
     assert [each.confidence for each in first.rounds[0]] == [each.confidence for each in second.rounds[0]]

@@ -1,7 +1,6 @@
 """DSpark speculative decoding: faster generation, unchanged output."""
 
 from dspark import plot
-from dspark._bench.sweep import bench
 from dspark._core import (
     Calibration,
     CostTable,
@@ -13,13 +12,16 @@ from dspark._core import (
     Verifier,
     __version__,
 )
-from dspark._evaluate import Evaluation, evaluate
+from dspark._export.export import export
 from dspark._generation.custom_generate import generate
 from dspark._generation.llm import LLM
 from dspark._generation.params import SamplingBatch, SamplingParams
 from dspark._generation.results import Completion, Delta, Stats
 from dspark._generation.trace import Trace
-from dspark._train import train
+from dspark._measuring.bench.sweep import bench
+from dspark._measuring.calibrate import calibrate
+from dspark._measuring.evaluate import Evaluation, evaluate
+from dspark._training.train import train
 from dspark.errors import Error
 
 __all__ = [
@@ -42,7 +44,9 @@ __all__ = [
     "Verifier",
     "__version__",
     "bench",
+    "calibrate",
     "evaluate",
+    "export",
     "generate",
     "plot",
     "train",

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dspark._core import Calibration, CostTable
-from dspark._evaluate import Evaluation
+from dspark._measuring.evaluate import Evaluation
 from dspark._support import extras
 from dspark.errors import InvalidArgument
 

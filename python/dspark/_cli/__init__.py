@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import NoReturn, TextIO, cast
 
-from dspark import __version__
 from dspark._cli import arguments, bench, doctor, evaluate, export, generate, train
+from dspark._core import __version__
 from dspark._support.terminal import EscapingStream, say
 from dspark.errors import Error
 

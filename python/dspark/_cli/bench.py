@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from dspark import _core, plot
-from dspark._bench import frontier, sweep
-from dspark._bench.profile import profile
 from dspark._cli import options, results
 from dspark._loading import machine
+from dspark._measuring.bench import frontier, sweep
+from dspark._measuring.profile import profile
 from dspark._support import extras
 from dspark._support.checks import integer, number
 from dspark._support.outputs import ResultFile, write_json

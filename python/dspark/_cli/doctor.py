@@ -2,16 +2,13 @@
 
 import itertools
 import json
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 from dspark._cli import arguments, options
-from dspark._doctor import Finding, causes, machine, trial
-from dspark._loading import drafters
+from dspark._measuring.doctor import Finding, machine, pairing
 from dspark._support.checks import integer
 from dspark._text.records import Prompt
-from dspark.errors import InvalidArgument
 
 _MAX_TOKENS = 64
 
@@ -29,11 +26,11 @@ def register(commands: Any) -> None:
 def run(args: options.Args) -> int:
     if args.model or args.drafter:
         max_tokens = integer("--max-tokens", _MAX_TOKENS if args.max_tokens is None else args.max_tokens, 2)
-        pair = _examine_pair(args, options.conversations(args), max_tokens)
+        findings = _examine_model(args, options.conversations(args), max_tokens)
     else:
-        pair = _unused_options(args)
+        findings = _unused_options(args)
     has_problem = False
-    for finding in itertools.chain(machine.examine(), pair):
+    for finding in itertools.chain(machine.examine(), findings):
         has_problem |= finding.status == "problem"
         line = f"{finding.status:8}{finding.topic}: {finding.text}"
         print(json.dumps(finding._asdict()) if args.json else line, flush=True)
@@ -46,36 +43,9 @@ def _unused_options(args: options.Args) -> Iterator[Finding]:
         yield Finding("note", "options", f"no model was checked; to use {', '.join(unused)}, add --model or --drafter")
 
 
-def _examine_pair(args: options.Args, conversations: list[Prompt], max_tokens: int) -> Iterator[Finding]:
-    drafter = args.drafter or "auto"
-    folder = None if drafter in ("copy", "none") else drafters.find(drafter)
-    args.model = args.model or (drafters.Layout.read(folder).target_name if folder else drafters.BUNDLED_TARGET)
-    if not args.model:
-        raise InvalidArgument("this drafter does not name its target; give that as --model")
-    pipeline = options.pipeline(args, drafter=None)
+def _examine_model(args: options.Args, conversations: list[Prompt], max_tokens: int) -> Iterator[Finding]:
+    """Loads nothing until it is iterated, so that the machine's findings are printed first."""
+    drafter = pairing.Candidate.find(args.drafter or "auto")
+    pipeline = options.pipeline(args, model=args.model or drafter.target_name(), drafter=None)
     prompts = options.encode(pipeline, conversations, args, enable_thinking=False)
-    model = pipeline.model
-    yield Finding("ok", "model", f"{model.name}, on the {model.runtime} runtime, {model.device}, {model.dtype}")
-    if folder:
-        try:
-            pipeline.model.check_drafter(folder)
-        except InvalidArgument as error:
-            if drafter != "auto":
-                yield causes.misfit(pipeline, folder, error)
-                return
-            yield Finding("note", "drafter", "no bundled one fits, so drafts are only copied; `dspark train` makes one")
-            drafter, folder = "copy", None
-    found = list(causes.template(pipeline, raw=args.raw))
-    if folder:
-        yield Finding("ok", "drafter", "its shapes and vocabulary fit the model")
-        found += causes.examine(pipeline, folder, prompts, max_tokens)
-        found = found or [Finding("ok", "acceptance", "no sign of a wrong target, layers, block layout or template")]
-    yield from found
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            drafting = pipeline.with_drafter(drafter, "auto")
-    except InvalidArgument as error:
-        yield Finding("problem", "drafter", str(error))
-        return
-    yield from trial.examine(pipeline, drafting, prompts, max_tokens)
+    yield from pairing.examine(pipeline, drafter, prompts, max_tokens, raw=args.raw)

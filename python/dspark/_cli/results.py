@@ -21,11 +21,6 @@ def _is_cost_table(path: Path) -> bool:
     return path.stat().st_size > 0
 
 
-def _is_calibration(path: Path) -> bool:
-    _core.Calibration._check_replaceable(path)
-    return path.stat().st_size > 0
-
-
 def _is_bench_report(path: Path) -> bool:
     return read_json(path).keys() == {"label", "simulated", "headline", "settings", "results"}
 
@@ -36,6 +31,5 @@ def _is_bench_plot(path: Path) -> bool:
 
 
 COST_TABLE = Kind("a cost table", _is_cost_table)
-CALIBRATION = Kind("a calibration", _is_calibration)
 BENCH_REPORT = Kind("a report of `dspark bench`", _is_bench_report)
 BENCH_PLOT = Kind("a plot of `dspark bench`", _is_bench_plot)

@@ -6,7 +6,7 @@ from typing import Any
 
 from dspark._cli import options
 from dspark._cli.evaluate import show
-from dspark._train import train
+from dspark._training.train import train
 
 
 def register(commands: Any) -> None:

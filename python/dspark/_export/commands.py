@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dspark._loading.drafters import Layout
-from dspark._vllm import METHOD
+
+VLLM_METHOD = "dspark_rust"
+"""vLLM knows our plugin by this name. Its own implementation has the name "dspark"."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ def serving(form: str, layout: Layout, folder: Path, model: ServedModel) -> dict
     """Returns a shell command for each engine that can run the drafter in `folder`."""
     drafter, target, drafts = shlex.quote(str(folder)), shlex.join(model.arguments()), layout.num_drafts
     is_plain = layout.head == "vanilla"
-    config = {"method": "dspark" if is_plain else METHOD, "model": str(folder), "num_speculative_tokens": drafts}
+    config = {"method": "dspark" if is_plain else VLLM_METHOD, "model": str(folder), "num_speculative_tokens": drafts}
     commands = {"vLLM": f"vllm serve {target} --speculative-config {shlex.quote(json.dumps(config))}"}
     if form == "deepspec" and layout.head and not layout.is_gemma:
         commands["SGLang"] = (

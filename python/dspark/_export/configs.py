@@ -6,6 +6,8 @@ from typing import Any
 from dspark._loading.drafters import Layout
 from dspark.errors import Unsupported
 
+FORMATS = ("deepspec", "speculators")
+
 Json = dict[str, Any]
 
 _DRAFTER_KEYS = {

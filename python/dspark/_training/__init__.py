@@ -1,1 +1,1 @@
-"""Training a drafter, in PyTorch. Nothing outside this package imports it until `train` is called."""
+"""Training a drafter, in PyTorch. The modules that import torch are loaded only when `train` is called."""

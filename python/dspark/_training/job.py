@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
-from dspark import _evaluation
 from dspark._export.commands import ServedModel
 from dspark._generation.params import SamplingParams
 from dspark._generation.pipeline import EngineSettings, Pipeline
 from dspark._loading.drafters import Layout
 from dspark._loading.models import LoadOptions
+from dspark._measuring.calibrate import refit
+from dspark._measuring.figures import summarize
+from dspark._measuring.recording import WHOLE_BLOCK, record
 from dspark._support.files import read_json
 from dspark._support.outputs import remove_if_empty, write_json
 from dspark._support.progress import Progress
@@ -36,13 +38,11 @@ _BATCH, _GPU_BATCH = 32, 256
 
 
 class Job:
-    def __init__(self, model: Any, llm_options: dict[str, Any], options: Options, run: Run, team: Team) -> None:
+    def __init__(self, model: Any, loading: LoadOptions, options: Options, run: Run, team: Team) -> None:
         self._options, self._run, self._team = options, run, team
         self._progress = Progress(quiet=team.rank > 0)
-        self._pipeline = pipeline = Pipeline.load(
-            model, LoadOptions(**llm_options), None, EngineSettings(prefix_cache=False)
-        )
-        self._model = ServedModel(pipeline.model.name, llm_options["revision"], llm_options["trust_remote_code"])
+        self._pipeline = pipeline = Pipeline.load(model, loading, None, EngineSettings(prefix_cache=False))
+        self._model = ServedModel(pipeline.model.name, loading.revision, loading.trust_remote_code)
         self._init = team.lead(lambda: None if options.init is None else init.read(options.init, pipeline, run))
         self._origins = Origins.read(pipeline, self._model.revision, options.design, self._init)
         lacks_gpu = pipeline.model.device.startswith("cuda") and not torch.cuda.is_available()
@@ -203,16 +203,16 @@ class Job:
         return figures
 
     def _calibrate(self, staged: Path, held_out: list[list[int]]) -> dict[str, Any]:
-        pipeline = self._pipeline.with_drafter(staged, _evaluation.WHOLE_BLOCK)
+        pipeline = self._pipeline.with_drafter(staged, WHOLE_BLOCK)
         params = SamplingParams(max_tokens=128, min_tokens=16, seed=self._options.seed, rule="rejection")
-        recording = _evaluation.record(pipeline.engine, held_out, params, seconds=self._seconds("evaluation"))
-        figures = _evaluation.figures(recording)
+        recording = record(pipeline.engine, held_out, params, seconds=self._seconds("evaluation"))
+        figures = summarize(recording)
         if figures["ece_uncalibrated"] is None:
             return figures
         assert pipeline.calibration is not None
-        fitted = _evaluation.fit_calibration(recording, pipeline.calibration)
-        (fitted.calibration if fitted.helps else pipeline.calibration).save(staged / "calibration.json")
-        return figures | {"ece": min(fitted.ece_before, fitted.ece_after)}
+        fit = refit(recording, pipeline.calibration)
+        fit.best.save(staged / "calibration.json")
+        return figures | {"ece": min(fit.ece_before, fit.ece_after)}
 
     def _clear_up(self) -> None:
         if self._options.keep_run:

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
 
+from dspark._loading.models import LoadOptions
 from dspark.errors import Error
 
 T = TypeVar("T")
@@ -69,12 +71,12 @@ def joining(minutes: float) -> Iterator[Team]:
             distributed.destroy_process_group()
 
 
-def own_hardware(team: Team, options: dict[str, Any], *, is_loaded: bool) -> dict[str, Any]:
-    """An `LLM`'s options, with this process's GPU and its share of the machine's processors."""
+def own_hardware(team: Team, options: LoadOptions, *, is_loaded: bool) -> LoadOptions:
+    """Returns the options with this process's GPU and its share of the machine's processors."""
     if team.size == 1:
         return options
     share = max(1, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-    options = options | {"threads": options["threads"] or share}
-    if options["device"] in ("auto", "cuda") and torch.cuda.is_available() and not is_loaded:
-        options["device"] = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
-    return options
+    device = options.device
+    if device in ("auto", "cuda") and torch.cuda.is_available() and not is_loaded:
+        device = f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
+    return replace(options, threads=options.threads or share, device=device)

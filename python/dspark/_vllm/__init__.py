@@ -1,7 +1,6 @@
 """The vLLM plugin. vLLM calls `register` in every process, and imports the rest only if the method is chosen."""
 
-METHOD = "dspark_rust"
-"""vLLM's own implementation has the name "dspark"."""
+from dspark._export.commands import VLLM_METHOD
 
 SUPPORTED = "0.35"
 
@@ -12,4 +11,4 @@ def register() -> None:
     except ImportError:
         # An older vLLM has no such hook, and must still start.
         return
-    register_speculative_method(METHOD, f"{__name__}.config.RustSpeculatorConfig")
+    register_speculative_method(VLLM_METHOD, f"{__name__}.config.RustSpeculatorConfig")

@@ -9,8 +9,9 @@ from typing import Any
 import vllm
 from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
 
+from dspark._export.commands import VLLM_METHOD
 from dspark._loading import drafters, hub
-from dspark._vllm import METHOD, SUPPORTED
+from dspark._vllm import SUPPORTED
 from dspark.errors import InvalidArgument
 
 
@@ -67,4 +68,4 @@ def _check(spec: Any, folder: Path, layout: drafters.Layout) -> None:
     if spec.enable_adaptive_verification and layout.confidence_reads_markov is None:
         raise InvalidArgument("this drafter has no confidence head; leave out enable_adaptive_verification")
     if unknown := set(spec.speculator_options or {}) - {"kv_cache_bytes"}:
-        raise InvalidArgument(f"{METHOD} has the option kv_cache_bytes, and not {', '.join(sorted(unknown))}")
+        raise InvalidArgument(f"{VLLM_METHOD} has the option kv_cache_bytes, and not {', '.join(sorted(unknown))}")

@@ -7,8 +7,8 @@ from torch import Tensor
 from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 from vllm.v1.worker.gpu.spec_decode.speculator import BaseSpeculator
 
-from dspark import Drafter, SamplingBatch
-from dspark._core import restart_noise
+from dspark._core import Drafter, restart_noise
+from dspark._generation.params import SamplingBatch
 from dspark._vllm.config import drafter_folder, target_folder
 
 

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dspark import _core, _evaluation
-from dspark._doctor import Finding
+from dspark import _core
 from dspark._generation.params import SamplingParams
 from dspark._generation.pipeline import Pipeline
 from dspark._loading import drafters
+from dspark._measuring.doctor import Finding
+from dspark._measuring.recording import draft_everywhere
 from dspark._support.files import read_json
 from dspark._support.outputs import write_json
 from dspark.errors import InvalidArgument
@@ -40,7 +41,7 @@ def examine(pipeline: Pipeline, folder: Path, prompts: Sequence[Sequence[int]], 
             return _core.Network(pipeline.model.backend, variant, tables, len(pipeline.tokenizer.pieces), ["copying"])
 
     def accepted(network: _core.Network) -> NDArray[np.int64]:
-        drafted = _evaluation.draft_everywhere(pipeline.with_drafter(network, "fixed:0"), prompts, params)
+        drafted = draft_everywhere(pipeline.with_drafter(network, "fixed:0"), prompts, params)
         return np.array([each.accepted for request in drafted for each in request[:max_tokens]])
 
     network = load(config)

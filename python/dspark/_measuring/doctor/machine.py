@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from importlib import metadata
 
 from dspark import _core
-from dspark._doctor import Finding
 from dspark._loading import machine
+from dspark._measuring.doctor import Finding
 from dspark._support import extras
 from dspark.errors import Error
 

@@ -5,16 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 from dspark import _core
-from dspark._bench import load
-from dspark._bench.simulation import Simulation
 from dspark._generation.llm import LLM, pipeline_of
 from dspark._generation.params import SamplingParams, for_each
 from dspark._generation.pipeline import Pipeline, Schedule
 from dspark._generation.requests import Request
+from dspark._measuring.bench import load
+from dspark._measuring.bench.simulation import Simulation
+from dspark._measuring.evaluate import encode_prompts
 from dspark._support.checks import integer, number, optional_integer
 from dspark._support.files import StrPath
 from dspark._support.progress import Progress
-from dspark._text.prompts import listed
 from dspark.errors import InvalidArgument
 
 SCHEDULES = ("plain", "fixed:1", "fixed:7", "threshold:0.5", "auto")
@@ -48,7 +48,7 @@ def bench(
     (params,) = for_each(params, 1, replace(pipeline.default_params, min_tokens=0, max_tokens=128))
     if params.max_tokens is None:
         raise InvalidArgument("every answer in a load test is max_tokens long; give it a number")
-    encoded = pipeline.encode_all(listed(prompts), {"enable_thinking": False})
+    encoded = encode_prompts(pipeline, prompts, None)
     schedules = [schedules] if isinstance(schedules, str) or callable(schedules) else schedules
     rows = sweep(pipeline, encoded, params, schedules, traffic, simulate)
     return list(Progress().counting(rows, len(traffic) * len(schedules), "result"))

@@ -1,12 +1,12 @@
-"""Making a drafter for a model."""
+"""`dspark.train`, which checks its arguments before it imports torch and starts the job."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from dspark._loading.models import LoadOptions
 from dspark._support import extras
-from dspark._support.checks import optional_integer
 from dspark._support.files import StrPath
 from dspark._support.outputs import output_path
 from dspark._training.folder import DRAFTER_FILES
@@ -85,28 +85,27 @@ def train(
     for name, given in {"model": model, "tokenizer": tokenizer, "prompts": prompts, "init": init}.items():
         _check_apart(name, given, out)
     options = Options(
-        Design(preset, head, layers, rank, draft_vocab, copying),
-        None if init is None else os.fspath(init),
-        minutes,
-        max_tokens,
-        max_disk_bytes,
-        learning_rate,
-        bool(keep_answers),
-        chat_template_kwargs or {},
-        seed,
-        bool(keep_run),
-        temperatures,
+        design=Design(preset=preset, head=head, layers=layers, rank=rank, draft_vocab=draft_vocab, copying=copying),
+        init=None if init is None else os.fspath(init),
+        minutes=minutes,
+        max_tokens=max_tokens,
+        max_disk_bytes=max_disk_bytes,
+        learning_rate=learning_rate,
+        keep_answers=bool(keep_answers),
+        chat_template_kwargs=chat_template_kwargs or {},
+        seed=seed,
+        keep_run=bool(keep_run),
+        temperatures=temperatures,
     )
-    threads = optional_integer("threads", threads, 1, 1024)
-    llm_options = {
-        "tokenizer": tokenizer,
-        "revision": revision,
-        "trust_remote_code": trust_remote_code,
-        "runtime": runtime,
-        "device": device,
-        "dtype": dtype,
-        "threads": threads,
-    }
+    loading = LoadOptions(
+        tokenizer=tokenizer,
+        revision=revision,
+        trust_remote_code=trust_remote_code,
+        runtime=runtime,
+        device=device,
+        dtype=dtype,
+        threads=threads,
+    )
     extras.require("train", "torch", "safetensors", what="training needs")
     source = None
     if prompts is not None or dataset_split or dataset_config:
@@ -125,9 +124,9 @@ def train(
             joined.lead(run.check)
             if keep_answers and source is None and not joined.lead(run.resumable):
                 raise InvalidArgument("keep_answers needs prompts that come with answers; give them, or leave it out")
-            llm_options = team.own_hardware(joined, llm_options, is_loaded=not isinstance(model, str | os.PathLike))
-            torch.set_num_threads(llm_options["threads"] or torch_threads)
-            return Job(model, llm_options, options, run, joined).run(source)
+            loading = team.own_hardware(joined, loading, is_loaded=not isinstance(model, str | os.PathLike))
+            torch.set_num_threads(loading.threads or torch_threads)
+            return Job(model, loading, options, run, joined).run(source)
     except (OSError, SafetensorError) as error:
         raise Error(f"cannot use {out} ({error}); check its space and permissions, and run again to resume") from error
     finally:

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dspark import _core, _evaluation
+from dspark import _core
 from dspark._generation.params import SamplingParams
 from dspark._generation.pipeline import Pipeline, Schedule
 from dspark._generation.requests import Request
 from dspark._generation.trace import Round
+from dspark._measuring.recording import draft_everywhere
 from dspark.errors import InvalidArgument
 
 
@@ -21,9 +22,7 @@ class Simulation:
         self._max_tokens, self._calibration = params.max_tokens, pipeline.calibration
         self._traces = [
             [_recorded(length, block) for block in rounds]
-            for length, rounds in zip(
-                self._lengths, _evaluation.draft_everywhere(pipeline, prompts, params), strict=True
-            )
+            for length, rounds in zip(self._lengths, draft_everywhere(pipeline, prompts, params), strict=True)
         ]
 
     def engine(self, cost: _core.CostTable, schedule: Schedule | None, max_batch: int) -> _core.Engine:

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Iterator, Sequence
 
-from dspark import _evaluation
-from dspark._doctor import Finding
 from dspark._generation.params import SamplingParams
 from dspark._generation.pipeline import Pipeline
+from dspark._measuring.doctor import Finding
+from dspark._measuring.recording import WHOLE_BLOCK, record
 
 _TIMED_PROMPTS = 3
 
@@ -16,8 +16,7 @@ def examine(
 ) -> Iterator[Finding]:
     params = SamplingParams(max_tokens=max_tokens, temperature=0)
     expected, recording = (
-        _evaluation.record(engine, prompts, params)
-        for engine in (plain.engine, drafting.new_engine(_evaluation.WHOLE_BLOCK))
+        record(engine, prompts, params) for engine in (plain.engine, drafting.new_engine(WHOLE_BLOCK))
     )
     differing = sum(one != other for one, other in zip(expected.answers, recording.answers, strict=True))
     if not differing:

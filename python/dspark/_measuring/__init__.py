@@ -1,0 +1,1 @@
+"""The jobs that measure: evaluate, calibrate, profile, bench and doctor."""

@@ -1,0 +1,85 @@
+"""Decoding prompts while keeping every round, which is what evaluating, calibrating and simulating start from."""
+
+import itertools
+import math
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from dspark import _core
+from dspark._generation import results
+from dspark._generation.params import SamplingParams
+from dspark._generation.pipeline import Pipeline
+from dspark._generation.requests import Mailbox, Request, cut_off
+from dspark._generation.results import Stats, total
+from dspark._generation.trace import Round
+from dspark.errors import Error
+
+WHOLE_BLOCK = "fixed:64"
+"""A schedule that verifies every draft of any drafter."""
+
+_BATCH = 8
+_LEAST_TOKENS = 24
+
+
+@dataclass
+class Recording:
+    """Requests as they were decoded."""
+
+    prompts: list[Sequence[int]]
+    answers: list[list[int]]
+    rounds: list[list[Round]]
+    stats: Stats
+
+
+def whole_rounds(requests: Iterable[Iterable[Round]]) -> list[Round]:
+    """Returns the rounds whose outcome is fully known: every draft was verified, and no stop cut any off."""
+    rounds = itertools.chain.from_iterable(requests)
+    return [each for each in rounds if each.verified == len(each.drafts) and each.emitted > each.accepted]
+
+
+def record(
+    engine: _core.Engine, prompts: Iterable[Sequence[int]], params: SamplingParams, *, seconds: float = math.inf
+) -> Recording:
+    """After `seconds`, requests are cut short, and none but the first two is started."""
+    deadline = time.monotonic() + seconds
+    recording = Recording([], [], [], Stats())
+    started: list[Sequence[int]] = []
+
+    def request(prompt: Sequence[int]) -> Request:
+        # Under one seed every prompt would meet the same noise.
+        seed = None if params.seed is None else (params.seed + len(started)) % 2**64
+        started.append(prompt)
+        stop_when = cut_off(deadline, len(prompt) + _LEAST_TOKENS) if seconds < math.inf else None
+        return Request(prompt, replace(params, seed=seed), stop_when)
+
+    timely = itertools.takewhile(lambda _: len(started) < 2 or time.monotonic() < deadline, prompts)
+    finished = Mailbox(engine, trace=True).run(map(request, timely), _BATCH)
+    for index, deltas in sorted(finished, key=lambda pair: pair[0]):
+        if deltas[-1].error:
+            raise Error(f"prompt {index + 1} failed: {deltas[-1].error}")
+        recording.prompts.append(started[index])
+        recording.answers.append([token for delta in deltas for token in delta.token_ids])
+        recording.rounds.append(results.rounds(deltas))
+        recording.stats = total([recording.stats, deltas[-1].stats])
+    return recording
+
+
+def draft_everywhere(pipeline: Pipeline, prompts: Sequence[Sequence[int]], params: SamplingParams) -> list[list[Round]]:
+    """For each answer, a round at every position, whose `accepted` is what verifying it all would have given.
+
+    It uses the coupled rule, under which a draft is accepted exactly if it equals the answer's token.
+    """
+    # The last blocks are judged against tokens beyond the answer's end.
+    max_tokens = None if params.max_tokens is None else params.max_tokens + 16
+    longer = replace(params, max_tokens=max_tokens, rule="coupled", ignore_eos=True)
+    recording = record(pipeline.new_engine(lambda survival, _: [0] * len(survival)), prompts, longer)
+
+    def judged(block: Round, answer: Sequence[int]) -> Round:
+        pairs = zip(block.drafts, answer[block.position :], strict=False)
+        return replace(block, accepted=len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))))
+
+    return [
+        [judged(block, answer) for block in rounds]
+        for answer, rounds in zip(recording.answers, recording.rounds, strict=True)
+    ]
