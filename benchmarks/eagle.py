@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from dspark._loading.drafters import Layout
+from dspark._loading.drafters import DrafterSpec
 from dspark._training import backbone
-from dspark._training.batches import Batch, Batches, Group
-from dspark._training.logprobs import judge
-from dspark._training.markov import Frozen
+from dspark._training.batches import AnchorGroup, Batch, Batches
+from dspark._training.logprobs import gather_logprobs
+from dspark._training.markov import FrozenTables
 from dspark._training.network import Prediction
 from dspark._training.optimizer import Scales
 
@@ -25,7 +25,7 @@ class EagleBatch(Batch):
 
 
 class EagleBatches(Batches):
-    def collate(self, groups: Sequence[Group]) -> EagleBatch:
+    def collate(self, groups: Sequence[AnchorGroup]) -> EagleBatch:
         batch = super().collate(groups)
         rows = zip(groups, batch.packing.lengths, strict=True)
         following = [record.tokens[: int(anchors.max()) + 1][-length:] for (record, anchors), length in rows]
@@ -35,17 +35,17 @@ class EagleBatches(Batches):
 class Eagle(nn.Module):
     """It has the shapes, the frozen head, the unigram bias and the `scales` of a network that `dspark train` built."""
 
-    def __init__(self, layout: Layout, frozen: Frozen, mass: Tensor, scales: Scales) -> None:
+    def __init__(self, spec: DrafterSpec, frozen: FrozenTables, mass: Tensor, scales: Scales) -> None:
         super().__init__()
-        self.layout, self.frozen, hidden = layout, frozen, layout.hidden
+        self.spec, self.frozen, hidden = spec, frozen, spec.hidden
         self.embedding = frozen.embedding - frozen.embedding[frozen.vocabulary].mean(0)
-        self.fc = nn.Linear(len(layout.layer_ids) * hidden, hidden, bias=False)
+        self.fc = nn.Linear(len(spec.layer_ids) * hidden, hidden, bias=False)
         self.embed_norm, self.hidden_norm, self.mlp_norm, self.norm = (backbone.Norm(hidden) for _ in range(4))
-        self.q_proj = nn.Linear(2 * hidden, layout.heads * layout.head_dim, bias=False)
-        self.kv_proj = nn.Linear(2 * hidden, 2 * layout.kv_heads * layout.head_dim, bias=False)
-        self.q_norm, self.k_norm = backbone.Norm(layout.head_dim), backbone.Norm(layout.head_dim)
-        self.o_proj = nn.Linear(layout.heads * layout.head_dim, hidden, bias=False)
-        self.mlp = backbone.Mlp(layout)
+        self.q_proj = nn.Linear(2 * hidden, spec.heads * spec.head_dim, bias=False)
+        self.kv_proj = nn.Linear(2 * hidden, 2 * spec.kv_heads * spec.head_dim, bias=False)
+        self.q_norm, self.k_norm = backbone.Norm(spec.head_dim), backbone.Norm(spec.head_dim)
+        self.o_proj = nn.Linear(spec.heads * spec.head_dim, hidden, bias=False)
+        self.mlp = backbone.Mlp(spec)
         counts = mass[frozen.vocabulary].log1p().float()
         self.unigram = nn.Parameter(counts - counts.mean())
         self.scales = {name: scales[f"backbone.{name}"] for name in ("fc.weight", "norm.weight")}
@@ -53,7 +53,7 @@ class Eagle(nn.Module):
             self.get_parameter(name).data *= scale
 
     def forward(self, batch: EagleBatch) -> Prediction:
-        layout, lengths = self.layout, list(batch.packing.lengths)
+        spec, lengths = self.spec, list(batch.packing.lengths)
         counts, fused = [len(anchors) for anchors in batch.packing.anchors], self.fc(batch.features)
         rows = torch.cat([torch.arange(length) for length in lengths])
         context = [x.split(lengths) for x in self._keys_values(self._inputs(batch.following, fused), rows)]
@@ -61,17 +61,19 @@ class Eagle(nn.Module):
         starts = [anchors - 1 for anchors in batch.packing.anchors]
         state = torch.cat([own[at] for own, at in zip(fused.split(lengths), starts, strict=True)])
         chain, outputs = [], []
-        for slot in range(layout.num_drafts):
+        for slot in range(spec.num_drafts):
             inputs, positions = self._inputs(batch.previous[:, slot], state), torch.cat(starts) + slot
-            queries = self.q_norm(self.q_proj(inputs).unflatten(-1, (layout.heads, -1)))
-            queries = backbone.rotate(queries, backbone.rotation(layout, positions)) * layout.head_dim**-0.5
+            queries = self.q_norm(self.q_proj(inputs).unflatten(-1, (spec.heads, -1)))
+            queries = backbone.rotate(queries, backbone.rotation(spec, positions)) * spec.head_dim**-0.5
             chain.append(self._keys_values(inputs, positions))
             near = [torch.stack(each, 1).split(counts) for each in zip(*chain, strict=True)]
             sequences = zip(queries.split(counts), *near, *context, starts, strict=True)
             state = state + self.o_proj(torch.cat([self._attend(*sequence) for sequence in sequences]))
             state = state + self.mlp(self.mlp_norm(state))
             outputs.append(state)
-        log_q, _, best_token = judge(self.frozen, self._logits, batch.top_ids, self.norm(torch.stack(outputs, 1)))
+        log_q, _, best_token = gather_logprobs(
+            self.frozen, self._logits, batch.top_ids, self.norm(torch.stack(outputs, 1))
+        )
         return Prediction(log_q, log_q, best_token)
 
     def _logits(self, hidden: Tensor) -> Tensor:
@@ -81,12 +83,12 @@ class Eagle(nn.Module):
         return torch.cat([self.embed_norm(self.embedding[tokens]), self.hidden_norm(state)], -1)
 
     def _keys_values(self, inputs: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        keys, values = self.kv_proj(inputs).unflatten(-1, (2, self.layout.kv_heads, -1)).unbind(1)
-        return backbone.rotate(self.k_norm(keys), backbone.rotation(self.layout, positions)), values
+        keys, values = self.kv_proj(inputs).unflatten(-1, (2, self.spec.kv_heads, -1)).unbind(1)
+        return backbone.rotate(self.k_norm(keys), backbone.rotation(self.spec, positions)), values
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, context_k: Tensor, context_v: Tensor, starts: Tensor) -> Tensor:
-        q, back = q.unflatten(1, (self.layout.kv_heads, -1)), starts[:, None] - torch.arange(len(context_k))
-        unseen = (back < 1) | (back > (self.layout.window or len(context_k)))
+        q, back = q.unflatten(1, (self.spec.kv_heads, -1)), starts[:, None] - torch.arange(len(context_k))
+        unseen = (back < 1) | (back > (self.spec.window or len(context_k)))
         far = torch.einsum("aghd,tgd->gaht", q, context_k).masked_fill(unseen[:, None], -torch.inf)
         weights = torch.cat([far, torch.einsum("aghd,acgd->gahc", q, k)], -1).softmax(-1)
         far, near = weights.split([len(context_k), k.shape[1]], -1)

@@ -20,11 +20,11 @@ from typing import Any
 from dspark import _core
 from dspark._loading import machine
 from dspark._support.files import read_json
-from dspark._support.outputs import Kind, ResultFile, write_json
+from dspark._support.outputs import ResultFile, ResultKind, write_json
 from dspark.errors import Error
 
 HERE = Path(__file__).resolve().parent
-REPORT = Kind("a report of this script", lambda path: read_json(path).keys() == {"device", "rehearsal", "parts"})
+REPORT = ResultKind("a report of this script", lambda path: read_json(path).keys() == {"device", "rehearsal", "parts"})
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "tests/cuda"]
 SANITIZED = {
     "memcheck": "test_fixture or awkward or match_the_cpu or every_policy",

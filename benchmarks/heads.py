@@ -23,14 +23,14 @@ from dspark._generation.llm import pipeline_of
 from dspark._text.messages import Conversation
 from dspark._text.prompts import read_prompts
 from dspark._training import loss, recipe, weights
-from dspark._training.answers import Answer, Brief, Store
+from dspark._training.answers import AnswerSettings, AnswerStore, StoredAnswer
 from dspark._training.batches import Batches
 from dspark._training.fit import Trainer
 from dspark._training.optimizer import Optimizer
 from dspark._training.options import Design
+from dspark._training.process_group import ProcessGroup
 from dspark._training.prompts import Example
-from dspark._training.run import Place
-from dspark._training.team import Team
+from dspark._training.run import RunState
 
 DESIGNS = {
     "parallel": Design(head="none", layers=2),
@@ -43,7 +43,7 @@ CPU = torch.device("cpu")
 
 
 class Listed:
-    """Feeds a list of prompts to a `Store`."""
+    """Feeds a list of prompts to an `AnswerStore`."""
 
     def __init__(self, llm: dspark.LLM, prompts: Sequence[Conversation]) -> None:
         self._examples = (Example(number, llm.tokenizer.encode_prompt(each), []) for number, each in enumerate(prompts))
@@ -54,19 +54,21 @@ class Listed:
 
 
 def answer(
-    llm: dspark.LLM, folder: Path, prompts: Sequence[Conversation], seconds: float, **brief: Any
-) -> list[Answer]:
-    store, layer_ids = Store(folder), recipe.layer_ids(Design(), pipeline_of(llm).model.target.num_layers)
-    how = Brief(seed=0, top=24, feature_width=len(layer_ids) * pipeline_of(llm).model.target.hidden_size, **brief)
+    llm: dspark.LLM, folder: Path, prompts: Sequence[Conversation], seconds: float, **options: Any
+) -> list[StoredAnswer]:
+    store, layer_ids = AnswerStore(folder), recipe.layer_ids(Design(), pipeline_of(llm).model.target.num_layers)
+    settings = AnswerSettings(
+        seed=0, top=24, feature_width=len(layer_ids) * pipeline_of(llm).model.target.hidden_size, **options
+    )
     engine = pipeline_of(llm).new_engine(None, layer_ids=layer_ids)
-    store.write(engine, Listed(llm, prompts), how, seconds=seconds, max_bytes=2**62, batch=32)
+    store.write(engine, Listed(llm, prompts), settings, seconds=seconds, max_bytes=2**62, batch=32)
     return store.answers
 
 
 @torch.no_grad()
-def replay(network: nn.Module, batches: Batches, answers: Sequence[Answer], greedy: bool) -> np.ndarray:
+def replay(network: nn.Module, batches: Batches, answers: Sequence[StoredAnswer], greedy: bool) -> np.ndarray:
     """[2, K + 1]: rounds and their tokens, and then for each slot the drafts that were judged and accepted."""
-    totals = np.zeros((2, network.layout.num_drafts + 1))
+    totals = np.zeros((2, network.spec.num_drafts + 1))
     for each in answers:
         batch = batches.collate([(each.read(), each.start + torch.arange(each.length - 1))])
         prediction = network(batch)
@@ -83,11 +85,11 @@ def replay(network: nn.Module, batches: Batches, answers: Sequence[Answer], gree
 
 
 def train(
-    llm: dspark.LLM, name: str, answers: list[Answer], args: argparse.Namespace
+    llm: dspark.LLM, name: str, answers: list[StoredAnswer], args: argparse.Namespace
 ) -> tuple[nn.Module, Batches, int]:
     model, tokens = pipeline_of(llm).model.target, sum(each.length for each in answers)
-    statistics = recipe.Statistics.of(answers, model.vocab_size)
-    target = recipe.Target(
+    statistics = recipe.AnswerStatistics.of(answers, model.vocab_size)
+    target = recipe.TargetInfo(
         llm.model, [], model.vocab_size, model.hidden_size, model.num_layers, model.max_positions, {}
     )
     plan = recipe.Plan(recipe.config(DESIGNS[name], target, statistics, tokens), statistics)
@@ -97,15 +99,15 @@ def train(
     network, scales = weights.build(plan, tables, {}, paper=False, seed=0, device=CPU)
     if name == "autoregressive":
         torch.manual_seed(0)
-        network = Eagle(network.layout, network.frozen, statistics.mass, scales)
+        network = Eagle(network.spec, network.frozen, statistics.mass, scales)
         scales = network.scales
-    batches = (EagleBatches if name == "autoregressive" else Batches)(answers, network.layout, [0], CPU, tokens)
+    batches = (EagleBatches if name == "autoregressive" else Batches)(answers, network.spec, [0], CPU, tokens)
     # Processor time, so that other work on the machine costs no contender any steps.
     optimizer, metrics = Optimizer(network, scales, 3e-3, paper=False), args.work / f"{name}.jsonl"
-    trainer = Trainer(network, optimizer, False, Team(), metrics, time.process_time)
-    place = Place([0], end=1)
-    trainer.fit(batches, place, 60 * args.minutes, lambda: None, lambda: None)
-    return network, batches, place.step
+    trainer = Trainer(network, optimizer, False, ProcessGroup(), metrics, time.process_time)
+    run_state = RunState([0], end=1)
+    trainer.fit(batches, run_state, 60 * args.minutes, lambda: None, lambda: None)
+    return network, batches, run_state.step
 
 
 def main() -> None:

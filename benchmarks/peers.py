@@ -26,14 +26,14 @@ from dspark._generation.llm import pipeline_of
 from dspark._loading import hub, machine
 from dspark._loading.drafters import BUNDLED_TARGET
 from dspark._support.files import read_json
-from dspark._support.outputs import Kind, ResultFile, write_json
+from dspark._support.outputs import ResultFile, ResultKind, write_json
 from dspark._text.prompts import SAMPLE_PROMPTS
 
 Opener = Callable[[], AbstractContextManager[Contender]]
 BASELINE = "llama.cpp"
 SAMPLED = ("dspark", "dspark, plain", BASELINE)
 USERS = 32
-REPORT = Kind("a report of this script", lambda path: {"machine", "limits", "results"} <= read_json(path).keys())
+REPORT = ResultKind("a report of this script", lambda path: {"machine", "limits", "results"} <= read_json(path).keys())
 
 
 class Field:

@@ -128,7 +128,7 @@ def test_standard_output_that_is_a_file_keeps_what_was_printed(commands, capfd):
 
 
 def test_two_writers_do_not_share_a_temporary_file(tmp_path):
-    result = outputs.ResultFile("--out", tmp_path / "result", outputs.Kind("anything", lambda _: True))
+    result = outputs.ResultFile("--out", tmp_path / "result", outputs.ResultKind("anything", lambda _: True))
     with result.writing() as slow:
         slow.write_text("slow")
         with ThreadPoolExecutor() as pool:

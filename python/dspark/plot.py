@@ -22,7 +22,18 @@ _AUTO: dict[str, Any] = {"color": "black", "linewidth": 2.2, "zorder": 3}
 
 
 def acceptance(evaluations: Evaluation | Mapping[str, Evaluation], *, ax: "Axes | None" = None) -> "Axes":
-    """Each draft's acceptance rate, given that the earlier ones were accepted: for one evaluation, or many by name."""
+    """Plots each draft's acceptance rate, given that the earlier drafts in its block were accepted.
+
+    Args:
+        evaluations: A result of `dspark.evaluate`, or several by name, which get a line each.
+        ax: The matplotlib axes to draw on. The default is a new figure's.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> dspark.plot.acceptance(dspark.evaluate(llm))
+    """
     ax = _axes(ax, "Acceptance by position", "draft in the block", "accepted, if the earlier drafts were")
     named = {"drafter": evaluations} if isinstance(evaluations, Evaluation) else evaluations
     for name, each in named.items():
@@ -41,7 +52,16 @@ def acceptance(evaluations: Evaluation | Mapping[str, Evaluation], *, ax: "Axes 
 
 
 def reliability(evaluation: Evaluation, calibration: Calibration | None = None, *, ax: "Axes | None" = None) -> "Axes":
-    """Predicted survival against how often the prefix survived: from the head alone, and after `calibration`."""
+    """Plots predicted survival against how often drafts really survived. An accurate head follows the diagonal.
+
+    Args:
+        evaluation: A result of `dspark.evaluate`, for a drafter with a confidence head.
+        calibration: A calibration, whose curve is drawn beside that of the head alone.
+        ax: The matplotlib axes to draw on. The default is a new figure's.
+
+    Returns:
+        The axes.
+    """
     confidence = _confidence(evaluation)
     ax = _axes(ax, "Reliability of survival", "predicted survival", "share that survived")
     survived = (evaluation.accepted[:, None] > np.arange(confidence.shape[1])).ravel()
@@ -61,7 +81,15 @@ def reliability(evaluation: Evaluation, calibration: Calibration | None = None, 
 
 
 def thresholds(evaluation: Evaluation, *, ax: "Axes | None" = None) -> "Axes":
-    """What a round would verify and accept if it stopped at the first confidence below each threshold."""
+    """Plots what a round would verify and accept if it stopped at the first confidence below each threshold.
+
+    Args:
+        evaluation: A result of `dspark.evaluate`, for a drafter with a confidence head.
+        ax: The matplotlib axes to draw on. The default is a new figure's.
+
+    Returns:
+        The axes.
+    """
     confidence, limits = _confidence(evaluation), np.arange(10) / 10
     ax = _axes(ax, "The threshold sweep", "threshold on confidence", "drafts in a round")
     lengths = (confidence >= limits[:, None, None]).cumprod(2).sum(2)
@@ -75,7 +103,16 @@ def thresholds(evaluation: Evaluation, *, ax: "Axes | None" = None) -> "Axes":
 
 
 def cost(table: CostTable, *, most_rows: int = 64, ax: "Axes | None" = None) -> "Axes":
-    """A step's time against the rows that it verifies, for one request with no context."""
+    """Plots a step's time against the rows that it verifies, for one request with no context.
+
+    Args:
+        table: A cost table, such as `llm.engine.cost` after some generating, or one from `dspark profile`.
+        most_rows: The largest number of rows to show.
+        ax: The matplotlib axes to draw on. The default is a new figure's.
+
+    Returns:
+        The axes.
+    """
     ax = _axes(ax, "What a step costs", "rows in the step", "milliseconds")
     rows = np.arange(1, most_rows + 1)
     times = 1000 * np.array([table.step_seconds(int(count)) for count in rows])
@@ -87,7 +124,15 @@ def cost(table: CostTable, *, most_rows: int = 64, ax: "Axes | None" = None) -> 
 
 
 def verified(rows: _Rows, *, ax: "Axes | None" = None) -> "Axes":
-    """The drafts verified for each request in a round, against load. `rows` come from `dspark.bench`."""
+    """Plots how many drafts each schedule verifies for a request in a round, against the number of users.
+
+    Args:
+        rows: The records that `dspark.bench` returns.
+        ax: The matplotlib axes to draw on. The default is a new figure's.
+
+    Returns:
+        The axes.
+    """
     ax = _axes(ax, _title("Verified length against load", rows), "concurrent users", "drafts verified for each request")
     for schedule, points in _by_schedule(rows, "users").items():
         style = _style(schedule, rows)
@@ -102,7 +147,18 @@ def verified(rows: _Rows, *, ax: "Axes | None" = None) -> "Axes":
 
 
 def frontier(rows: _Rows, *, ax: "Axes | None" = None) -> "Axes":
-    """Throughput against each user's speed, for each schedule and load. `rows` come from `dspark.bench`."""
+    """Plots throughput against each user's speed, with a line for each schedule and a point for each load.
+
+    Args:
+        rows: The records that `dspark.bench` returns.
+        ax: The matplotlib axes to draw on. The default is a new figure's.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> dspark.plot.frontier(dspark.bench(llm, users=[1, 4, 16]))
+    """
     across = "each user's speed (tokens/s); numbers are concurrent users"
     ax = _axes(ax, _title("The Pareto frontier: up and right is better", rows), across, "throughput (tokens/s)")
     for key, line, suffix in (("users", "o-", ""), ("rate", "x:", ", Poisson arrivals")):

@@ -23,7 +23,7 @@ FOREVER = {"minutes": 1e9, "max_tokens": 40}
 
 
 def stored_records(out):
-    return [answer.read() for folder in out.glob("run/answers-*/*") for answer in answers.Store(folder).answers]
+    return [answer.read() for folder in out.glob("run/answers-*/*") for answer in answers.AnswerStore(folder).answers]
 
 
 @pytest.mark.parametrize("runtime", ["native", "torch"])
@@ -77,13 +77,13 @@ def test_a_killed_run_resumes_to_the_same_weights(model, prompts, tmp_path, monk
 
 
 def test_ten_times_the_prompts_take_no_more_disk(model, tmp_path, monkeypatch):
-    sizes, save = [], answers.Store._save
+    sizes, save = [], answers.AnswerStore._save
 
     def measured(store, *arguments):
         save(store, *arguments)
         sizes.append(sum(file.stat().st_size for file in out.glob("run/answers-*/*/*")))
 
-    monkeypatch.setattr(answers.Store, "_save", measured)
+    monkeypatch.setattr(answers.AnswerStore, "_save", measured)
     for count in (12, 120):
         out, prompts = tmp_path / str(count), (f"number {index}" for index in range(count))
         dspark.train(model, out=out, prompts=prompts, max_disk_bytes=80_000, minutes=1e9, max_tokens=8)
@@ -111,7 +111,7 @@ def test_answers_take_the_temperatures_in_turn(cli, model, prompts, tmp_path):
     assert cli(*command, "--max-tokens", 24, "--temperatures", 0, 50, "--keep-run")[0] == 0
 
     (folder,) = tmp_path.glob("out/run/answers-0/*")
-    stored = answers.Store(folder).answers
+    stored = answers.AnswerStore(folder).answers
     assert {answer.number % 2 for answer in stored} == {0, 1}
     for answer in stored:
         record = answer.read()
@@ -180,7 +180,7 @@ rank, save = os.environ["RANK"], job.Job._save
 def saving(self, trainer):
     save(self, trainer)
     torch.save(trainer.state, f"{sys.argv[2]}/state-{rank}")
-    if self._place.chunk == 1 and not resumed:
+    if self._run_state.chunk == 1 and not resumed:
         raise KeyboardInterrupt
 
 job.Job._save = saving

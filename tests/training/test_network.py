@@ -10,15 +10,15 @@ from toys import DFLASH_VARIANTS, FIXTURES, dflash_variant
 
 import dspark
 from dspark import _core
-from dspark._loading.drafters import Layout
+from dspark._loading.drafters import DrafterSpec
 from dspark._training import backbone, logprobs, loss, recipe, weights
 from dspark._training.answers import Record
 from dspark._training.batches import Batch, Batches
 from dspark._training.fit import Trainer
 from dspark._training.optimizer import Optimizer
 from dspark._training.options import Design
-from dspark._training.run import Place
-from dspark._training.team import Team
+from dspark._training.process_group import ProcessGroup
+from dspark._training.run import RunState
 
 CPU = torch.device("cpu")
 DESIGNS = {
@@ -37,8 +37,8 @@ def tables_of(folder):
 def made(model, design):
     """A network of that design with no weight left at 0 or 1, and its plan."""
     torch.manual_seed(0)
-    statistics = recipe.Statistics(torch.rand(256), 0.5 + torch.rand(48 * len(recipe.layer_ids(design, 6))))
-    target = recipe.Target("tiny", None, 256, 48, 6, 512, json.loads((model / "config.json").read_text()))
+    statistics = recipe.AnswerStatistics(torch.rand(256), 0.5 + torch.rand(48 * len(recipe.layer_ids(design, 6))))
+    target = recipe.TargetInfo("tiny", None, 256, 48, 6, 512, json.loads((model / "config.json").read_text()))
     plan = recipe.Plan(recipe.config(design, target, statistics, 1e6), statistics)
     if "context_window" in plan.config["dspark"]:
         plan.config["dspark"]["context_window"] = 20
@@ -51,35 +51,35 @@ def made(model, design):
 def published(name):
     folder = FIXTURES / name
     target, init = folder / "target" if name == "zlab-dflash" else None, load_file(folder / "model.safetensors")
-    plan = recipe.Plan(json.loads((folder / "config.json").read_text()), recipe.Statistics(None, None))
+    plan = recipe.Plan(json.loads((folder / "config.json").read_text()), recipe.AnswerStatistics(None, None))
     net, _ = weights.build(plan, tables_of(target) if target else [None] * 2, init, paper=True, seed=0, device=CPU)
     return net, plan, init, target
 
 
-def batch_of(layout, tokens, features, anchors):
+def batch_of(spec, tokens, features, anchors):
     """One in which every token is scored."""
-    ids = torch.arange(layout.vocab).expand(len(tokens) - 1, -1)
+    ids = torch.arange(spec.vocab).expand(len(tokens) - 1, -1)
     record = Record(tokens, features, ids, torch.full(ids.shape, -5.0))
-    return Batches([], layout, [0], CPU).collate([(record, torch.tensor(anchors))])
+    return Batches([], spec, [0], CPU).collate([(record, torch.tensor(anchors))])
 
 
 def check_against_rust(net, drafter, temperature):
     """PyTorch follows Rust's drafts. Returns the drafts' logits."""
-    layout, generator, seen = net.layout, torch.Generator().manual_seed(0), []
+    spec, generator, seen = net.spec, torch.Generator().manual_seed(0), []
     for slot, anchor in enumerate([3, 19, 45, 70]):
         tokens = torch.randint(6, (anchor + 1,), generator=generator) * 17
-        features = torch.randn(anchor, len(layout.layer_ids) * layout.hidden, generator=generator)
+        features = torch.randn(anchor, len(spec.layer_ids) * spec.hidden, generator=generator)
         drafter.extend([slot], features, [anchor], tokens=tokens[:-1])
         draft = drafter.propose([slot], tokens[-1:], dspark.SamplingParams(temperature=temperature, seed=0))
         with torch.no_grad():
-            expected = net(batch_of(layout, torch.cat([tokens, draft.tokens[0]]), features, [anchor]))
-        if temperature and not layout.always_greedy:
+            expected = net(batch_of(spec, torch.cat([tokens, draft.tokens[0]]), features, [anchor]))
+        if temperature and not spec.always_greedy:
             actual = draft.logits.log_softmax(-1)
             torch.testing.assert_close(actual.clamp(min=-50), expected.mixture.clamp(min=-50), atol=1e-4, rtol=0)
         else:
             assert torch.equal(draft.tokens, expected.best_token)
         confidence = expected.sampled_confidence
-        if not temperature and layout.copy_head:
+        if not temperature and spec.copy_head:
             confidence = expected.greedy_confidence
         if draft.confidence is not None or confidence is not None:
             torch.testing.assert_close(draft.confidence, confidence.sigmoid(), atol=1e-4, rtol=0)
@@ -93,14 +93,14 @@ def test_rust_runs_what_pytorch_trained(model, tmp_path, design, temperature):
     net, plan = made(model, design)
     weights.save(net, tmp_path, plan.config, {}, torch.float32)
     logits = check_against_rust(net, dspark.Drafter.load(tmp_path, target=model), temperature)
-    assert (logits.isfinite().sum(-1).max() > net.layout.draft_vocab) == bool(net.layout.copy_head)
+    assert (logits.isfinite().sum(-1).max() > net.spec.draft_vocab) == bool(net.spec.copy_head)
 
 
 @pytest.mark.parametrize("design", DESIGNS.values(), ids=DESIGNS)
 def test_a_drafter_of_ours_is_taken_up_where_it_stopped(model, tmp_path, design):
     first, plan = made(model, design)
     weights.save(first, tmp_path, plan.config, {}, torch.float32)
-    init, paper = load_file(tmp_path / "model.safetensors"), not first.layout.compact_markov
+    init, paper = load_file(tmp_path / "model.safetensors"), not first.spec.compact_markov
     second, _ = weights.build(plan, tables_of(model), init, paper=paper, seed=1, device=CPU)
     check_against_rust(second, dspark.Drafter.load(tmp_path, target=model), 1)
     torch.testing.assert_close(second.stored(), first.stored(), atol=1e-4, rtol=0)
@@ -152,7 +152,7 @@ def test_the_papers_loss_and_its_gradients_match_the_reference(monkeypatch, most
 def test_a_block_sees_neither_later_features_nor_other_blocks(model):
     net, _ = made(model, DESIGNS["quick vanilla"])
     tokens, features = torch.arange(14), torch.randn(13, 4 * 48)
-    both = batch_of(net.layout, tokens, features, [4, 5])
+    both = batch_of(net.spec, tokens, features, [4, 5])
     before = net(both).mixture[0]
     both.features[4:] = torch.randn_like(both.features[4:])
     assert torch.equal(net(replace(both, previous=both.previous * torch.tensor([[1], [2]]))).mixture[0], before)
@@ -164,7 +164,7 @@ def test_a_block_sees_neither_later_features_nor_other_blocks(model):
 def test_nothing_is_made_on_the_default_device(model, design):
     """Such a tensor would be on the wrong one when training on a GPU."""
     net, _ = made(model, design)
-    batch = batch_of(net.layout, torch.arange(14), torch.randn(13, 48 * len(net.layout.layer_ids)), [4, 5])
+    batch = batch_of(net.spec, torch.arange(14), torch.randn(13, 48 * len(net.spec.layer_ids)), [4, 5])
     expected, _ = loss.objective(net(batch), batch, 0.5, paper=design.preset == "paper")
     with torch.device("meta"):
         assert loss.objective(net(batch), batch, 0.5, paper=design.preset == "paper")[0] == expected
@@ -176,11 +176,11 @@ def test_padded_attention_gives_the_same_loss_and_gradients(model, design):
     groups = []
     for length, anchors in [(60, [50, 31, 58]), (9, [2]), (30, [1, 28])]:
         features, ids = (
-            torch.randn(length - 1, 48 * len(net.layout.layer_ids)),
+            torch.randn(length - 1, 48 * len(net.spec.layer_ids)),
             torch.arange(256).expand(length - 1, -1),
         )
         groups.append((Record(torch.arange(length), features, ids, torch.full(ids.shape, -5.5)), torch.tensor(anchors)))
-    batch, results = Batches([], net.layout, [0], CPU).collate(groups), []
+    batch, results = Batches([], net.spec, [0], CPU).collate(groups), []
     for batch.packing.padded in (False, True):
         value, _ = loss.objective(net(batch), batch, 0.5, paper=False)
         results.append([value, *torch.autograd.grad(value, list(net.backbone.parameters()))])
@@ -204,12 +204,14 @@ def test_a_step_in_bfloat16_goes_the_same_way_as_in_float32(model, tmp_path):
     for bfloat16 in (False, True):
         torch.manual_seed(0)
         net, _ = made(model, DESIGNS["quick vanilla"])
-        batch = batch_of(net.layout, torch.arange(60) % 9, torch.randn(59, 4 * 48), list(range(2, 50)))
+        batch = batch_of(net.spec, torch.arange(60) % 9, torch.randn(59, 4 * 48), list(range(2, 50)))
         before, optimizer = (
             net.backbone.fc.weight.detach().clone(),
             Optimizer(net, {}, 1, paper=False, bfloat16=bfloat16),
         )
-        Trainer(net, optimizer, False, Team(), tmp_path / "metrics", bfloat16=bfloat16)._accumulate([batch], 0.5)
+        Trainer(net, optimizer, False, ProcessGroup(), tmp_path / "metrics", bfloat16=bfloat16)._accumulate(
+            [batch], 0.5
+        )
         optimizer.step(0, 1e-3)
         moves.append((net.backbone.fc.weight.detach() - before).flatten())
     assert not torch.equal(*moves)
@@ -224,21 +226,19 @@ def test_small_updates_add_up_under_bfloat16(model, tmp_path):
     for parameter in net.parameters():
         parameter.register_hook(lambda gradient: torch.full_like(gradient, 1e-3))
     optimizer.rate = lambda *_: 6e-4
-    batch = batch_of(net.layout, torch.arange(14), torch.randn(13, 48 * len(net.layout.layer_ids)), [4])
-    batches = Batches([], net.layout, [0], CPU)
-    batches.steps_per_pass, batches.step = 25, lambda _: [batch]
+    batch = batch_of(net.spec, torch.arange(14), torch.randn(13, 48 * len(net.spec.layer_ids)), [4])
+    batches = Batches([], net.spec, [0], CPU)
+    batches.steps_per_epoch, batches.step = 25, lambda _: [batch]
     products = set()
     net.backbone.fc.register_forward_hook(lambda *call: products.add(call[2].dtype))
-    trainer = Trainer(net, optimizer, True, Team(), tmp_path / "metrics", bfloat16=True)
-    trainer.fit(batches, Place([0], end=1), float("inf"), lambda: None, lambda: None)
+    trainer = Trainer(net, optimizer, True, ProcessGroup(), tmp_path / "metrics", bfloat16=True)
+    trainer.fit(batches, RunState([0], end=1), float("inf"), lambda: None, lambda: None)
     assert products == {torch.bfloat16}
     torch.testing.assert_close(weight.data, torch.full_like(weight, 0.94), atol=0.002, rtol=0)
 
-    exact = backbone.rotation(net.layout, torch.tensor([4001]))
+    exact = backbone.rotation(net.spec, torch.tensor([4001]))
     with torch.autocast("cpu", torch.bfloat16):
-        torch.testing.assert_close(
-            backbone.rotation(net.bfloat16().layout, torch.tensor([4001])), exact, atol=0, rtol=0
-        )
+        torch.testing.assert_close(backbone.rotation(net.bfloat16().spec, torch.tensor([4001])), exact, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("name", DFLASH_VARIANTS)
@@ -246,10 +246,15 @@ def test_training_from_dflash_and_specforge_keeps_their_options(tmp_path, name):
     dflash_variant(tmp_path, name)
     target, init = FIXTURES / "zlab-dflash" / "target", load_file(tmp_path / "model.safetensors")
     config = recipe.for_target(
-        json.loads((tmp_path / "config.json").read_text()), recipe.Target("", None, *[0] * 4, {})
+        json.loads((tmp_path / "config.json").read_text()), recipe.TargetInfo("", None, *[0] * 4, {})
     )
     net, _ = weights.build(
-        recipe.Plan(config, recipe.Statistics(None, None)), tables_of(target), init, paper=True, seed=0, device=CPU
+        recipe.Plan(config, recipe.AnswerStatistics(None, None)),
+        tables_of(target),
+        init,
+        paper=True,
+        seed=0,
+        device=CPU,
     )
-    assert net.layout == replace(Layout.read(tmp_path), target_name="")
+    assert net.spec == replace(DrafterSpec.read(tmp_path), target_name="")
     check_against_rust(net, dspark.Drafter.load(tmp_path, target=target), 1)

@@ -12,7 +12,7 @@ import transformers
 
 import dspark
 from dspark._generation.llm import pipeline_of
-from dspark._training.prompts import Feed, Prompts
+from dspark._training.prompts import PromptFeed, PromptSet
 from dspark._training.sources import open_source
 
 Q, A = {"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}
@@ -49,11 +49,11 @@ def source(records, keep_answers=False):
 )
 def test_records_that_read_as_before_hash_as_before(keep_answers, digest):
     """The digests are those that version 2 of a run stored."""
-    assert Prompts.scan(source(UNCHANGED, keep_answers)).digest == digest
+    assert PromptSet.scan(source(UNCHANGED, keep_answers)).digest == digest
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         stored = {"format_version": 2, "prompts": digest}
-        assert Prompts.for_run(source(UNCHANGED, keep_answers), stored).digest == digest
+        assert PromptSet.for_run(source(UNCHANGED, keep_answers), stored).digest == digest
 
 
 @pytest.mark.parametrize(
@@ -66,8 +66,8 @@ def test_records_that_read_as_before_hash_as_before(keep_answers, digest):
 def test_a_run_of_version_2_goes_on_with_the_prompts_that_it_began_with(keep_answers, digest):
     stored = {"format_version": 2, "prompts": digest}
     with pytest.warns(UserWarning, match="a new run reads them whole"):
-        assert Prompts.for_run(source(READ_WHOLE_NOW, keep_answers), stored).digest == digest
-    assert Prompts.for_run(source(READ_WHOLE_NOW[1:], keep_answers), stored).digest != digest
+        assert PromptSet.for_run(source(READ_WHOLE_NOW, keep_answers), stored).digest == digest
+    assert PromptSet.for_run(source(READ_WHOLE_NOW[1:], keep_answers), stored).digest != digest
 
 
 @pytest.mark.parametrize("name", ["prompts.yaml", "prompts.xml"])
@@ -75,17 +75,17 @@ def test_a_run_of_version_2_goes_on_with_a_file_that_a_new_run_refuses(tmp_path,
     """The release took each line of such a file for a prompt."""
     lines = [f"- question {number}" for number in range(8)]
     (tmp_path / name).write_text("\n".join(lines))
-    stored = {"format_version": 2, "prompts": Prompts.scan(source(lines)).digest}
+    stored = {"format_version": 2, "prompts": PromptSet.scan(source(lines)).digest}
     with pytest.warns(UserWarning, match="goes on reading its records as it did"):
-        assert list(Prompts.for_run(source(tmp_path / name), stored).source()) == lines
+        assert list(PromptSet.for_run(source(tmp_path / name), stored).source()) == lines
     with pytest.raises(ValueError, match=r"line 1: a line of YAML or XML .* save the prompts as JSON Lines"):
-        Prompts.for_run(source(tmp_path / name), None)
+        PromptSet.for_run(source(tmp_path / name), None)
 
 
 def test_a_new_run_notices_a_change_in_any_part_of_a_record():
     changes = [{}, {"context": "C"}, {"system": "S"}, {"tools": TOOLS}, {"tools": TOOLS * 2}]
     stored = {"format_version": 3, "prompts": "any"}
-    digests = {Prompts.for_run(source([*UNCHANGED, {"prompt": "P", **each}]), stored).digest for each in changes}
+    digests = {PromptSet.for_run(source([*UNCHANGED, {"prompt": "P", **each}]), stored).digest for each in changes}
     assert len(digests) == len(changes)
 
 
@@ -96,7 +96,9 @@ def test_a_record_is_fed_with_its_tools_and_its_answer(model, tmp_path):
     tokenizer.save_pretrained(folder)
     rows = [{"prompt": f"Q{number}", "response": "At noon.", "tools": TOOLS} for number in range(8)]
     options = SimpleNamespace(chat_template_kwargs={}, max_tokens=20)
-    feed = Feed(Prompts.scan(source(rows, True)), pipeline_of(dspark.LLM(folder, drafter=None)), options, range(8))
+    feed = PromptFeed(
+        PromptSet.scan(source(rows, True)), pipeline_of(dspark.LLM(folder, drafter=None)), options, range(8)
+    )
     assert tokenizer.decode(feed.next.prompt) == f"[tide]Q{feed.next.number}"
     assert tokenizer.decode(feed.next.answer) == "At noon."
 

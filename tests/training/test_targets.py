@@ -19,7 +19,7 @@ EMBEDDING = "model.embed_tokens.weight"
 
 def stored_answers(out):
     (chunk,) = out.glob("run/answers-0/*")
-    return {answer.number: answer.read() for answer in answers.Store(chunk).answers}
+    return {answer.number: answer.read() for answer in answers.AnswerStore(chunk).answers}
 
 
 def assert_greedy_answers_of(reference, out):

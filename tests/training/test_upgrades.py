@@ -68,7 +68,7 @@ def test_a_run_of_version_2_goes_on_from_its_checkpoint(monkeypatch):
 
     def learning(self, trainer, store):
         torch.testing.assert_close(trainer.state, {name: saved[name] for name in trainer.state}, atol=0, rtol=0)
-        first_steps.append(self._place.step)
+        first_steps.append(self._run_state.step)
         learn(self, trainer, store)
 
     monkeypatch.setattr(job.Job, "_learn", learning)

@@ -104,7 +104,7 @@ def _with_system(prompts: list[Prompt], args: options.Args) -> list[Prompt]:
 def _stream(
     pipeline: Pipeline, prompts: list[list[int]], params: SamplingParams, _: bool
 ) -> tuple[list[Completion], float]:
-    """One user's speed is counted from the first token on."""
+    """Prints one answer as it is written. Returns it with its speed, counted from the first token on."""
     deltas: list[Delta] = []
     times = [time.perf_counter()]
     for delta in pipeline.start(prompts[0], params).deltas():
@@ -119,7 +119,10 @@ def _stream(
 def _batch(
     pipeline: Pipeline, prompts: list[list[int]], params: SamplingParams, as_lines: bool
 ) -> tuple[list[Completion], float]:
-    """Each result is written as soon as those before it are, so an interrupted run keeps them."""
+    """Prints many answers, and returns them with the throughput.
+
+    Each is printed as soon as those before it are, so an interrupted run keeps them.
+    """
     started = time.perf_counter()
     written: list[Completion] = []
     ready: dict[int, Completion] = {}

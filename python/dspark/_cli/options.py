@@ -107,7 +107,7 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 def given(args: Args, function: Callable[..., Any]) -> dict[str, Any]:
-    """The options that were given, among those that `function` takes."""
+    """Returns the options that were given, among those that `function` takes."""
     return {
         name: value
         for name in inspect.signature(function).parameters

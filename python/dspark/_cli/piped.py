@@ -67,7 +67,10 @@ def _wait_for_writer(descriptor: int) -> bool:
 
 
 def _may_be_a_commands_output(descriptor: int) -> bool:
-    """Linux shows each process's standard output. Where that cannot be seen, any pipe may be one."""
+    """Says whether some process may be writing its output to the pipe.
+
+    Linux shows each process's standard output. Where that cannot be seen, any pipe may be one.
+    """
     pipe, outputs = os.fstat(descriptor), [process / "fd/1" for process in Path("/proc").glob("[0-9]*")]
     for output in outputs:
         with suppress(OSError):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from dspark import _core
 from dspark._support.files import read_json
-from dspark._support.outputs import Kind
+from dspark._support.outputs import ResultKind
 
 PLOT_CREATOR = "dspark bench"
 """A plot's metadata names this as its creator."""
@@ -13,7 +13,7 @@ PLOT_SIGNATURES = {
     ".svg": f"<dc:title>{PLOT_CREATOR}</dc:title>",
     ".pdf": f"/Creator ({PLOT_CREATOR})",
 }
-"""How matplotlib writes that in each format."""
+"""matplotlib writes the creator like this in each format."""
 
 
 def _is_cost_table(path: Path) -> bool:
@@ -30,6 +30,6 @@ def _is_bench_plot(path: Path) -> bool:
     return signature is not None and signature.encode() in path.read_bytes()
 
 
-COST_TABLE = Kind("a cost table", _is_cost_table)
-BENCH_REPORT = Kind("a report of `dspark bench`", _is_bench_report)
-BENCH_PLOT = Kind("a plot of `dspark bench`", _is_bench_plot)
+COST_TABLE = ResultKind("a cost table", _is_cost_table)
+BENCH_REPORT = ResultKind("a report of `dspark bench`", _is_bench_report)
+BENCH_PLOT = ResultKind("a plot of `dspark bench`", _is_bench_plot)

@@ -5,7 +5,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from dspark._loading.drafters import Layout
+from dspark._loading.drafters import DrafterSpec
 
 VLLM_METHOD = "dspark_rust"
 """vLLM knows our plugin by this name. Its own implementation has the name "dspark"."""
@@ -27,18 +27,18 @@ class ServedModel:
         return [name, *revision, *(["--trust-remote-code"] if self.trust_remote_code else [])]
 
 
-def serving(form: str, layout: Layout, folder: Path, model: ServedModel) -> dict[str, str]:
+def serving(form: str, spec: DrafterSpec, folder: Path, model: ServedModel) -> dict[str, str]:
     """Returns a shell command for each engine that can run the drafter in `folder`."""
-    drafter, target, drafts = shlex.quote(str(folder)), shlex.join(model.arguments()), layout.num_drafts
-    is_plain = layout.head == "vanilla"
+    drafter, target, drafts = shlex.quote(str(folder)), shlex.join(model.arguments()), spec.num_drafts
+    is_plain = spec.head == "vanilla"
     config = {"method": "dspark" if is_plain else VLLM_METHOD, "model": str(folder), "num_speculative_tokens": drafts}
     commands = {"vLLM": f"vllm serve {target} --speculative-config {shlex.quote(json.dumps(config))}"}
-    if form == "deepspec" and layout.head and not layout.is_gemma:
+    if form == "deepspec" and spec.head and not spec.is_gemma:
         commands["SGLang"] = (
             f"python -m sglang.launch_server --model-path {target} --speculative-algorithm DSPARK "
             f"--speculative-draft-model-path {drafter}"
         )
-        if layout.confidence_reads_markov is not None:
+        if spec.confidence_reads_markov is not None:
             commands["SGLang"] += f" --speculative-dspark-confidence-sts-path {drafter}/calibration.json"
     if is_plain:
         commands["llama.cpp"] = (

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dspark._loading.drafters import Layout
+from dspark._loading.drafters import DrafterSpec
 from dspark.errors import Unsupported
 
 FORMATS = ("deepspec", "speculators")
@@ -20,69 +20,71 @@ _DRAFTER_KEYS = {
 """The keys of a flat config that do not describe its layers."""
 
 
-def losses(form: str, source: Json, layout: Layout) -> list[str]:
-    """What the format lacks and the drafter can do without. It refuses what would make a wrong drafter."""
+def losses(form: str, source: Json, spec: DrafterSpec) -> list[str]:
+    """Returns what the format lacks and the drafter can do without. It refuses what would make a wrong drafter."""
     ours = source.get("dspark") or {}
     held_by_neither = {
-        "causal attention in full layers": layout.is_causal,
-        "input_embedding_scale": not layout.is_gemma and layout.embedding_scale != 1,
-        "output_multiplier": layout.output_multiplier != 1,
-        "a soft cap on logits without Gemma layers": layout.softcap and not layout.is_gemma,
+        "causal attention in full layers": spec.is_causal,
+        "input_embedding_scale": not spec.is_gemma and spec.embedding_scale != 1,
+        "output_multiplier": spec.output_multiplier != 1,
+        "a soft cap on logits without Gemma layers": spec.softcap and not spec.is_gemma,
     }
     if found := [name for name, has in held_by_neither.items() if has]:
         raise Unsupported(f"the {form} format cannot hold {' or '.join(found)}; serve the drafter as it is")
     if form == "deepspec":
-        is_reduced = layout.draft_vocab < layout.vocab
+        is_reduced = spec.draft_vocab < spec.vocab
         other, faults = (
             "speculators",
             {
-                "a block whose first slot proposes nothing": layout.num_drafts < layout.block_size,
-                "sliding windows": layout.window and not ours.get("context_window"),
-                "a reduced vocabulary without a vanilla Markov head": is_reduced and layout.head != "vanilla",
+                "a block whose first slot proposes nothing": spec.num_drafts < spec.block_size,
+                "sliding windows": spec.window and not ours.get("context_window"),
+                "a reduced vocabulary without a vanilla Markov head": is_reduced and spec.head != "vanilla",
             },
         )
     else:
         other, faults = (
             "deepspec",
             {
-                "Gemma layers": layout.is_gemma,
-                "a window that moves with the slot": layout.window and layout.window_moves,
+                "Gemma layers": spec.is_gemma,
+                "a window that moves with the slot": spec.window and spec.window_moves,
             },
         )
     if found := [name for name, has in faults.items() if has]:
-        advice = "serve it as it is" if layout.window_moves and layout.window else f"use --format {other}"
+        advice = "serve it as it is" if spec.window_moves and spec.window else f"use --format {other}"
         raise Unsupported(f"the {form} format cannot hold {' or '.join(found)}; {advice}")
     lost = {
         "the copy term": ours.get("copy_head_size"),
-        f"the context window, so it will draft worse beyond {layout.window} tokens": form == "deepspec"
-        and layout.window,
+        f"the context window, so it will draft worse beyond {spec.window} tokens": form == "deepspec" and spec.window,
     }
     return [name for name, has in lost.items() if has]
 
 
-def write(form: str, source: Json, layout: Layout, sizes: Mapping[str, int], target: Json) -> Json:
-    """`sizes` gives the exported `rank` and `draft_vocab`; `target` its `name_or_path` and `architectures`."""
+def write(form: str, source: Json, spec: DrafterSpec, sizes: Mapping[str, int], target: Json) -> Json:
+    """Returns the exported config.
+
+    `sizes` gives its `rank` and `draft_vocab`, and `target` gives the model's `name_or_path` and `architectures`.
+    """
     layers = {
         key: value for key, value in source.get("transformer_layer_config", source).items() if key not in _DRAFTER_KEYS
     }
     heads: Json = {
-        "block_size": layout.block_size,
-        "mask_token_id": layout.mask_token,
+        "block_size": spec.block_size,
+        "mask_token_id": spec.mask_token,
         "markov_rank": sizes["rank"],
-        "enable_confidence_head": layout.confidence_reads_markov is not None,
-        "confidence_head_with_markov": bool(layout.confidence_reads_markov),
+        "enable_confidence_head": spec.confidence_reads_markov is not None,
+        "confidence_head_with_markov": bool(spec.confidence_reads_markov),
     }
-    if layout.head:
-        heads["markov_head_type"] = layout.head
-    if layout.is_gemma:
-        layers["final_logit_softcapping"] = layout.softcap
+    if spec.head:
+        heads["markov_head_type"] = spec.head
+    if spec.is_gemma:
+        layers["final_logit_softcapping"] = spec.softcap
     else:
-        layers |= _attention(layout, slides=form == "speculators" and bool(layout.window))
+        layers |= _attention(spec, slides=form == "speculators" and bool(spec.window))
     if form == "deepspec":
-        heads["architectures"] = ["Gemma4DSparkModel" if layout.is_gemma else "Qwen3DSparkModel"]
+        heads["architectures"] = ["Gemma4DSparkModel" if spec.is_gemma else "Qwen3DSparkModel"]
         kept = {key: source[key] for key in ("num_target_layers", "num_anchors") if key in source}
-        return layers | heads | kept | {"target_layer_ids": layout.layer_ids}
-    method = {"proposal_type": "greedy", "speculative_tokens": layout.num_drafts}
+        return layers | heads | kept | {"target_layer_ids": spec.layer_ids}
+    method = {"proposal_type": "greedy", "speculative_tokens": spec.num_drafts}
     return heads | {
         "architectures": ["DSparkDraftModel"],
         "speculators_model_type": "dspark",
@@ -93,16 +95,16 @@ def write(form: str, source: Json, layout: Layout, sizes: Mapping[str, int], tar
             "verifier": target,
         },
         "transformer_layer_config": layers,
-        "aux_hidden_state_layer_ids": [layer + 1 for layer in layout.layer_ids],
+        "aux_hidden_state_layer_ids": [layer + 1 for layer in spec.layer_ids],
         "draft_vocab_size": sizes["draft_vocab"],
-        "sample_from_anchor": layout.num_drafts == layout.block_size,
-        "sliding_window_non_causal": layout.sees_later_slots,
+        "sample_from_anchor": spec.num_drafts == spec.block_size,
+        "sliding_window_non_causal": spec.sees_later_slots,
     }
 
 
-def _attention(layout: Layout, *, slides: bool) -> Json:
-    kinds = ["sliding_attention" if slides and sliding else "full_attention" for sliding in layout.sliding]
+def _attention(spec: DrafterSpec, *, slides: bool) -> Json:
+    kinds = ["sliding_attention" if slides and sliding else "full_attention" for sliding in spec.sliding]
     keys: Json = {"model_type": "qwen3", "tie_word_embeddings": False, "layer_types": kinds}
-    keys |= {"use_sliding_window": slides, "sliding_window": layout.window if slides else None}
+    keys |= {"use_sliding_window": slides, "sliding_window": spec.window if slides else None}
     # vLLM and llama.cpp read this, and not speculators' own key.
-    return keys | ({"is_causal": False} if slides and layout.sees_later_slots else {})
+    return keys | ({"is_causal": False} if slides and spec.sees_later_slots else {})

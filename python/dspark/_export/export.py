@@ -97,11 +97,11 @@ def export_drafter(
     """Does the work of `export`, on arguments that are checked already."""
     destination.check(out)
     source = drafters.find(drafter)
-    layout, config = drafters.Layout.read(source), read_json(source / "config.json")
-    dropped = configs.losses(form, config, layout)
+    spec, config = drafters.DrafterSpec.read(source), read_json(source / "config.json")
+    dropped = configs.losses(form, config, spec)
     verifier = config.get("speculators_config", {}).get("verifier", {})
-    model = model or layout.target_name or verifier.get("name_or_path")
-    if loading.revision is None and model == layout.target_name:
+    model = model or spec.target_name or verifier.get("name_or_path")
+    if loading.revision is None and model == spec.target_name:
         loading = replace(loading, revision=(config.get("dspark") or {}).get("target_revision"))
 
     measures, borrows = bool(dropped) or measurement.is_asked_for, _core.Network.borrows(source)
@@ -119,18 +119,18 @@ def export_drafter(
 
     report: dict[str, Any] = {"dropped": dropped}
     comparison = None
-    with destination.filling(out) as staged:
-        _write(source, staged, form, layout, target, lender.tables if lender else None)
-        if layout.confidence_reads_markov is not None:
-            original.calibration.save(staged / "calibration.json")
+    with destination.filling(out) as staging:
+        _write(source, staging, form, spec, target, lender.tables if lender else None)
+        if spec.confidence_reads_markov is not None:
+            original.calibration.save(staging / "calibration.json")
         if model and measures:
-            comparison = measurement.compare(model, loading, source, staged, recalibrate=bool(dropped))
+            comparison = measurement.compare(model, loading, source, staging, recalibrate=bool(dropped))
             report["accepted_length"] = {"before": comparison.before, "after": comparison.after}
         if (source / "README.md").exists():
-            shutil.copyfile(source / "README.md", staged / "ORIGINAL_CARD.md")
-        report["files"] = sorted(str(out / file.name) for file in staged.iterdir())
+            shutil.copyfile(source / "README.md", staging / "ORIGINAL_CARD.md")
+        report["files"] = sorted(str(out / file.name) for file in staging.iterdir())
 
-    report["commands"] = commands.serving(form, layout, out, _served_model(model, files, loading))
+    report["commands"] = commands.serving(form, spec, out, _served_model(model, files, loading))
     if comparison:
         say(
             f"dropped {' and '.join(dropped) or 'nothing'}. Accepted length goes from {comparison.before:.2f} to "
@@ -169,18 +169,18 @@ def _served_model(model: str | None, files: ModelFiles | None, loading: LoadOpti
 
 
 def _write(
-    source: Path, folder: Path, form: str, layout: drafters.Layout, target: dict[str, Any], lent: _core.Tables | None
+    source: Path, folder: Path, form: str, spec: drafters.DrafterSpec, target: dict[str, Any], lent: _core.Tables | None
 ) -> None:
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     from dspark._export import tensors
 
-    stock = tensors.make_stock(tensors.read(source), layout, lent, whole=form == "deepspec")
-    sizes = {"rank": stock[tensors.W1].shape[1] if layout.head else 0, "draft_vocab": len(stock["lm_head.weight"])}
+    stock = tensors.make_stock(tensors.read(source), spec, lent, whole=form == "deepspec")
+    sizes = {"rank": stock[tensors.W1].shape[1] if spec.head else 0, "draft_vocab": len(stock["lm_head.weight"])}
     with _core.Replacement(folder / "model.safetensors") as temporary:
         try:
             save_file(stock, temporary, {"format": "pt"})
         except SafetensorError as error:
             raise OSError(f"cannot write the weights ({error}); check the disk's space") from None
-    write_json(folder / "config.json", configs.write(form, read_json(source / "config.json"), layout, sizes, target))
+    write_json(folder / "config.json", configs.write(form, read_json(source / "config.json"), spec, sizes, target))

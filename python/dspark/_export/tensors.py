@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import linear, pad
 
 from dspark import _core
-from dspark._loading.drafters import Layout
+from dspark._loading.drafters import DrafterSpec
 from dspark._support.files import read_json
 
 W1, W2 = "markov_head.markov_w1.weight", "markov_head.markov_w2.weight"
@@ -30,14 +30,14 @@ def read(folder: Path) -> dict[str, Tensor]:
 
 
 def make_stock(
-    stored: dict[str, Tensor], layout: Layout, lent: _core.Tables | None, *, whole: bool
+    stored: dict[str, Tensor], spec: DrafterSpec, lent: _core.Tables | None, *, whole: bool
 ) -> dict[str, Tensor]:
     """Fills in what is borrowed or compact, and leaves out the copy gate. `whole` undoes a reduced vocabulary.
 
     `lent` holds the target's embedding and head on the CPU, if the drafter borrows either.
     """
     tensors = {name: tensor for name, tensor in stored.items() if not name.startswith(("copy_head.", "t2d"))}
-    offsets = tensors.pop("d2t", torch.zeros(layout.vocab, dtype=torch.long))
+    offsets = tensors.pop("d2t", torch.zeros(spec.vocab, dtype=torch.long))
     tokens = offsets + torch.arange(len(offsets))
     lent_head = None
     if not {"embed_tokens.weight", "lm_head.weight"} <= tensors.keys():
@@ -52,41 +52,41 @@ def make_stock(
         parts = ("embed_proj.weight", "embed_proj.bias", "draft_w1.weight")
         weight, bias, own = (tensors.pop(f"markov_head.{name}").float() for name in parts)
         tensors[W1] = linear(tensors["embed_tokens.weight"].float(), weight, bias).index_add_(0, tokens, own)
-        _widen(tensors, layout, tensors[W1].shape[1])
+        _widen(tensors, spec, tensors[W1].shape[1])
 
-    if len(tokens) < layout.vocab and whole:
-        _mask_other_tokens(tensors, layout, tokens, lent_head)
-    elif len(tokens) < layout.vocab:
-        tensors |= {"d2t": offsets, "t2d": torch.zeros(layout.vocab, dtype=torch.bool).index_fill_(0, tokens, True)}
+    if len(tokens) < spec.vocab and whole:
+        _mask_other_tokens(tensors, spec, tokens, lent_head)
+    elif len(tokens) < spec.vocab:
+        tensors |= {"d2t": offsets, "t2d": torch.zeros(spec.vocab, dtype=torch.bool).index_fill_(0, tokens, True)}
     return {name: tensor.contiguous() for name, tensor in tensors.items()}
 
 
-def _mask_other_tokens(tensors: dict[str, Tensor], layout: Layout, tokens: Tensor, head: Tensor | None) -> None:
-    """Every token gets a row, and a constant column of the vanilla head rules out those that had none.
+def _mask_other_tokens(tensors: dict[str, Tensor], spec: DrafterSpec, tokens: Tensor, head: Tensor | None) -> None:
+    """Gives every token a row. A constant column of the vanilla head rules out those that had none.
 
     Some engines use the target's head whatever the checkpoint holds, so it is the one written where it is known.
     """
 
     def spread(rows: Tensor) -> Tensor:
-        return rows.new_zeros(layout.vocab, rows.shape[1]).index_copy_(0, tokens, rows)
+        return rows.new_zeros(spec.vocab, rows.shape[1]).index_copy_(0, tokens, rows)
 
     column = tensors[W1].shape[1]
     tensors["lm_head.weight"] = spread(tensors["lm_head.weight"]) if head is None else head
     tensors[W2] = spread(tensors[W2])
-    _widen(tensors, layout, column + 1)
+    _widen(tensors, spec, column + 1)
     tensors[W1][:, column], tensors[W2][:, column] = 1, _NEVER
     tensors[W2][tokens, column] = 0
 
 
-def _widen(tensors: dict[str, Tensor], layout: Layout, rank: int) -> None:
+def _widen(tensors: dict[str, Tensor], spec: DrafterSpec, rank: int) -> None:
     """Adds columns of zeros to a vanilla head, for at least this rank."""
-    if layout.head == "vanilla":
+    if spec.head == "vanilla":
         extra = -(-rank // _RANK_STEP) * _RANK_STEP - tensors[W1].shape[1]
-        for name in (W1, W2, *[_CONFIDENCE] * bool(layout.confidence_reads_markov)):
+        for name in (W1, W2, *[_CONFIDENCE] * bool(spec.confidence_reads_markov)):
             tensors[name] = pad(tensors[name], (0, extra))
 
 
 def _narrowest(tensor: Tensor) -> Tensor:
-    """A copy in the first type that loses nothing."""
+    """Returns a copy in the first type that loses nothing."""
     copies = (tensor.to(dtype, copy=True) for dtype in (torch.bfloat16, torch.float16))
     return next((copy for copy in copies if torch.equal(copy.float(), tensor)), tensor.clone())

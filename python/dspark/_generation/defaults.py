@@ -23,7 +23,7 @@ _FIELDS = {
     "stop_strings": "stop",
     "suppress_tokens": "logit_bias",
 }
-"""From a key of the generation config to the field that it sets."""
+"""This maps a key of the generation config to the field that it sets."""
 
 _ONLY_IN_TRANSFORMERS: dict[str, object] = {
     "num_beams": 1,
@@ -46,11 +46,11 @@ _ONLY_IN_TRANSFORMERS: dict[str, object] = {
     "begin_suppress_tokens": [],
     "sequence_bias": [],
 }
-"""Keys that `SamplingParams` has no field for, with the value at which each does nothing."""
+"""These are the keys that `SamplingParams` has no field for, with the value at which each does nothing."""
 
 
 def default_params(config: Mapping[str, Any], model: str, vocab_size: int) -> SamplingParams:
-    """A key that cannot be applied does not make the model unusable; it is named in a warning."""
+    """Returns the params that a generation config asks for. A key that cannot be applied is named in a warning."""
     params = SamplingParams()
     left_out = [key for key, neutral in _ONLY_IN_TRANSFORMERS.items() if config.get(key) not in (None, neutral)]
     for key, field in _FIELDS.items():

@@ -26,7 +26,7 @@ def caption(body: str) -> str:
 
 
 def tokens(records: Sequence[Mapping[str, Any]]) -> str:
-    """The answer, and on request the same with the drafts that are not in it."""
+    """Draws the answer, and below it the same with the drafts that are not in it."""
 
     def view(kinds: Sequence[str]) -> str:
         legend = " &nbsp; ".join(f'<span style="{_KINDS[kind][0]}">{_KINDS[kind][1]}</span>' for kind in kinds)

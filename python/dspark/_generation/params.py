@@ -15,14 +15,37 @@ from dspark.errors import InvalidArgument
 class SamplingParams:
     """How to sample, and when to stop. The fields that vLLM has mean what they mean there.
 
-    So `max_tokens=None` goes on to the end of the context, `seed=-1` is no seed, and `logprobs=-1` gives every token's.
+    The defaults below apply to a `SamplingParams()` that you make. A call with no params uses the model's own,
+    `llm.default_params`, which `dataclasses.replace` can vary.
 
-    `rule` says how drafts are judged. Under "coupled", a seed gives one text whatever the drafter, schedule
-    or batch. "rejection" accepts slightly more. "auto" is coupled with a seed, and rejection without.
+    Args:
+        max_tokens: The most tokens in an answer. None goes on to the end of the context.
+        temperature: The logits are divided by this. 0 is greedy decoding.
+        top_k: Sample only from this many of the likeliest tokens. 0 and -1 keep all.
+        top_p: Sample only from the fewest likeliest tokens whose probabilities add up to this.
+        min_p: Leave out tokens that are less likely than this share of the likeliest token's probability.
+        seed: A number that makes sampling repeatable. None and -1 are no seed.
+        stop: A string, or several, that end the answer. The text leaves the stop string out.
+        stop_token_ids: Tokens that end the answer, beside the model's own end tokens.
+        ignore_eos: Whether to go on past the model's own end tokens.
+        min_tokens: The end tokens are masked until the answer has this many tokens, even under `ignore_eos`.
+        repetition_penalty: Above 1, this discourages tokens that are in the prompt or the answer already.
+        presence_penalty: This is subtracted from the logit of each token that is in the answer already.
+        frequency_penalty: This is subtracted from a token's logit for each time that it is in the answer already.
+        logit_bias: Numbers to add to logits, by token id. `-math.inf` forbids a token.
+        logprobs: Return each token's log-probability, with those of this many of the likeliest tokens. -1 gives
+            the whole vocabulary's.
+        skip_special_tokens: Whether the text leaves out tokens such as `<|im_end|>`.
+        rule: How drafts are judged. Both rules keep the model's distribution. Under "coupled", a seed gives one text
+            whatever the drafter, schedule or batch. "rejection" accepts slightly more drafts. "auto" is coupled with
+            a seed, and rejection without.
+        logits_processors: Functions `fn(token_ids, logits) -> logits`. Each is called once for each emitted token,
+            in order, with the prompt and the answer so far, and a float32 NumPy row that it may change. One that
+            keeps state serves one request at a time, unless it has a `clone()` that makes one for each.
 
-    Each of `logits_processors` is `fn(token_ids, logits) -> logits`. It is called once for each emitted
-    token, in order, with the prompt and the answer so far, and a float32 NumPy row that it may change.
-    One that keeps state serves one request at a time, unless it has a `clone()` that makes one for each.
+    Example:
+        >>> params = dspark.SamplingParams(temperature=0.7, top_p=0.9, max_tokens=64, seed=0)
+        >>> print(llm.chat("Name a colour.", params)[0].text)
     """
 
     max_tokens: int | None = 256
@@ -94,10 +117,22 @@ class SamplingParams:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SamplingBatch:
-    """Sampling options for the stage classes, as tensors. On a GPU the host never reads them.
+    """Sampling options for a batch of R requests, as tensors, for `Drafter`, `SequentialHead` and `Verifier`.
 
-    Each field but `rule` is one value for all requests, or a tensor [R]. In a tensor of seeds, a negative one stands
-    for none. Leave a filter that no request uses at its default, since that saves its work.
+    A serving stack that keeps its options on a GPU passes this in place of a list of `SamplingParams`, and the host
+    then never reads them. Each field but `rule` is one value for all requests, or a tensor [R]. Leave a filter that
+    no request uses at its default, since that saves its work.
+
+    Args:
+        temperature: The logits are divided by this. 0 is greedy decoding.
+        top_k: Sample only from this many of the likeliest tokens. 0 keeps all.
+        top_p: Sample only from the fewest likeliest tokens whose probabilities add up to this.
+        min_p: Leave out tokens that are less likely than this share of the likeliest token's probability.
+        seed: A number that makes sampling repeatable. In a tensor, a negative seed stands for none.
+        rule: How drafts are judged, as for `SamplingParams`.
+
+    Example:
+        >>> params = dspark.SamplingBatch(temperature=torch.tensor([0.0, 0.8]), top_p=0.95)
     """
 
     temperature: Any = 1.0
@@ -139,7 +174,7 @@ def for_each(params: object, count: int, default: SamplingParams | None = None) 
 
 
 def for_stages(params: object, count: int) -> tuple[list[SamplingParams], list[Any]]:
-    """Options for all requests or for each, and any tensors that take the place of their fields.
+    """Returns options for all requests or for each, and any tensors that take the place of their fields.
 
     It refuses what the stage classes cannot honour without a request's history.
     """

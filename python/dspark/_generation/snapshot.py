@@ -17,7 +17,7 @@ import numpy as np
 _MOST_OBJECTS = 300
 _MOST_PARTS = 50
 _MOST_ELEMENTS = 1 << 19
-"""Enough for an array or a list with an entry for each token of a vocabulary."""
+"""This is enough for an array or a list with an entry for each token of a vocabulary."""
 _NOT_STATE = (types.ModuleType, types.CodeType, logging.Logger, io.IOBase, type(functools.cache(int)))
 
 
@@ -47,7 +47,7 @@ class Snapshot:
 
 
 def _parts(item: Any, module: str | None) -> Iterator[object]:
-    """The objects that `item` refers to. Classes and globals outside `module` are a library's own business."""
+    """Returns the objects that `item` refers to. Classes and globals outside `module` are a library's own business."""
     if isinstance(item, types.FunctionType):
         yield from (*(item.__closure__ or ()), item.__defaults__, item.__kwdefaults__, vars(item))
         if item.__module__ == module:
@@ -64,7 +64,7 @@ def _parts(item: Any, module: str | None) -> Iterator[object]:
 
 
 def _contents(item: Any) -> object:
-    """What an object holds besides references to others."""
+    """Returns what an object holds besides references to others."""
     if isinstance(item, np.ndarray):
         return zlib.crc32(item.flat[:_MOST_ELEMENTS].tobytes())
     if isinstance(item, bytearray):

@@ -3,37 +3,68 @@
 import codecs
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from dspark._generation import html
 
 
 @dataclass(frozen=True)
 class Round:
-    """One drafted round. `confidence` is the head's own; `survival` is what the scheduler saw."""
+    """What was drafted, verified and accepted in one round of one request.
+
+    Attributes:
+        drafts: The token ids that were drafted.
+        confidence: For each draft, the confidence head's own estimate that it is accepted if those before it are.
+        matched: For each draft, the length of the earlier text that copying matched.
+        survival: For each draft, the chance that it and all before it are accepted, as the scheduler saw it.
+        verified: How many of the drafts the target checked.
+        accepted: How many of those it accepted.
+        emitted: How many tokens the round added to the answer, the target's own included.
+        position: Where the round's first token stands in the answer.
+    """
 
     drafts: list[int]
     confidence: list[float]
     matched: list[int]
-    """For each draft, the length of the earlier text that copying matched."""
     survival: list[float]
     verified: int
     accepted: int
     emitted: int
     position: int = 0
-    """Where its first token stands in the answer."""
+
+
+class _Event(NamedTuple):
+    """A token that was emitted or drafted. Only a draft has a round and a slot."""
+
+    kind: str
+    position: int
+    round: Round | None = None
+    slot: int = 0
 
 
 @dataclass(frozen=True)
 class Trace:
-    """An answer's drafted `rounds`. Both they and `records()` go straight into `pandas.DataFrame`."""
+    """How an answer came about, round by round. Pass `trace=True` to `LLM.chat` or `LLM.generate` to get one.
+
+    A notebook shows it as the answer's text, with each token coloured by where it came from.
+
+    Attributes:
+        rounds: The rounds that drafted. This list goes straight into `pandas.DataFrame`, as `records()` does.
+
+    Example:
+        >>> trace = llm.chat("Count to ten.", trace=True)[0].trace
+        >>> print([each.accepted for each in trace.rounds])
+    """
 
     rounds: list[Round]
     _token_ids: list[int] = field(repr=False)
     _pieces: Mapping[int, bytes] = field(repr=False)
 
     def records(self) -> list[dict[str, Any]]:
-        """One for each token that was emitted or drafted, in order. Its `kind` is one of:
+        """Returns a flat record for each token that was emitted or drafted, in order.
+
+        Each has its "position", "token_id" and "text", and for a draft its "confidence", "survival" and "matched".
+        Its "kind" is one of:
 
         - "accepted": a draft that was emitted.
         - "corrected": the target's token in place of a rejected draft.
@@ -59,20 +90,19 @@ class Trace:
             )
         return records
 
-    def _events(self) -> Iterator[tuple[str, int, Round | None, int]]:
-        """(kind, position, round, slot). Only a draft has a round."""
+    def _events(self) -> Iterator[_Event]:
         position = 0
         for each in self.rounds:
-            yield from (("own", at, None, 0) for at in range(position, each.position))
+            yield from (_Event("own", at) for at in range(position, each.position))
             for slot in range(len(each.drafts)):
                 kind = "accepted" if slot < each.accepted else "rejected" if slot < each.verified else "unverified"
                 # Drafts beyond the answer's end were never judged.
                 if kind == "accepted" or each.emitted > each.accepted:
-                    yield kind, each.position + slot, each, slot
+                    yield _Event(kind, each.position + slot, each, slot)
             if each.emitted > each.accepted:
-                yield "corrected" if each.accepted < each.verified else "own", each.position + each.accepted, None, 0
+                yield _Event("corrected" if each.accepted < each.verified else "own", each.position + each.accepted)
             position = each.position + each.emitted
-        yield from (("own", at, None, 0) for at in range(position, len(self._token_ids)))
+        yield from (_Event("own", at) for at in range(position, len(self._token_ids)))
 
     def _repr_html_(self) -> str:
         return html.tokens(self.records())

@@ -8,7 +8,7 @@ from dspark.errors import Error
 
 
 def open_backend(device: object, dtype: str, threads: int | None = None) -> _core.Device:
-    """The backend of "cpu", "cuda" or "cuda:N"; for "auto", a GPU if there is one that works."""
+    """Opens "cpu", "cuda" or "cuda:N". For "auto", it opens a GPU if there is one that works."""
     name = str(device)
     if name == "auto":
         try:
@@ -20,7 +20,7 @@ def open_backend(device: object, dtype: str, threads: int | None = None) -> _cor
 
 
 def beside(device: str, dtype: str, threads: int | None) -> _core.Device:
-    """The backend for a torch model on `device`: that GPU, or else the CPU, through host copies."""
+    """Opens the backend for a torch model on `device`: that GPU, or else the CPU, through host copies."""
     if device.startswith("cuda"):
         try:
             return open_backend(device, dtype, threads)

@@ -50,7 +50,7 @@ _COPYING = LoadedDrafter("copy", "copy")
 
 
 @dataclass(frozen=True)
-class Layout:
+class DrafterSpec:
     """A drafter's config, with the conventions of its format made explicit."""
 
     is_gemma: bool
@@ -83,7 +83,7 @@ class Layout:
     copy_head: int | None
     """The copy gate's width."""
     confidence_reads_markov: bool | None
-    """None without a confidence head."""
+    """This is None if there is no confidence head."""
     window: int | None
     sliding: list[bool]
     window_moves: bool
@@ -91,11 +91,11 @@ class Layout:
     always_greedy: bool
 
     @classmethod
-    def read(cls, folder: Path) -> "Layout":
+    def read(cls, folder: Path) -> "DrafterSpec":
         return cls(**_core.Network.describe(folder))
 
     @classmethod
-    def of(cls, config: Mapping[str, Any]) -> "Layout":
+    def of(cls, config: Mapping[str, Any]) -> "DrafterSpec":
         with tempfile.TemporaryDirectory() as folder:
             write_json(Path(folder, "config.json"), config)
             return cls.read(Path(folder))
@@ -137,7 +137,7 @@ def choose(drafter: Any, model: LoadedModel) -> LoadedDrafter | None:
 def load_network(
     path: StrPath, target: Any, where: object, dtype: str, without: Any
 ) -> tuple[_core.Network, _core.Device]:
-    """The weights for `Drafter.load`. Only the tensors that the drafter borrows are read from the target."""
+    """Loads the weights for `Drafter.load`. Only the tensors that the drafter borrows are read from the target."""
     if not isinstance(path, str | os.PathLike):
         raise InvalidArgument(f"path must be a folder, a hub id or 'auto', got {path!r:.100}")
     parts = list(without) if isinstance(without, list | tuple | set) else [] if without is None else [without]
@@ -176,7 +176,10 @@ def find(drafter: StrPath, revision: str | None = None) -> Path:
 
 
 def has_other_weights(network: _core.Network, tables: _core.Tables, device: _core.Device) -> bool:
-    """Whether it records a target other than this one. The tolerance lets the same weights pass in any 16-bit type."""
+    """Says whether the drafter records a target other than this one.
+
+    The tolerance lets the same weights pass in any 16-bit type.
+    """
     recorded, found = network.target_sample, tables.sample(device)
     if not recorded:
         return False

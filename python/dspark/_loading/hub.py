@@ -13,11 +13,11 @@ from typing import Any, Literal
 from dspark._support.files import StrPath, read_json
 from dspark.errors import Error, InvalidArgument
 
-Kind = Literal["model", "drafter", "tokenizer"]
+ResultKind = Literal["model", "drafter", "tokenizer"]
 
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"]
-"""In the order that transformers prefers them."""
+"""These are in the order in which transformers prefers them."""
 _ADAPTER_WEIGHTS = ["adapter_model.safetensors", "adapter_model.bin"]
 _TOKENIZER = [
     "tokenizer.json",
@@ -29,15 +29,15 @@ _TOKENIZER = [
     "additional_chat_templates/*.jinja",
 ]
 _VOCABULARIES = ["vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.model", "*.tiktoken", "tokenizer.model.v*"]
-"""What a tokenizer is built from where there is no `tokenizer.json`."""
-_CONFIGS: dict[Kind, list[str]] = {
+"""A tokenizer is built from these where there is no `tokenizer.json`."""
+_CONFIGS: dict[ResultKind, list[str]] = {
     "model": ["config.json", "generation_config.json", ADAPTER_CONFIG, *_TOKENIZER],
     "drafter": ["config.json", "calibration.json", "mask_embedding.pt"],
     "tokenizer": ["config.json", *_TOKENIZER],
 }
 
 
-def resolve(name: StrPath, what: Kind, revision: str | None = None, *, trust_remote_code: bool = False) -> Path:
+def resolve(name: StrPath, what: ResultKind, revision: str | None = None, *, trust_remote_code: bool = False) -> Path:
     """Returns the folder of a model, an adapter, a drafter or a tokenizer, after downloading what it lacks."""
     if revision is not None and not (isinstance(revision, str) and revision):
         raise InvalidArgument(f"revision must name a branch, a tag or a commit, got {revision!r:.100}")
@@ -61,7 +61,7 @@ def has_weights(folder: Path) -> bool:
     return any((folder / file).exists() for file in _WEIGHTS)
 
 
-def _download(name: str, what: Kind, revision: str | None, trust_remote_code: bool) -> Path:
+def _download(name: str, what: ResultKind, revision: str | None, trust_remote_code: bool) -> Path:
     """Returns the hub's current version of the revision, or the cached one if that cannot be had."""
     from huggingface_hub import HfApi, constants, errors
 
@@ -91,7 +91,7 @@ class _Files:
     """The files that dspark reads of one repository."""
 
     name: str
-    what: Kind
+    what: ResultKind
     trust_remote_code: bool
 
     def fetch(self, revision: str, *, from_cache: bool = False) -> Path:
@@ -129,7 +129,7 @@ class _Files:
 
 
 def _explained(error: Exception, what: str, *, is_known: bool) -> Error:
-    """`is_known` says whether the hub has answered that the repository exists."""
+    """Explains a failure to download. `is_known` says whether the hub has answered that the repository exists."""
     from huggingface_hub import errors
 
     responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
@@ -152,7 +152,7 @@ def _explained(error: Exception, what: str, *, is_known: bool) -> Error:
 
 
 def _patient_bar() -> Any:
-    """The hub's progress bar, shown only after a second, so that loading what is cached prints nothing."""
+    """Returns the hub's progress bar, shown only after a second, so that loading what is cached prints nothing."""
     from huggingface_hub.utils.tqdm import tqdm
 
     shown_from = time.monotonic() + 1

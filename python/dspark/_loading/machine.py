@@ -10,13 +10,13 @@ _ASSUMED_MEMORY_BYTES = 16 << 30
 
 
 def kv_cache_bytes(device: _core.Device) -> int:
-    """How far a KV cache may grow by default."""
+    """Returns how far a KV cache may grow by default."""
     free = device.free_bytes()
     return _memory_bytes() // 4 if free is None else free // 2
 
 
 def _memory_bytes() -> int:
-    """The limit that the process runs under, as in a container, or else the machine's memory."""
+    """Returns the limit that the process runs under, as in a container, or else the machine's memory."""
     import proclimits
 
     budget = proclimits.get_memory_budget()
@@ -33,7 +33,7 @@ def describe(device: _core.Device) -> str:
 
 
 def features() -> list[str]:
-    """The processor's features that matter to matrix products, where the system tells."""
+    """Returns the processor's features that matter to matrix products, where the system tells."""
     notable = ("avx2", "fma", "f16c", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "bf16", "sve")
     words = set(_read("/proc/cpuinfo").split())
     return [name for name in notable if name in words]

@@ -126,7 +126,7 @@ def _adopt(model: Any, tokenizer: Tokenizer | None, options: LoadOptions) -> Loa
 
 
 def _load_files(files: ModelFiles, tokenizer: Tokenizer | None, options: LoadOptions) -> LoadedModel:
-    """Under "auto", whatever the native runtime cannot load goes to transformers."""
+    """Loads the weights into a runtime. Under "auto", whatever the native runtime cannot load goes to transformers."""
     config = read_json(files.folder / "config.json")
     classes = str(config.get("architectures"))
     if "DSpark" in classes or "DFlash" in classes:

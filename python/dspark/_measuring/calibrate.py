@@ -15,7 +15,7 @@ from dspark._measuring.evaluate import encode_prompts, measuring_params
 from dspark._measuring.figures import Outcomes, calibration_error
 from dspark._measuring.recording import WHOLE_BLOCK, Recording, record, whole_rounds
 from dspark._support.files import StrPath
-from dspark._support.outputs import Kind, ResultFile
+from dspark._support.outputs import ResultFile, ResultKind
 from dspark._support.progress import Progress
 from dspark.errors import InvalidArgument
 
@@ -123,4 +123,4 @@ def _is_calibration(path: Path) -> bool:
     return path.stat().st_size > 0
 
 
-CALIBRATION_FILE = Kind("a calibration", _is_calibration)
+CALIBRATION_FILE = ResultKind("a calibration", _is_calibration)

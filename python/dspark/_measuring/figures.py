@@ -38,7 +38,7 @@ def shown(figure: Any) -> str:
 
 
 def summarize(recording: Recording) -> dict[str, Any]:
-    """The figures of `dspark eval`. Those that the rounds cannot give are None."""
+    """Returns the figures of `dspark eval`. Those that the rounds cannot give are None."""
     result: dict[str, Any] = {
         "prompts": len(recording.prompts),
         "rounds": recording.stats.rounds,
@@ -68,7 +68,7 @@ def calibration_error(survival: NDArray[np.floating[Any]], accepted: NDArray[np.
 
 
 def _auc(scores: NDArray[np.float64], is_accepted: NDArray[np.bool_]) -> float | None:
-    """The chance that an accepted draft has the higher confidence of a pair, with ties counting half."""
+    """Returns the chance that an accepted draft has the higher confidence of a pair, with ties counting half."""
     wins, losses = scores[is_accepted], np.sort(scores[~is_accepted])
     if not len(wins) or not len(losses):
         return None
@@ -76,6 +76,6 @@ def _auc(scores: NDArray[np.float64], is_accepted: NDArray[np.bool_]) -> float |
 
 
 def _repetition(answers: Sequence[Sequence[int]]) -> float:
-    """The share of tokens that end a run of `_REPEAT` which their answer already holds."""
+    """Returns the share of tokens that end a run of `_REPEAT` which their answer already holds."""
     runs = [[tuple(answer[at : at + _REPEAT]) for at in range(len(answer) - _REPEAT + 1)] for answer in answers]
     return sum(len(each) - len(set(each)) for each in runs) / max(sum(map(len, answers)), 1)

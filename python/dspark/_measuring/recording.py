@@ -16,7 +16,7 @@ from dspark._generation.trace import Round
 from dspark.errors import Error
 
 WHOLE_BLOCK = "fixed:64"
-"""A schedule that verifies every draft of any drafter."""
+"""This schedule verifies every draft of any drafter."""
 
 _BATCH = 8
 _LEAST_TOKENS = 24
@@ -41,7 +41,10 @@ def whole_rounds(requests: Iterable[Iterable[Round]]) -> list[Round]:
 def record(
     engine: _core.Engine, prompts: Iterable[Sequence[int]], params: SamplingParams, *, seconds: float = math.inf
 ) -> Recording:
-    """After `seconds`, requests are cut short, and none but the first two is started."""
+    """Decodes the prompts and keeps every round.
+
+    After `seconds`, requests are cut short, and none but the first two is started.
+    """
     deadline = time.monotonic() + seconds
     recording = Recording([], [], [], Stats())
     started: list[Sequence[int]] = []
@@ -66,7 +69,7 @@ def record(
 
 
 def draft_everywhere(pipeline: Pipeline, prompts: Sequence[Sequence[int]], params: SamplingParams) -> list[list[Round]]:
-    """For each answer, a round at every position, whose `accepted` is what verifying it all would have given.
+    """Returns a round for every position of each answer, with the `accepted` that verifying it all would give.
 
     It uses the coupled rule, under which a draft is accepted exactly if it equals the answer's token.
     """

@@ -19,7 +19,7 @@ def optional_integer(name: str, value: object, least: int, most: int = INT_MAX) 
 
 
 def number(name: str, value: object, least: float, most: float = math.inf, *, above: bool = False) -> float:
-    """A finite number in a range, whose lower end is left out if `above`."""
+    """Checks for a finite number in a range, whose lower end is left out if `above`."""
     x = float(value) if isinstance(value, Real) and value < 1e30 and not value < -1e30 else math.nan
     if not (least < x <= most or (x == least and not above)):
         low = f"above {least:g}" if above else f"at least {least:g}"

@@ -14,6 +14,6 @@ def advice(extra: str) -> str:
 
 
 def require(extra: str, *packages: str, what: str) -> None:
-    """`what` opens the message, as in "training needs"."""
+    """Fails unless the packages are installed. `what` opens the message, as in "training needs"."""
     if not has(*packages):
         raise Unsupported(f"{what} the {extra} extra: {advice(extra)}")

@@ -31,7 +31,7 @@ def output_path(option: str, name: StrPath) -> Path:
 
 
 @dataclass(frozen=True)
-class Kind:
+class ResultKind:
     """A kind of result, such as a cost table."""
 
     name: str
@@ -51,7 +51,7 @@ class ResultFile:
     Making one checks the place, so that a mistake is reported before the work starts.
     """
 
-    def __init__(self, option: str, name: StrPath, kind: Kind) -> None:
+    def __init__(self, option: str, name: StrPath, kind: ResultKind) -> None:
         self.path, self._option, self._kind = output_path(option, name), option, kind
         self._check()
 

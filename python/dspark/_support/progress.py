@@ -19,7 +19,7 @@ class Progress:
         self._bar: Any = None
 
     def update(self, text: str, done: float) -> None:
-        """`done` is the share of the work."""
+        """Shows `text`, unless something was shown just now. `done` is the share of the work that is finished."""
         if self._quiet or time.monotonic() - self._shown < ((0.2 if self._bar else 1) if self._live else 30):
             return
         self._shown = time.monotonic()

@@ -27,7 +27,10 @@ class ListedTokens:
     def read(
         cls, folder: Path, config: Mapping[str, Any], stored: Tokenizer, defaults: Mapping[str, str]
     ) -> "ListedTokens":
-        """As in transformers, `added_tokens_decoder` in the config replaces the two older files."""
+        """Reads the added tokens.
+
+        As in transformers, `added_tokens_decoder` in the config replaces the two older files.
+        """
         is_old = "added_tokens_decoder" not in config
         old_map = optional_json(folder / "special_tokens_map.json") if is_old else {}
         if stored.padding is not None:
@@ -71,7 +74,7 @@ def _named_tokens(config: Mapping[str, Any]) -> dict[str, AddedToken]:
 
 
 def _extra_tokens(config: Mapping[str, Any], old_map: Mapping[str, Any]) -> list[Any]:
-    """`additional_special_tokens` is the older name of `extra_special_tokens`, and the first list found is used."""
+    """Returns the first list found under `extra_special_tokens` or its older name, `additional_special_tokens`."""
     lists = [
         config.get("extra_special_tokens") or None,
         config.get("additional_special_tokens"),

@@ -24,7 +24,7 @@ from dspark._text.template import LengthCheck, Refusal, Template
 from dspark.errors import InvalidArgument
 
 _TAG = "DSPARK_TAG_5F3A"
-"""Added to a message, to find where the template puts it."""
+"""This is added to a message, to find where the template puts it."""
 _ARGUMENTS_WITH_ONE_VALUE = {
     "tokenize": True,
     "padding": False,
@@ -49,7 +49,7 @@ class ChatWithTools:
 
 
 @dataclass(frozen=True)
-class Options:
+class TemplateOptions:
     """The `chat_template_kwargs` that are arguments of `apply_chat_template`, and not the template's variables."""
 
     chat_template: str | None = None
@@ -60,7 +60,7 @@ class Options:
     sanitize_control_tokens: bool | None = None
 
     @classmethod
-    def split(cls, given: Mapping[str, Any] | None) -> tuple["Options", dict[str, Any]]:
+    def split(cls, given: Mapping[str, Any] | None) -> tuple["TemplateOptions", dict[str, Any]]:
         """Checks `chat_template_kwargs`, and returns the options and the variables."""
         if not isinstance(given, Mapping | None) or not all(isinstance(key, str) for key in given or ()):
             raise InvalidArgument(
@@ -88,7 +88,7 @@ class Options:
         return options, variables
 
 
-_OPTION_NAMES = [field.name for field in fields(Options)]
+_OPTION_NAMES = [field.name for field in fields(TemplateOptions)]
 
 
 class ChatTemplate:
@@ -103,7 +103,7 @@ class ChatTemplate:
         return Chat(self, messages, tools, options).render()
 
     def choose(self, wanted: str | None, *, has_tools: bool) -> Template:
-        """`wanted` is the caller's own template, or the name of one of these."""
+        """Returns the template to use. `wanted` is the caller's own template, or the name of one of these."""
         if wanted is not None and wanted not in self.sources and "{" in wanted:
             return Template.of(wanted)
         if not self.sources:
@@ -123,7 +123,7 @@ class Chat:
     def __init__(
         self, templates: ChatTemplate, conversation: Conversation, tools: Any, kwargs: Mapping[str, Any] | None
     ) -> None:
-        self.options, variables = Options.split(kwargs)
+        self.options, variables = TemplateOptions.split(kwargs)
         if tools is not None and self.options.tools is not None:
             raise InvalidArgument("tools are given twice; remove them from chat_template_kwargs")
         tools = as_tools(self.options.tools if tools is None else tools)
@@ -236,7 +236,10 @@ def _followed_by(content: Any, suffix: str) -> Any:
 
 
 def _check_spelling(given: Collection[str], read: Collection[str]) -> None:
-    """One set of variables may serve several models, so one that a template does not read is refused only as a slip."""
+    """Refuses a variable that looks misspelled.
+
+    One set of variables may serve several models, so one that a template does not read is refused only as a slip.
+    """
     unset = [name for name in (*read, *_OPTION_NAMES) if name not in given]
     for name in given:
         if name not in read and (meant := difflib.get_close_matches(name, unset, n=1, cutoff=0.88)):

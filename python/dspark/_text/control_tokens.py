@@ -13,7 +13,7 @@ from dspark._text.vocabulary import Vocabulary
 from dspark.errors import InvalidArgument
 
 _OPEN, _CLOSE = "\U000f0000", "\U000f0001"
-# How the marks come out of a template that prints its input as ASCII JSON, or as a Python repr.
+# The marks come out like this from a template that prints its input as ASCII JSON, or as a Python repr.
 _ESCAPED = re.compile(r"(?:\\udb80\\udc00|\\U000f0000)(.{1,256}?)(?:\\udb80\\udc01|\\U000f0001)")
 
 
@@ -21,7 +21,7 @@ class ControlTokens:
     """The control tokens of one chat template."""
 
     def __init__(self, vocabulary: Vocabulary, template_text: str, listed: Collection[str] | None) -> None:
-        """They are the special tokens, and the added ones that the model lists, or else that its template writes."""
+        """Collects the special tokens, and the added ones that the model lists, or else that its template writes."""
 
         def controls(text: str) -> bool:
             return text in listed if listed is not None else text in template_text and not text.isspace()
@@ -55,7 +55,10 @@ class ControlTokens:
         return ids
 
     def _keep_parts_apart(self, items: list[Any]) -> list[Any]:
-        """A template may join a message's text parts, and so make a control token of its halves."""
+        """Keeps text parts apart.
+
+        A template may join a message's text parts, and so make a control token of its halves.
+        """
         parts = [item for item in items if isinstance(item, dict) and isinstance(item.get("text"), str)]
         if len(parts) > 1 and self._token.search(self._marked.sub("\0", "".join(p["text"].strip() for p in parts))):
             for part in parts:

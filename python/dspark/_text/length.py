@@ -17,7 +17,7 @@ CHUNK = 1 << 15
 _TOKENS_AT_A_CUT = 16
 """Cutting a text can add a few tokens, so each chunk is counted as that many fewer."""
 _CHARACTERS_PER_TOKEN = 6
-"""More than ordinary text has, so that a prompt that fits is seldom tokenized twice."""
+"""This is more than ordinary text has, so that a prompt that fits is seldom tokenized twice."""
 
 
 def check_characters(count: int) -> None:
@@ -44,7 +44,10 @@ def check_count(tokens: int, max_context: int | None) -> None:
 
 
 def _without_stripped_space(text: str, vocabulary: Vocabulary) -> str:
-    """A token with `lstrip` or `rstrip` takes in any amount of space beside it, even from another chunk."""
+    """Leaves out the space that added tokens absorb.
+
+    A token with `lstrip` or `rstrip` takes in any amount of space beside it, even from another chunk.
+    """
     stripping = [re.escape(token.content) for token in vocabulary.added_tokens.values() if token.lstrip or token.rstrip]
     if not stripping:
         return text

@@ -44,7 +44,7 @@ _MEDIA = ("image", "audio", "video", "file", "input_image", "input_audio", "inpu
 
 
 class MessageLike(abc.ABC):  # noqa: B024
-    """For `isinstance`, to tell a message from a conversation: a mapping, a pydantic model or a dataclass."""
+    """With `isinstance`, this tells a message from a conversation: a mapping, a pydantic model or a dataclass."""
 
     @classmethod
     def __subclasshook__(cls, kind: type) -> bool:
@@ -94,7 +94,10 @@ def has_parts(content: Any) -> bool:
 
 
 def with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI's clients give a call's arguments as a JSON string, where templates expect a mapping."""
+    """Parses the arguments of tool calls.
+
+    OpenAI's clients give a call's arguments as a JSON string, where templates expect a mapping.
+    """
     if "tool_calls" not in message:
         return message
 
@@ -114,7 +117,10 @@ def with_parsed_arguments(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _arguments(name: Any, text: str) -> Any:
-    """A model can write broken arguments. As in vLLM they count as none, since a refusal would end the conversation."""
+    """Returns a call's arguments as a mapping.
+
+    A model can write broken arguments. As in vLLM they count as none, since a refusal would end the conversation.
+    """
     with suppress(ValueError, RecursionError):
         if isinstance(arguments := json.loads(text.strip() or "null"), dict | None):
             return arguments
@@ -139,11 +145,11 @@ def plain(value: Any) -> Any:
             return value
         if isinstance(value, Mapping):
             return {copy(key): copy(item) for key, item in value.items()}
-        if hasattr(value, "model_dump"):  # pydantic, which OpenAI's client uses.
+        if hasattr(value, "model_dump"):  # OpenAI's client uses pydantic.
             return copy(value.model_dump())
         if dataclasses.is_dataclass(value):
             return copy({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
-        if hasattr(value, "tolist"):  # NumPy, pandas and Arrow.
+        if hasattr(value, "tolist"):  # NumPy, pandas and Arrow have this.
             return copy(value.tolist())
         if isinstance(value, Iterable) and not isinstance(value, bytes):
             return [copy(item) for item in value]

@@ -37,7 +37,7 @@ _NOT_READ = {
 }
 _MARKUP = (".yaml", ".yml", ".xml")
 _JSON_OPENING = re.compile(r'\s*(\{|\[\s*([\[\]{"]|$)|("([^"\\\n]|\\.)*"\s*(\n|$)\s*)+$)')
-"""An object, an array, or a string on each line. Text such as "[INST] Hello" is none of these."""
+"""JSON opens with an object, an array, or a string on each line. Text such as "[INST] Hello" is none of these."""
 
 
 class PromptFile:

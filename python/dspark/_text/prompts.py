@@ -23,7 +23,7 @@ SAMPLE_PROMPTS = [
     "A shop sells pens at 3 for $2. How much do 18 pens cost? Reason step by step.",
     "Suggest a three-day plan for a first visit to Lisbon.",
 ]
-"""For commands that measure, and were given no prompts."""
+"""Commands that measure use these if they are given no prompts."""
 
 
 def read_prompts(file: StrPath) -> list[Prompt]:
@@ -31,7 +31,7 @@ def read_prompts(file: StrPath) -> list[Prompt]:
 
 
 def reader_for(template_options: Mapping[str, Any] | None) -> Callable[[Row], Prompt]:
-    """A record's answer is left out, unless it is there to be continued."""
+    """Returns a reader of records. A record's answer is left out, unless it is there to be continued."""
     return partial(records.read, keep_answer=bool((template_options or {}).get("continue_final_message")))
 
 

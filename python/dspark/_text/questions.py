@@ -64,7 +64,7 @@ def add_to(conversation: list[Message], fields: Mapping[str, Any]) -> list[Messa
 
 
 def _is_within(name: str, part: str, whole: str) -> bool:
-    """Whether a field's text stands in a longer one. There, choices may have other labels than ours."""
+    """Says whether a field's text stands in a longer one. There, choices may have other labels than ours."""
     pieces = re.split(r"(?m)^\w+\. ", part) if name == "choices" else [part]
     return all(_plain(piece) in _plain(whole) for piece in pieces)
 
@@ -89,7 +89,7 @@ def _parts(fields: Mapping[str, Any]) -> dict[str, str]:
 
 
 def is_number(value: Any) -> bool:
-    """A table's cell holds a number as text."""
+    """Says whether a value is a number. A table's cell holds a number as text."""
     return re.fullmatch(r"\s*-?\d*\.?\d+\s*", str(value)) is not None
 
 

@@ -104,9 +104,11 @@ def _fields(record: Mapping[str, Any]) -> Fields:
     settings: tuple[str, ...] = ("chat_template_kwargs", "tool_choice")
     if isinstance(request, Mapping) and not fields.keys() & PROMPT_KEYS:
         fields, settings = _fields(request), _SETTING_KEYS
-    elif isinstance(fields.get("input"), Mapping) and "messages" in fields["input"]:  # OpenAI's preference files
+    elif isinstance(fields.get("input"), Mapping) and "messages" in fields["input"]:
+        # OpenAI's preference files have this form.
         fields = _fields(fields["input"])
-    if isinstance(options := fields.get("options"), Mapping) and options.keys() & _SETTING_KEYS:  # Ollama's requests
+    # Ollama's requests keep their settings under `options`.
+    if isinstance(options := fields.get("options"), Mapping) and options.keys() & _SETTING_KEYS:
         fields["options"], settings = None, (*settings, "options")
     if unused := [name for name in settings if fields.get(name, "auto") != "auto"]:
         warnings.warn(f"one set of options applies to all records, and not their own {', '.join(unused)}", stacklevel=1)
@@ -114,7 +116,10 @@ def _fields(record: Mapping[str, Any]) -> Fields:
 
 
 def _is_metadata(name: str, value: Any) -> bool:
-    """Some names that can hold a part of the prompt more often hold a count of it, or say that there is none."""
+    """Says whether a field only describes the prompt.
+
+    Some names that can hold a part of the prompt more often hold a count of it, or say that there is none.
+    """
     if name in (*_MEDIA_KEYS, *_TOOL_KEYS, *_HISTORY_KEYS):
         return str(value).strip().lower() in ("false", "0", "no", "none", "null", "nan")
     if name in questions.CONTEXT_KEYS:

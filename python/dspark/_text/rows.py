@@ -81,7 +81,7 @@ def from_json(blocks: Iterable[str]) -> Iterator[Row]:
 
 
 def is_message(value: object) -> bool:
-    """Whether this is a message in OpenAI's or ShareGPT's form, and not a record that has a column named role."""
+    """Says whether this is a message in OpenAI's or ShareGPT's form, and not a record that has a column named role."""
     names = set(map(key, value)) if isinstance(value, Mapping) else set()
     return names >= {"from", "value"} or ("role" in names and not names & {"prompt", "instruction", "question"})
 

@@ -172,7 +172,7 @@ class _Environment(jinja2.sandbox.ImmutableSandboxedEnvironment):
 
     def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         _spend(_STEPS_PER_CALL)
-        if isinstance(function, jinja2.runtime.LoopContext):  # A recursive loop, which is given its next items.
+        if isinstance(function, jinja2.runtime.LoopContext):  # A recursive loop is given its next items.
             args = tuple(map(_count_turns, args))
         # The sandbox replaces `str.format` by a wrapper of its own.
         method = getattr(function, "__wrapped__", function)

@@ -98,7 +98,10 @@ def _split(header: Header, lines: Iterable[str], number: int) -> Iterator[tuple[
 
 
 def _record(columns: list[str], cells: list[str]) -> dict[str, str]:
-    """A repeated column's name gains a space, so that the record's reader sees both cells and can object."""
+    """Makes a record of a row.
+
+    A repeated column's name gains a space, so that the record's reader sees both cells and can object.
+    """
     record: dict[str, str] = {}
     for name, cell in zip(columns, cells, strict=False):
         record[f"{name} " if name in record else name] = cell.strip()

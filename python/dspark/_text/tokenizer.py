@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, SupportsIndex
 
 from dspark._text import tokenizer_files
-from dspark._text.chat import Chat, ChatTemplate, ChatWithTools, Options
+from dspark._text.chat import Chat, ChatTemplate, ChatWithTools, TemplateOptions
 from dspark._text.control_tokens import ControlTokens, without_marks
 from dspark._text.length import check_characters, check_length
 from dspark._text.messages import Conversation
@@ -49,9 +49,9 @@ class Tokenizer:
         A control token in the text, such as `<|im_end|>`, becomes that token.
 
         Args:
-            text: one string.
-            add_special_tokens: whether to add what the model expects around a text, such as Llama's `<s>`.
-            max_context: refuse early, without tokenizing all of it, a text that has far more tokens than this.
+            text: One string.
+            add_special_tokens: Whether to add what the model expects around a text, such as Llama's `<s>`.
+            max_context: Refuse early, without tokenizing all of it, a text that has far more tokens than this.
         """
         if not isinstance(text, str):
             raise InvalidArgument(f"encode takes one string, got {text!r:.100}")
@@ -62,9 +62,9 @@ class Tokenizer:
         """Returns the text of some token ids.
 
         Args:
-            ids: one id, or a list, an array or a tensor of them with one dimension. An id that the tokenizer lacks,
+            ids: One id, or a list, an array or a tensor of them with one dimension. An id that the tokenizer lacks,
                 as in the padding of a model's vocabulary, has no text.
-            skip_special_tokens: whether to leave out tokens such as `<s>` and `<|im_end|>`.
+            skip_special_tokens: Whether to leave out tokens such as `<s>` and `<|im_end|>`.
         """
         given: Any = ids.tolist() if hasattr(ids, "tolist") else ids
         is_listed = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
@@ -87,10 +87,10 @@ class Tokenizer:
         """Returns the token ids of a conversation, as `LLM.chat` gives it to the model.
 
         Args:
-            conversation: a list of messages, or a string that stands for one user message.
-            tools: the JSON schemas of the functions that the model may call.
-            options: the `chat_template_kwargs` of `LLM.chat`.
-            max_context: as for `encode`.
+            conversation: A list of messages, or a string that stands for one user message.
+            tools: The JSON schemas of the functions that the model may call.
+            options: The `chat_template_kwargs` of `LLM.chat`.
+            max_context: As for `encode`.
         """
         chat = Chat(self.template or ChatTemplate({}, self._definition.named_tokens), conversation, tools, options)
 
@@ -113,11 +113,17 @@ class Tokenizer:
         *,
         max_context: int | None = None,
     ) -> list[int]:
-        """As `encode_chat`, except that a string is encoded as it is if the model has no chat template."""
+        """Returns the token ids of a prompt as `encode_chat` does, or of a plain string if there is no chat template.
+
+        Args:
+            prompt: A list of messages, or a string.
+            options: The `chat_template_kwargs` of `LLM.chat`.
+            max_context: As for `encode`.
+        """
         if isinstance(prompt, ChatWithTools):
             return self.encode_chat(prompt.messages, prompt.tools, options, max_context=max_context)
         if isinstance(prompt, str) and self.template is None:
-            chosen, _ = Options.split(options)
+            chosen, _ = TemplateOptions.split(options)
             if not (chosen.chat_template or chosen.tools or chosen.documents or chosen.continue_final_message):
                 return self.encode(prompt, max_context=max_context)
         return self.encode_chat(prompt, None, options, max_context=max_context)
@@ -133,7 +139,7 @@ class Tokenizer:
         return self._vocabulary.pieces()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """The settings of transformers' tokenizers would only seem to apply."""
+        """Refuses the settings of transformers' tokenizers, which would only seem to apply."""
         if not name.startswith("_") and name not in ("template", "end_tokens"):
             raise InvalidArgument(
                 f"this tokenizer's {name} cannot be set; give LLM a tokenizer= of your own, "

@@ -86,7 +86,7 @@ BY_NAME = {
     "LlamaTokenizer": LLAMA,
     "GemmaTokenizer": GEMMA,
 }
-"""By `tokenizer_class`, less any "Fast" at its end."""
+"""The key is `tokenizer_class`, less any "Fast" at its end."""
 
 DEFAULT_FOR_MODEL = {
     **dict.fromkeys(("", "llama", "smollm3"), STORED),
@@ -94,10 +94,10 @@ DEFAULT_FOR_MODEL = {
     **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text"), GEMMA),
     "gpt2": GPT2,
 }
-"""By `model_type`, for a folder that names no class."""
+"""The key is `model_type`. These apply to a folder that names no class."""
 
 FIXED_FOR_MODEL = {**dict.fromkeys(("mistral", "ministral", "mixtral", "phi3"), STORED), "qwen2": QWEN2}
-"""By `model_type`, whichever class the folder names."""
+"""The key is `model_type`. These apply whichever class the folder names."""
 
 
 def choose(model_type: str, name: str, *, is_byte_level: bool) -> TokenizerClass | None:

@@ -24,7 +24,7 @@ class Definition:
 
     vocabulary: Vocabulary
     named_tokens: Mapping[str, str]
-    """Such as `{"eos_token": "</s>"}`."""
+    """The special tokens by role, such as `{"eos_token": "</s>"}`."""
     templates: Mapping[str, str]
     """The chat templates, by name."""
     control_tokens: Collection[str] | None = None

@@ -39,7 +39,10 @@ def parsed(value: Any) -> Any:
 
 
 def _with_comma(item_end: re.Match[str]) -> str:
-    """NumPy prints no commas between an array's items, and Python would join two such strings into one."""
+    """Restores a comma after an item.
+
+    NumPy prints no commas between an array's items, and Python would join two such strings into one.
+    """
     return f"{item_end[1]}," if item_end[2] else item_end[0]
 
 

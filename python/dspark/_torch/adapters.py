@@ -62,7 +62,7 @@ class VirtualTokens:
     def __init__(self, peft_model: Any) -> None:
         self._model = weakref.proxy(peft_model)
         self.most: int = max(config.num_virtual_tokens for config in configs(peft_model).values())
-        """How many there are under the adapter that has the most."""
+        """This is the number of virtual tokens under the adapter that has the most."""
 
     @classmethod
     def of(cls, model: torch.nn.Module) -> "VirtualTokens | None":

@@ -11,7 +11,10 @@ from transformers.cache_utils import DummyLayer, DynamicCache, DynamicLayer, Dyn
 
 
 def holds_only_keys_and_values(cache: DynamicCache) -> bool:
-    """A dummy layer holds nothing: it stands for a layer that reads another's keys and values, or needs none."""
+    """Says whether a cache has no state but keys and values.
+
+    A dummy layer holds nothing: it stands for a layer that reads another's keys and values, or needs none.
+    """
     return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer, DummyLayer) for layer in cache.layers)
 
 
@@ -32,7 +35,7 @@ class RewindableCache(DynamicCache):
                 self.update(keys, values, index)
 
     def rewind(self, length: int) -> None:
-        # Layer by layer, since an interrupted pass leaves their lengths unequal.
+        # Each layer is cut on its own, since an interrupted pass leaves their lengths unequal.
         for layer in self.layers:
             if isinstance(layer, DynamicLayer) and (excess := layer.get_seq_length() - length) > 0:
                 layer.crop(-excess)

@@ -49,7 +49,7 @@ def _key_width(layer: Any) -> int:
 
 
 def readable(tensor: torch.Tensor, device: str = "cpu") -> torch.Tensor:
-    """A tensor that the device's backend reads in place. It is copied only if it has to be."""
+    """Returns a tensor that the device's backend reads in place. It is copied only if it has to be."""
     tensor = tensor.detach().to(device).contiguous()
     # Weights that are mapped from an old safetensors file can be misaligned.
     tensor = tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor

@@ -20,14 +20,14 @@ _FAR = 1 << 16
 
 @dataclass(frozen=True)
 class Findings:
-    """The defaults are right for any model, and the slowest."""
+    """What trial passes showed about a model. The defaults are right for any model, and the slowest."""
 
     follows_position_ids: bool = False
     """Whether a token's position is what `position_ids` says, wherever the token stands in the pass and the cache."""
     can_pack: bool = False
     """Whether several requests can share a pass."""
     rule: PassRule | None = PassRule(free_length=0, token_by_token=True)  # noqa: RUF009
-    """None if the result never depends on which tokens share a pass."""
+    """This is None if the result never depends on which tokens share a pass."""
 
 
 def examine(runner: Runner, max_positions: int) -> Findings:
@@ -59,7 +59,7 @@ def _logits_of_passes(runner: Runner, tokens: list[int], lengths: list[int]) -> 
 
 
 def _agree(runner: Runner, found: Tensor, expected: Tensor) -> bool:
-    """Whether the logits differ by no more than rounding. Tokens that the model rules out are not counted."""
+    """Says whether the logits differ by no more than rounding. Tokens that the model rules out are not counted."""
     found, expected = found.float(), expected.float()
     counted = expected > -1e4
     spread = (expected - expected.nanmedian(-1, keepdim=True).values)[counted].norm()
@@ -118,12 +118,12 @@ def _rule(runner: Runner, unmasked_window: int | None) -> PassRule | None:
 
 
 def _reruns_text(runner: Runner, length: int) -> bool:
-    """Whether `generate` would run more than the newest token, once `length` tokens are cached."""
+    """Says whether `generate` would run more than the newest token, once `length` tokens are cached."""
     return bool(_next_inputs(runner, length)["input_ids"].shape[1] > 1)
 
 
 def _withholds_position_ids(runner: Runner) -> bool:
-    """Whether `generate` leaves the model to number its positions, as it does for Kosmos-2.5, which starts at 2."""
+    """Says whether `generate` leaves the model to number positions, as it does for Kosmos-2.5, which starts at 2."""
     try:
         return _next_inputs(runner, _LENGTH).get("position_ids") is None
     except (AttributeError, TypeError):  # A folder's own code may predate this `generate`, and still run passes.

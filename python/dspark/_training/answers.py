@@ -16,15 +16,15 @@ from dspark._generation.params import SamplingParams
 from dspark._generation.requests import Mailbox, Request, cut_off
 from dspark._generation.results import Delta, join
 from dspark._training.folder import shards
-from dspark._training.prompts import Example, Feed
+from dspark._training.prompts import Example, PromptFeed
 from dspark.errors import Error, InvalidArgument
 
 TEMPERATURES = (1.0, 0.5, 0.0, 0.7, 1.0, 0.3)
 _SHARD_BYTES = 32 << 20
 _HEADER_BYTES = 512
-"""At least what an answer adds to its shard's header."""
+"""An answer adds at most this much to its shard's header."""
 _LEAST_TOKENS = 16
-"""An answer is not cut off for time before it has this many."""
+"""An answer is not cut off for time before it has this many tokens."""
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Record:
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class StoredAnswer:
     """Where a record is on disk."""
 
     shard: Path
@@ -56,7 +56,7 @@ class Answer:
 
 
 @dataclass
-class Brief:
+class AnswerSettings:
     """How answers are written."""
 
     max_tokens: int
@@ -84,13 +84,13 @@ class Brief:
         return Request(example.prompt, params, cut_off(deadline, len(example.prompt) + _LEAST_TOKENS))
 
 
-class Store:
+class AnswerStore:
     """Shards of answers in a folder. Each is whole or absent, so writing can stop at any moment and resume."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
-        self.answers: list[Answer] = []
+        self.answers: list[StoredAnswer] = []
         self.seconds = 0.0
         self.bytes = 0
         for shard in shards(folder):
@@ -99,8 +99,8 @@ class Store:
     def write(
         self,
         engine: _core.Engine,
-        feed: Feed,
-        brief: Brief,
+        feed: PromptFeed,
+        settings: AnswerSettings,
         *,
         seconds: float,
         max_bytes: int,
@@ -116,22 +116,22 @@ class Store:
             return sum(tensor.nbytes + _HEADER_BYTES // 4 for tensor in pending.values())
 
         def requests() -> Iterator[Request]:
-            place = 0
+            index = 0
             while example := feed.next:
                 if example.number not in done:
-                    needed = self.bytes + pending_bytes() + sum(map(brief.most_bytes, [example, *running.values()]))
+                    needed = self.bytes + pending_bytes() + sum(map(settings.most_bytes, [example, *running.values()]))
                     if needed > max_bytes and not done:
                         raise InvalidArgument(f"one answer may take {needed} bytes; raise max_disk_bytes")
                     if needed > max_bytes or (len(done) >= 4 and time.monotonic() > started + seconds):
                         return
                     done.add(example.number)
-                    running[place], place = example, place + 1
-                    yield brief.request(example, started + seconds)
+                    running[index], index = example, index + 1
+                    yield settings.request(example, started + seconds)
                 feed.advance()
 
-        for place, deltas in Mailbox(engine, keep_features=True).run(requests(), batch):
-            example = running.pop(place)
-            record = vars(_record(example, deltas, brief.top))
+        for index, deltas in Mailbox(engine, keep_features=True).run(requests(), batch):
+            example = running.pop(index)
+            record = vars(_record(example, deltas, settings.top))
             pending |= {f"{example.number}.{name}": tensor for name, tensor in record.items()}
             if pending_bytes() > _SHARD_BYTES:
                 self._save(pending, time.monotonic() - started)
@@ -150,7 +150,7 @@ class Store:
         with safe_open(shard, "pt") as file:
             for number in sorted({int(name.split(".")[0]) for name in file.keys()}):  # noqa: SIM118
                 total, length = (file.get_slice(f"{number}.{name}").get_shape()[0] for name in ("tokens", "top_ids"))
-                self.answers.append(Answer(shard, number, total - length, length))
+                self.answers.append(StoredAnswer(shard, number, total - length, length))
             self.seconds = float(file.metadata()["seconds"])
         self.bytes += shard.stat().st_size
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from dspark._export.commands import ServedModel
-from dspark._loading.drafters import Layout
+from dspark._loading.drafters import DrafterSpec
 
 if TYPE_CHECKING:
-    from dspark._training.run import Place
+    from dspark._training.run import RunState
 
 _UNSEALED_CARD = re.compile(
     r"""---
@@ -35,7 +35,9 @@ Measured by decoding \d+ held-out prompts at temperature 1, with every draft ver
 """The card that a run of format version 2 ended in."""
 
 
-def write(layout: Layout, model: ServedModel, place: "Place", init: str | None, figures: Mapping[str, Any]) -> str:
+def write(
+    spec: DrafterSpec, model: ServedModel, run_state: "RunState", init: str | None, figures: Mapping[str, Any]
+) -> str:
     from huggingface_hub import ModelCardData
 
     def show(value: float | None, form: str) -> str:
@@ -44,7 +46,7 @@ def write(layout: Layout, model: ServedModel, place: "Place", init: str | None, 
     header = ModelCardData(base_model=model.name, tags=["dspark", "speculative-decoding"]).to_yaml()
     command = shlex.join(["dspark", "generate", "--model", *model.arguments(), "--drafter", "THIS_FOLDER", "Hello"])
     code_block = "\n".join(f"    {line}" for line in re.split("\r\n?|\n", command))
-    minutes = place.seconds / 60
+    minutes = run_state.seconds / 60
     by_position = ", ".join(show(rate, ".2f") for rate in figures["acceptance_by_position"] or [None])
     body = f"""---
 {header}
@@ -55,15 +57,15 @@ def write(layout: Layout, model: ServedModel, place: "Place", init: str | None, 
 {code_block}
 
 It changes how fast that model writes, and not what it writes. `dspark train` made it in {minutes:.0f} minutes:
-{place.step:,} steps on {place.answers:,} answers, {place.tokens:,} tokens in all.
+{run_state.step:,} steps on {run_state.answers:,} answers, {run_state.tokens:,} tokens in all.
 
 | Design | Value |
 |---|---|
 | Started from | {_as_text(init or "random weights")} |
-| Layers | {len(layout.sliding)}, reading the target's {", ".join(map(str, layout.layer_ids))} |
-| Sequential head | {f"{layout.head}, rank {layout.rank}" if layout.head else "none"} |
-| Copy gate | {"yes" if layout.copy_head else "no"} |
-| Drafts in a block | {layout.num_drafts}, from {layout.draft_vocab:,} tokens |
+| Layers | {len(spec.sliding)}, reading the target's {", ".join(map(str, spec.layer_ids))} |
+| Sequential head | {f"{spec.head}, rank {spec.rank}" if spec.head else "none"} |
+| Copy gate | {"yes" if spec.copy_head else "no"} |
+| Drafts in a block | {spec.num_drafts}, from {spec.draft_vocab:,} tokens |
 
 Measured by decoding {figures["prompts"]} held-out prompts at temperature 1, with every draft verified:
 

@@ -44,7 +44,10 @@ class CopyHead(nn.Module):
 
 
 def describe(matches: Tensor, own: Tensor, best: Tensor, outside: Tensor) -> Tensor:
-    """The gate's scalar inputs. `own` and `best` are the log-probabilities of the candidate and the likeliest token."""
+    """Returns the gate's scalar inputs.
+
+    `own` and `best` are the log-probabilities of the candidate and the likeliest token.
+    """
     _, length, distance, occurrences, votes = matches.unbind(-1)
     own = own.clamp(min=_LOG_FLOOR)
     slots = (torch.arange(best.shape[1], device=best.device) / best.shape[1]).expand_as(best)

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from dspark._training.batches import Batch, Batches
 from dspark._training.loss import objective
 from dspark._training.optimizer import Optimizer
-from dspark._training.run import Place
-from dspark._training.team import Team
+from dspark._training.process_group import ProcessGroup
+from dspark._training.run import RunState
 
-_MAX_PASSES = 4
-"""More would only memorise the answers."""
+_MAX_EPOCHS = 4
+"""More epochs would only memorise the answers."""
 _CHECKPOINT_SECONDS = 120
 _METRICS_STEPS = 20
 
@@ -35,7 +35,7 @@ class Trainer:
     network: nn.Module
     optimizer: Optimizer
     paper: bool
-    team: Team
+    processes: ProcessGroup
     metrics: Path
     clock: Callable[[], float] = time.monotonic
     bfloat16: bool = False
@@ -43,29 +43,36 @@ class Trainer:
 
     def __post_init__(self) -> None:
         self.state = {**self.network.state_dict(), **self.optimizer.state}
-        self._shared = self.team.wrap(self.network)
+        self._shared = self.processes.data_parallel(self.network)
         self._figures: list[dict[str, Tensor]] = []
 
     def fit(
-        self, batches: Batches, place: Place, seconds: float, save: Callable[[], None], report: Callable[[], None]
+        self,
+        batches: Batches,
+        run_state: RunState,
+        seconds: float,
+        save: Callable[[], None],
+        report: Callable[[], None],
     ) -> None:
-        """Learns from one chunk for `seconds` in all, and moves `place` on."""
-        assert place.end is not None
-        most_steps = _MAX_PASSES * sum(self.team.gather(batches.steps_per_pass)) / self.team.size
-        started, saved = self.clock() - place.chunk_seconds, self.clock()
-        with closing(batches.steps(place.step - place.first_step)) as steps:
+        """Learns from one chunk for `seconds` in all, and moves `run_state` on."""
+        assert run_state.end is not None
+        most_steps = _MAX_EPOCHS * sum(self.processes.all_gather(batches.steps_per_epoch)) / self.processes.world_size
+        started, saved = self.clock() - run_state.chunk_seconds, self.clock()
+        with closing(batches.steps(run_state.step - run_state.first_step)) as steps:
             while True:
-                taken = place.step - place.first_step
-                done = max(self.team.gather(max(place.chunk_seconds / max(seconds, 1e-9), taken / most_steps)))
+                taken = run_state.step - run_state.first_step
+                done = max(
+                    self.processes.all_gather(max(run_state.chunk_seconds / max(seconds, 1e-9), taken / most_steps))
+                )
                 if done >= 1:
                     return
-                progress = place.start + (place.end - place.start) * done
-                rate = self.optimizer.rate(place.step, progress)
+                progress = run_state.start + (run_state.end - run_state.start) * done
+                rate = self.optimizer.rate(run_state.step, progress)
                 self._accumulate(next(steps), progress)
-                self.optimizer.step(place.step, rate)
-                place.step, place.chunk_seconds = place.step + 1, self.clock() - started
-                if place.step % _METRICS_STEPS == 0:
-                    self._record(place, rate)
+                self.optimizer.step(run_state.step, rate)
+                run_state.step, run_state.chunk_seconds = run_state.step + 1, self.clock() - started
+                if run_state.step % _METRICS_STEPS == 0:
+                    self._record(run_state, rate)
                 if self.clock() - saved > _CHECKPOINT_SECONDS:
                     save()
                     saved = self.clock()
@@ -82,11 +89,15 @@ class Trainer:
                 torch.autograd.backward(loss * (len(batch.label) / anchors))
             self._figures.append(figures)
 
-    def _record(self, place: Place, rate: float) -> None:
-        record = {"step": place.step, "seconds": round(place.training_seconds + place.chunk_seconds, 1), "rate": rate}
+    def _record(self, run_state: RunState, rate: float) -> None:
+        record = {
+            "step": run_state.step,
+            "seconds": round(run_state.training_seconds + run_state.chunk_seconds, 1),
+            "rate": rate,
+        }
         for name in self._figures[0]:
             record[name] = round(float(torch.stack([each[name] for each in self._figures]).mean()), 4)
         self._figures.clear()
-        if self.team.rank == 0:
+        if self.processes.rank == 0:
             with self.metrics.open("a") as file:
                 print(json.dumps(record), file=file)

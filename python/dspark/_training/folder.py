@@ -10,7 +10,7 @@ from dspark.errors import InvalidArgument
 
 FORMAT_VERSION = 3
 DRAFTER_FILES = ("model.safetensors", "calibration.json", "metrics.jsonl", "README.md", "config.json")
-"""What a run ends in. `config.json` is last, because a folder that has it counts as a finished drafter."""
+"""A run ends in these files. `config.json` is last, because a folder that has it counts as a finished drafter."""
 
 _OLDEST_VERSION = 2
 _RUN_NAME = "[0-9a-f]{8}"

@@ -2,14 +2,14 @@
 
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from dspark._export.commands import ServedModel
 from dspark._generation.params import SamplingParams
 from dspark._generation.pipeline import EngineSettings, Pipeline
-from dspark._loading.drafters import Layout
+from dspark._loading.drafters import DrafterSpec
 from dspark._loading.models import LoadOptions
 from dspark._measuring.calibrate import refit
 from dspark._measuring.figures import summarize
@@ -18,192 +18,243 @@ from dspark._support.files import read_json
 from dspark._support.outputs import remove_if_empty, write_json
 from dspark._support.progress import Progress
 from dspark._training import card, init, recipe, weights
-from dspark._training.answers import TEMPERATURES, Brief, Store
+from dspark._training.answers import TEMPERATURES, AnswerSettings, AnswerStore
 from dspark._training.batches import MANY_TOKENS, Batches
 from dspark._training.fit import Trainer, has_fast_bfloat16
 from dspark._training.network import Network
 from dspark._training.optimizer import Optimizer
-from dspark._training.options import Options
-from dspark._training.origins import Origins
-from dspark._training.prompts import Feed, Prompts, write_own
-from dspark._training.run import Place, Run
-from dspark._training.sources import Source
-from dspark._training.team import Team
+from dspark._training.options import TrainOptions
+from dspark._training.process_group import ProcessGroup
+from dspark._training.prompts import PromptFeed, PromptSet, write_own
+from dspark._training.run import Run, RunState
+from dspark._training.sources import PromptSource
+from dspark._training.starting_point import StartingPoint
 from dspark.errors import InvalidArgument
 
 _SHARES = {"prompts": 0.06, "answers": 0.37, "answers and training": 0.95, "evaluation": 0.03}
-"""Of the time. Writing prompts, where that is needed, comes out of the share for answers."""
+"""Each phase gets this share of the time. Writing prompts, where that is needed, comes out of the share for answers."""
 _BATCH, _GPU_BATCH = 32, 256
-"""Answers that are written at once. The torch runtime's cost grows with each request, on a GPU too."""
+"""This many answers are written at once. The torch runtime's cost grows with each request, on a GPU too."""
+
+
+class _Written(NamedTuple):
+    """What one process wrote for a chunk."""
+
+    cursor: int
+    seconds: float
+    answers: int
+    tokens: int
 
 
 class Job:
-    def __init__(self, model: Any, loading: LoadOptions, options: Options, run: Run, team: Team) -> None:
-        self._options, self._run, self._team = options, run, team
-        self._progress = Progress(quiet=team.rank > 0)
+    """One process's part in a training run."""
+
+    def __init__(
+        self, model: Any, loading: LoadOptions, options: TrainOptions, run: Run, processes: ProcessGroup
+    ) -> None:
+        self._options, self._run, self._processes = options, run, processes
+        self._progress = Progress(quiet=processes.rank > 0)
         self._pipeline = pipeline = Pipeline.load(model, loading, None, EngineSettings(prefix_cache=False))
         self._model = ServedModel(pipeline.model.name, loading.revision, loading.trust_remote_code)
-        self._init = team.lead(lambda: None if options.init is None else init.read(options.init, pipeline, run))
-        self._origins = Origins.read(pipeline, self._model.revision, options.design, self._init)
+        self._init = processes.on_rank_zero(
+            lambda: None if options.init is None else init.read(options.init, pipeline.model, run)
+        )
+        self._starting_point = StartingPoint.read(pipeline.model, self._model.revision, options.design, self._init)
         lacks_gpu = pipeline.model.device.startswith("cuda") and not torch.cuda.is_available()
         self._device = torch.device("cpu" if lacks_gpu else pipeline.model.device)
         self._on_gpu = self._device.type == "cuda"
-        if self._on_gpu and team.size > 1:
+        if self._on_gpu and processes.world_size > 1:
             torch.cuda.set_device(self._device.index or 0)
         self._plan: recipe.Plan | None = None
-        self._place = Place(cursors=list(range(team.size)))
+        self._run_state = RunState(cursors=list(range(processes.world_size)))
 
-    def run(self, source: Source | None) -> dict[str, Any]:
-        prompts = Prompts.for_run(source, self._team.lead(self._run.resumable)) if source else None
+    def run(self, source: PromptSource | None) -> dict[str, Any]:
+        prompts = PromptSet.for_run(source, self._processes.on_rank_zero(self._run.resumable)) if source else None
         name = self._claim(prompts)
         prompts = prompts or self._own_prompts()
-        team, place, folder = self._team, self._place, self._run.folder
-        feed = Feed(prompts, self._pipeline, self._options, range(place.cursors[team.rank], prompts.count, team.size))
+        processes, run_state, folder = self._processes, self._run_state, self._run.folder
+        feed = PromptFeed(
+            prompts,
+            self._pipeline,
+            self._options,
+            range(run_state.cursors[processes.rank], prompts.count, processes.world_size),
+        )
         trainer = None
         while True:
-            chunk = folder.answers(team.rank, name, place.chunk)
-            folder.delete_answers(team.rank, keep=chunk)
-            store = Store(chunk)
-            is_new = place.end is None
+            chunk = folder.answers(processes.rank, name, run_state.chunk)
+            folder.delete_answers(processes.rank, keep=chunk)
+            store = AnswerStore(chunk)
+            is_new = run_state.end is None
             if is_new:
                 self._answer(store, feed, prompts.count)
-            if not all(team.gather(bool(store.answers))):
+            if not all(processes.all_gather(bool(store.answers))):
                 raise InvalidArgument(f"answers are missing from {folder.path}; restore them, or delete it")
             trainer = trainer or self._trainer(store)
             if is_new:
                 self._save(trainer)
             self._learn(trainer, store)
-            if place.end == 1:
+            if run_state.end == 1:
                 break
-            place.begin_next_chunk()
+            run_state.begin_next_chunk()
             self._save(trainer)
         self._save(trainer)
         if feed.passed_over:
             self._progress.say(f"passed over {feed.passed_over} prompts; the last because {feed.reason}")
-        figures = team.lead(lambda: self._finish(trainer, feed.held_out))
+        figures = processes.on_rank_zero(lambda: self._finish(trainer, feed.held_out))
         self._clear_up()
         return figures
 
-    def _claim(self, prompts: Prompts | None) -> str:
-        team, target = self._team, self._origins.target
+    def _claim(self, prompts: PromptSet | None) -> str:
+        processes, target = self._processes, self._starting_point.target
         identity = self._options.identity() | {
             "model": [target.name, target.sample],
             "prompts": prompts and prompts.digest,
             "revision": self._model.revision,
             "init": self._init and self._init.digest,
-            "number of processes": team.size,
+            "number of processes": processes.world_size,
         }
-        name, resumes = team.lead(lambda: self._run.claim(identity, self._options.init, self._init))
+        name, resumes = processes.on_rank_zero(lambda: self._run.claim(identity, self._options.init, self._init))
         if resumes:
             self._progress.say(f"resuming the run in {self._run.out}")
-        self._plan, self._place = team.lead(self._run.saved) or (None, self._place)
+        self._plan, self._run_state = processes.on_rank_zero(self._run.saved) or (None, self._run_state)
         return name
 
-    def _own_prompts(self) -> Prompts:
-        team, path = self._team, self._run.folder.own_prompts
-        if not team.lead(path.exists):
+    def _own_prompts(self) -> PromptSet:
+        processes, path = self._processes, self._run.folder.own_prompts
+        if not processes.on_rank_zero(path.exists):
             self._progress.say("no prompts were given, so the model writes its own")
-            seed, started = (self._options.seed * team.size + team.rank) % 2**31, time.monotonic()
-            shares = team.gather(write_own(self._pipeline, self._seconds("prompts"), seed))
+            seed, started = (self._options.seed * processes.world_size + processes.rank) % 2**31, time.monotonic()
+            shares = processes.all_gather(write_own(self._pipeline, self._seconds("prompts"), seed))
             written = {"seconds": time.monotonic() - started, "prompts": [each for share in shares for each in share]}
-            team.lead(lambda: write_json(path, written))
-        stored = team.lead(lambda: read_json(path))
+            processes.on_rank_zero(lambda: write_json(path, written))
+        stored = processes.on_rank_zero(lambda: read_json(path))
         if self._plan is None:
-            self._place.answering_seconds = stored["seconds"]
-        return Prompts.scan(lambda: iter(stored["prompts"]))
+            self._run_state.answering_seconds = stored["seconds"]
+        return PromptSet.scan(lambda: iter(stored["prompts"]))
 
-    def _answer(self, store: Store, feed: Feed, prompts: int) -> None:
+    def _answer(self, store: AnswerStore, feed: PromptFeed, prompts: int) -> None:
         """Writes a chunk's answers, and decides what share of the run they are."""
-        options, origins, place, budget = self._options, self._origins, self._place, self._seconds("answers")
+        options, starting_point, run_state = self._options, self._starting_point, self._run_state
+        budget = self._seconds("answers")
         batch = (
             _GPU_BATCH
             if self._pipeline.model.device.startswith("cuda") and self._pipeline.model.runtime == "native"
             else _BATCH
         )
-        width = len(origins.layer_ids) * origins.target.hidden
+        width = len(starting_point.layer_ids) * starting_point.target.hidden
         store.write(
-            self._pipeline.new_engine(None, layer_ids=origins.layer_ids, max_batch=batch),
+            self._pipeline.new_engine(None, layer_ids=starting_point.layer_ids, max_batch=batch),
             feed,
-            Brief(options.max_tokens, options.seed, origins.top, width, options.temperatures or TEMPERATURES),
-            seconds=budget - place.answering_seconds,
+            AnswerSettings(
+                max_tokens=options.max_tokens,
+                seed=options.seed,
+                top=starting_point.top,
+                feature_width=width,
+                temperatures=options.temperatures or TEMPERATURES,
+            ),
+            seconds=budget - run_state.answering_seconds,
             max_bytes=options.max_disk_bytes,
             batch=batch,
-            report=lambda count, seconds: self._report(f"answer {place.answers + count * self._team.size}", seconds),
+            report=lambda count, seconds: self._report(
+                f"answer {run_state.answers + count * self._processes.world_size}", seconds
+            ),
         )
-        tokens, cursor = sum(answer.length for answer in store.answers), feed.next.number if feed.next else prompts
-        cursors, seconds, answers, tokens_of = zip(
-            *self._team.gather((cursor, store.seconds, len(store.answers), tokens)), strict=True
+        own = _Written(
+            cursor=feed.next.number if feed.next else prompts,
+            seconds=store.seconds,
+            answers=len(store.answers),
+            tokens=sum(answer.length for answer in store.answers),
         )
-        if not all(answers):
+        written = self._processes.all_gather(own)
+        if not all(each.answers for each in written):
             raise InvalidArgument(f"too few of the prompts can be used; give more. {feed.reason}")
-        place.cursors, place.answering_seconds = list(cursors), place.answering_seconds + max(seconds)
-        place.answers, place.tokens = place.answers + sum(answers), place.tokens + sum(tokens_of)
-        place.end = min(1.0, max(place.start, place.answering_seconds / budget, max(cursors) / prompts))
+        run_state.cursors = [each.cursor for each in written]
+        run_state.answering_seconds += max(each.seconds for each in written)
+        run_state.answers += sum(each.answers for each in written)
+        run_state.tokens += sum(each.tokens for each in written)
+        run_state.end = min(
+            1.0, max(run_state.start, run_state.answering_seconds / budget, max(run_state.cursors) / prompts)
+        )
 
-    def _trainer(self, store: Store) -> Trainer:
-        options, origins, team, place, pipeline = self._options, self._origins, self._team, self._place, self._pipeline
+    def _trainer(self, store: AnswerStore) -> Trainer:
+        options, starting_point, run_state = self._options, self._starting_point, self._run_state
+        processes, model = self._processes, self._pipeline.model
         resumes = self._plan is not None
         if self._plan is None:
-            statistics = recipe.Statistics.pooled(
-                team.gather(recipe.Statistics.of(store.answers, origins.target.vocab))
+            statistics = recipe.AnswerStatistics.pooled(
+                processes.all_gather(recipe.AnswerStatistics.of(store.answers, starting_point.target.vocab))
             )
-            fresh = recipe.config(options.design, origins.target, statistics, place.expected_tokens)
-            self._plan = recipe.Plan(origins.init_config or fresh, statistics)
-            place.large_steps = all(team.gather(self._on_gpu)) and place.expected_tokens > MANY_TOKENS * team.size
-        tables = list(map(torch.from_numpy, pipeline.model.tables().arrays(pipeline.model.backend)))
+            fresh = recipe.config(options.design, starting_point.target, statistics, run_state.expected_tokens)
+            self._plan = recipe.Plan(starting_point.init_config or fresh, statistics)
+            run_state.large_steps = (
+                all(processes.all_gather(self._on_gpu))
+                and run_state.expected_tokens > MANY_TOKENS * processes.world_size
+            )
+        tables = list(map(torch.from_numpy, model.tables().arrays(model.backend)))
         network, scales = weights.build(
             self._plan,
             tables,
-            origins.init_tensors,
-            paper=origins.paper,
+            starting_point.init_tensors,
+            paper=starting_point.paper,
             seed=options.seed,
             device=self._device,
             resumes=resumes,
         )
-        rate, bfloat16 = options.learning_rate or origins.learning_rate, has_fast_bfloat16(self._device)
-        optimizer = Optimizer(network, scales, rate, paper=origins.paper, bfloat16=bfloat16)
-        trainer = Trainer(network, optimizer, origins.paper, team, self._run.folder.metrics, bfloat16=bfloat16)
+        rate, bfloat16 = options.learning_rate or starting_point.learning_rate, has_fast_bfloat16(self._device)
+        optimizer = Optimizer(network, scales, rate, paper=starting_point.paper, bfloat16=bfloat16)
+        trainer = Trainer(
+            network, optimizer, starting_point.paper, processes, self._run.folder.metrics, bfloat16=bfloat16
+        )
         if resumes:
-            team.lead(lambda: self._run.restore(trainer.state, place.step))
-            team.share(trainer.state.values())
+            processes.on_rank_zero(lambda: self._run.restore(trainer.state, run_state.step))
+            processes.broadcast(trainer.state.values())
         return trainer
 
-    def _learn(self, trainer: Trainer, store: Store) -> None:
-        place = self._place
-        assert place.end is not None and isinstance(trainer.network, Network)
+    def _learn(self, trainer: Trainer, store: AnswerStore) -> None:
+        run_state = self._run_state
+        assert run_state.end is not None and isinstance(trainer.network, Network)
         # Later chunks will take as long to answer, for their share, as these have.
-        left = self._seconds("answers and training") - place.training_seconds - place.answering_seconds / place.end
-        seed = (self._options.seed, place.chunk, self._team.rank)
+        left = (
+            self._seconds("answers and training")
+            - run_state.training_seconds
+            - run_state.answering_seconds / run_state.end
+        )
+        seed = (self._options.seed, run_state.chunk, self._processes.rank)
         trainer.fit(
             Batches(
-                store.answers, trainer.network.layout, seed, self._device, place.expected_tokens, place.large_steps
+                store.answers,
+                trainer.network.spec,
+                seed,
+                self._device,
+                run_state.expected_tokens,
+                run_state.large_steps,
             ),
-            place,
-            left * (place.end - place.start) / (1 - place.start),
+            run_state,
+            left * (run_state.end - run_state.start) / (1 - run_state.start),
             lambda: self._save(trainer),
-            lambda: self._report(f"step {place.step}"),
+            lambda: self._report(f"step {run_state.step}"),
         )
 
     def _save(self, trainer: Trainer) -> None:
         assert self._plan is not None
-        if self._team.rank == 0:
-            self._run.save(self._plan, self._place, trainer.state)
+        if self._processes.rank == 0:
+            self._run.save(self._plan, self._run_state, trainer.state)
 
     def _finish(self, trainer: Trainer, held_out: list[list[int]]) -> dict[str, Any]:
         assert self._plan is not None and isinstance(trainer.network, Network)
-        staged = self._run.new_staging()
-        weights.save(trainer.network, staged, self._plan.config, self._origins.init_tensors)
+        staging = self._run.new_staging()
+        weights.save(trainer.network, staging, self._plan.config, self._starting_point.init_tensors)
         self._progress.say("calibrating on held-out prompts")
-        figures = self._calibrate(staged, held_out)
-        (staged / "README.md").write_text(
-            card.write(Layout.read(staged), self._model, self._place, self._options.init, figures), "utf-8"
+        figures = self._calibrate(staging, held_out)
+        (staging / "README.md").write_text(
+            card.write(DrafterSpec.read(staging), self._model, self._run_state, self._options.init, figures), "utf-8"
         )
         self._run.publish()
         self._progress.say(f"wrote the drafter to {self._run.out}")
         return figures
 
-    def _calibrate(self, staged: Path, held_out: list[list[int]]) -> dict[str, Any]:
-        pipeline = self._pipeline.with_drafter(staged, WHOLE_BLOCK)
+    def _calibrate(self, staging: Path, held_out: list[list[int]]) -> dict[str, Any]:
+        pipeline = self._pipeline.with_drafter(staging, WHOLE_BLOCK)
         params = SamplingParams(max_tokens=128, min_tokens=16, seed=self._options.seed, rule="rejection")
         recording = record(pipeline.engine, held_out, params, seconds=self._seconds("evaluation"))
         figures = summarize(recording)
@@ -211,18 +262,18 @@ class Job:
             return figures
         assert pipeline.calibration is not None
         fit = refit(recording, pipeline.calibration)
-        fit.best.save(staged / "calibration.json")
+        fit.best.save(staging / "calibration.json")
         return figures | {"ece": min(fit.ece_before, fit.ece_after)}
 
     def _clear_up(self) -> None:
         if self._options.keep_run:
             return
-        team, run = self._team, self._run
+        processes, run = self._processes, self._run
         # On another machine the folder holds only that machine's answers.
-        run.folder.delete_answers(team.rank)
-        team.gather(None)  # This waits until everyone has done so.
-        team.lead(run.delete)
-        team.lead(run.release)
+        run.folder.delete_answers(processes.rank)
+        processes.all_gather(None)  # This waits until everyone has done so.
+        processes.on_rank_zero(run.delete)
+        processes.on_rank_zero(run.release)
         remove_if_empty(run.folder.path)
         if run.folder.path.is_dir() and any(run.folder.path.iterdir()):
             self._progress.say(f"left {run.folder.path}, which holds files that training did not make")
@@ -232,5 +283,5 @@ class Job:
 
     def _report(self, text: str, answering: float = 0.0) -> None:
         whole = 60 * self._options.minutes
-        spent = min(answering + self._place.seconds, whole)
+        spent = min(answering + self._run_state.seconds, whole)
         self._progress.update(f"{text}; at most {(whole - spent) / 60:.1f} minutes left", spent / whole)

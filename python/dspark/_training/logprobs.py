@@ -1,13 +1,13 @@
 """From logits to the few log-probabilities that the loss reads, in bounded memory."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from dspark._training.markov import Frozen
+from dspark._training.markov import FrozenTables
 
 RULED_OUT = -1e4
 """The log-probability of a token that cannot be proposed."""
@@ -15,11 +15,21 @@ RULED_OUT = -1e4
 _CHUNK_LOGITS = {"cpu": 1 << 24, "other": 1 << 27}
 """The most logits that exist at once."""
 _CACHED_LOGITS = 1 << 18
-"""As many as stay in a processor's cache, in float32."""
+"""This many logits stay in a processor's cache, in float32."""
 
 
-def judge(frozen: Frozen, logits: Callable[..., Tensor], wanted: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-    """Under `logits(*inputs)`: the log-probabilities of the `wanted` tokens, and the largest one with its token.
+class Logprobs(NamedTuple):
+    """What the loss needs of a distribution at each draft [A, K]."""
+
+    wanted: Tensor
+    """These are the log-probabilities of the tokens that were asked for."""
+    best: Tensor
+    """This is the largest log-probability, that of `best_token`."""
+    best_token: Tensor
+
+
+def gather_logprobs(frozen: FrozenTables, logits: Callable[..., Tensor], wanted: Tensor, *inputs: Tensor) -> Logprobs:
+    """Computes the log-probabilities of the `wanted` tokens, and of the likeliest one, under `logits(*inputs)`.
 
     Many logits are made in chunks, and made again for the gradient.
     """
@@ -36,21 +46,21 @@ def judge(frozen: Frozen, logits: Callable[..., Tensor], wanted: Tensor, *inputs
     budget = _CHUNK_LOGITS.get(wanted.device.type, _CHUNK_LOGITS["other"])
     blocks = max(1, budget // (len(frozen.vocabulary) * wanted.shape[1]))
     if blocks >= len(wanted):
-        return one(frozen.columns[wanted], *inputs)
+        return Logprobs(*one(frozen.columns[wanted], *inputs))
     chunks = zip(*(torch.split(each, blocks) for each in (frozen.columns[wanted], *inputs)), strict=True)
     results = [checkpoint(one, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
-    return tuple(map(torch.cat, zip(*results, strict=True)))
+    return Logprobs(*map(torch.cat, zip(*results, strict=True)))
 
 
 def _pick(logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """For each row: the log-probabilities at `columns`, the largest one, and its column."""
+    """Returns, for each row, the log-probabilities at `columns`, the largest one, and its column."""
     log_q = logits.log_softmax(-1, dtype=torch.float32)
     best, column = log_q.detach().max(-1)
     return log_q.gather(-1, columns), best, column
 
 
 class _PickInCache(torch.autograd.Function):
-    """`_pick`, a few rows at a time. Autograd would make five float32 copies of the logits, in fresh pages."""
+    """Does `_pick` a few rows at a time. Autograd would make five float32 copies of the logits, in fresh pages."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:

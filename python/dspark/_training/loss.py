@@ -11,14 +11,14 @@ from dspark._training.network import Prediction
 _NETWORK_SHARE = 0.25
 """The share of the loss on the network without copying, which is what other engines run."""
 _PAPER_SHARES = (0.1, 0.9)
-"""Of cross-entropy and of the L1 distance."""
+"""The paper gives these shares to cross-entropy and to the L1 distance."""
 _PAPER_DECAY = 4.0
 
 
 def objective(
     prediction: Prediction, batch: Batch, progress: float, *, paper: bool
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss, and figures to watch. Beyond the batch's `top_ids`, q and p count as disjoint.
+    """Returns the loss, and figures to watch. Beyond the batch's `top_ids`, q and p count as disjoint.
 
     The paper's takes cross-entropy against the answer's token, with fixed shares and weights. Ours takes it
     against p, which learns fastest; moves on to the L1 distance, which is what acceptance is; and weighs a draft by
@@ -65,12 +65,15 @@ def objective(
 
 
 def acceptance(prediction: Prediction, batch: Batch) -> Tensor:
-    """Under the rejection rule, the chance that the answer's token was an accepted draft: min(1, q / p)."""
+    """Returns min(1, q / p): the chance, under the rejection rule, that the answer's token was an accepted draft."""
     ratios = prediction.mixture.detach().exp() / batch.top_probs.clamp(min=1e-12)
     return (ratios.clamp(max=1) * (batch.top_ids == batch.label[..., None])).sum(-1)
 
 
 def _reach(accepted: Tensor, floor: float) -> Tensor:
-    """A slot matters only if the drafts before it are accepted. `floor` keeps some weight on the others."""
+    """Returns each slot's weight.
+
+    A slot matters only if the drafts before it are accepted. `floor` keeps some weight on the others.
+    """
     passed = floor + (1 - floor) * accepted
     return torch.cat([torch.ones_like(passed[:, :1]), passed[:, :-1].cumprod(-1)], -1)

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad, silu
 
-from dspark._loading.drafters import Layout
+from dspark._loading.drafters import DrafterSpec
 
 _SATURATED = 20.0
 """Both the sigmoid and tanh of this are 1 in float32."""
 
 
 @dataclass
-class Frozen:
+class FrozenTables:
     """What the drafter takes from its target, and does not learn."""
 
     embedding: Tensor  # [V, d]
@@ -37,21 +37,21 @@ class Frozen:
 class Markov(nn.Module):
     """What the two forms share: the gate or the recurrence that turns a token's row into `z`."""
 
-    def __init__(self, layout: Layout, frozen: Frozen) -> None:
+    def __init__(self, spec: DrafterSpec, frozen: FrozenTables) -> None:
         super().__init__()
-        self.frozen, rank = frozen, layout.rank
-        self.gate_proj = nn.Linear(layout.hidden + rank, rank) if layout.head == "gated" else None
-        self.joint_proj = nn.Linear(2 * rank + layout.hidden, 3 * rank) if layout.head == "rnn" else None
+        self.frozen, rank = frozen, spec.rank
+        self.gate_proj = nn.Linear(spec.hidden + rank, rank) if spec.head == "gated" else None
+        self.joint_proj = nn.Linear(2 * rank + spec.hidden, 3 * rank) if spec.head == "rnn" else None
 
     def embed(self, tokens: Tensor) -> Tensor:
-        """Rows of `markov_w1`."""
+        """Returns rows of `markov_w1`."""
         raise NotImplementedError
 
     def logits(self, hidden: Tensor, z: Tensor) -> Tensor:
         raise NotImplementedError
 
     def mix(self, hidden: Tensor, embedded: Tensor) -> Tensor:
-        """`z` for the last slots of each block, one for each of `embedded`."""
+        """Returns `z` for the last slots of each block, one for each of `embedded`."""
         unused = hidden.shape[1] - embedded.shape[1]
         if self.gate_proj is not None:
             return embedded.mul(self.gate_proj(torch.cat([hidden[:, unused:], embedded], -1)).sigmoid())
@@ -68,7 +68,7 @@ class Markov(nn.Module):
         return torch.stack(outputs[unused:], 1)
 
     def stored(self) -> dict[str, Tensor]:
-        """Its tensors as a checkpoint holds them."""
+        """Returns its tensors as a checkpoint holds them."""
         return dict(self.state_dict())
 
     def restore(self, stored: Mapping[str, Tensor]) -> None:
@@ -76,10 +76,10 @@ class Markov(nn.Module):
 
 
 class TableMarkov(Markov):
-    def __init__(self, layout: Layout, frozen: Frozen) -> None:
-        super().__init__(layout, frozen)
-        self.markov_w1 = nn.Embedding(layout.vocab, layout.rank)
-        self.markov_w2 = nn.Linear(layout.rank, layout.draft_vocab, bias=False)
+    def __init__(self, spec: DrafterSpec, frozen: FrozenTables) -> None:
+        super().__init__(spec, frozen)
+        self.markov_w1 = nn.Embedding(spec.vocab, spec.rank)
+        self.markov_w2 = nn.Linear(spec.rank, spec.draft_vocab, bias=False)
 
     def embed(self, tokens: Tensor) -> Tensor:
         rows: Tensor = self.markov_w1(tokens)
@@ -90,7 +90,7 @@ class TableMarkov(Markov):
 
 
 class SharedMarkov(Markov):
-    """Tokens share statistics.
+    """A sequential head in which tokens share statistics.
 
     A token's row of `markov_w1` is a projection of its embedding, plus an MLP of it for the draft vocabulary.
     `markov_w2` is the target's head times a small matrix. A last, constant column carries a unigram bias.
@@ -99,14 +99,14 @@ class SharedMarkov(Markov):
     earlier_rows: Tensor
     """What the MLP gave in the drafter that this run started from."""
 
-    def __init__(self, layout: Layout, frozen: Frozen) -> None:
-        super().__init__(layout, frozen)
-        hidden, rank = layout.hidden, layout.rank
+    def __init__(self, spec: DrafterSpec, frozen: FrozenTables) -> None:
+        super().__init__(spec, frozen)
+        hidden, rank = spec.hidden, spec.rank
         self.embed_proj = nn.Linear(hidden, rank - 1)
         self.up_proj = nn.Linear(hidden, 4 * rank)
         self.down_proj = nn.Linear(4 * rank, rank - 1, bias=False)
         self.out_proj = nn.Linear(rank - 1, hidden, bias=False)
-        self.unigram = nn.Parameter(torch.zeros(layout.draft_vocab))
+        self.unigram = nn.Parameter(torch.zeros(spec.draft_vocab))
         nn.init.zeros_(self.out_proj.weight)
         if self.joint_proj is not None:
             # It starts close to the vanilla head.
@@ -114,13 +114,13 @@ class SharedMarkov(Markov):
         embedded = frozen.embedding[frozen.vocabulary]
         self._mean = embedded.mean(0)
         self._scale = 1 / float((embedded - self._mean).std())
-        self.register_buffer("earlier_rows", embedded.new_zeros(layout.draft_vocab, rank - 1))
+        self.register_buffer("earlier_rows", embedded.new_zeros(spec.draft_vocab, rank - 1))
 
     def embed(self, tokens: Tensor) -> Tensor:
-        distinct, places = torch.unique(tokens, return_inverse=True)
+        distinct, inverse = torch.unique(tokens, return_inverse=True)
         columns = self.frozen.columns[distinct]
         rows = self.embed_proj(self._standardized(distinct)) + self._own_rows(columns) * (columns[:, None] >= 0)
-        return nn.functional.embedding(places, pad(rows, (0, 1), value=1.0))
+        return nn.functional.embedding(inverse, pad(rows, (0, 1), value=1.0))
 
     def logits(self, hidden: Tensor, z: Tensor) -> Tensor:
         return linear(hidden + self.out_proj(z[..., :-1]), self.frozen.head, self.unigram)

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from dspark._loading.drafters import Layout
+from dspark._loading.drafters import DrafterSpec
 from dspark._training import copying
 from dspark._training.backbone import Backbone
 from dspark._training.batches import Batch
-from dspark._training.logprobs import RULED_OUT, judge
-from dspark._training.markov import Frozen, SharedMarkov, TableMarkov
+from dspark._training.logprobs import RULED_OUT, gather_logprobs
+from dspark._training.markov import FrozenTables, SharedMarkov, TableMarkov
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Prediction:
 
     network: Tensor
     mixture: Tensor
-    """With copying mixed in."""
+    """This is `network` with copying mixed in."""
     best_token: Tensor
     confidence: Tensor | None = None
     sampled_confidence: Tensor | None = None
@@ -28,39 +28,37 @@ class Prediction:
 
 
 class Network(nn.Module):
-    def __init__(self, layout: Layout, frozen: Frozen, *, confidence_trains_all: bool) -> None:
+    def __init__(self, spec: DrafterSpec, frozen: FrozenTables, *, confidence_trains_all: bool) -> None:
         super().__init__()
-        self.layout, self.frozen, self._confidence_trains_all = layout, frozen, confidence_trains_all
-        self.backbone = Backbone(layout)
-        self.markov_head = (
-            (SharedMarkov if layout.compact_markov else TableMarkov)(layout, frozen) if layout.head else None
-        )
+        self.spec, self.frozen, self._confidence_trains_all = spec, frozen, confidence_trains_all
+        self.backbone = Backbone(spec)
+        self.markov_head = (SharedMarkov if spec.compact_markov else TableMarkov)(spec, frozen) if spec.head else None
         self.confidence_head = None
-        if layout.confidence_reads_markov is not None:
-            inputs = layout.hidden + layout.rank * layout.confidence_reads_markov
+        if spec.confidence_reads_markov is not None:
+            inputs = spec.hidden + spec.rank * spec.confidence_reads_markov
             self.confidence_head = nn.ModuleDict({"proj": nn.Linear(inputs, 1)})
-        self.copy_head = (
-            copying.CopyHead(layout.hidden + 2 * layout.rank, layout.copy_head) if layout.copy_head else None
-        )
+        self.copy_head = copying.CopyHead(spec.hidden + 2 * spec.rank, spec.copy_head) if spec.copy_head else None
 
     def forward(self, batch: Batch) -> Prediction:
-        layout, markov, candidate = self.layout, self.markov_head, batch.matches[..., 0]
-        block = batch.previous.new_full((len(batch.previous), layout.block_size), layout.mask_token)
+        spec, markov, candidate = self.spec, self.markov_head, batch.matches[..., 0]
+        block = batch.previous.new_full((len(batch.previous), spec.block_size), spec.mask_token)
         block[:, 0] = batch.previous[:, 0]
         whole = self.backbone(batch.features, self.frozen.embedding[block], batch.packing)
-        hidden = whole[:, -layout.num_drafts :]
+        hidden = whole[:, -spec.num_drafts :]
         wanted = torch.cat([batch.top_ids, candidate[..., None]], -1)
         if markov is None:
             rows: tuple[Tensor, ...] = ()
-            log_q, best, best_token = judge(self.frozen, self.frozen.logits, wanted, hidden)
+            log_q, best, best_token = gather_logprobs(self.frozen, self.frozen.logits, wanted, hidden)
         else:
             rows = markov.embed(torch.stack([batch.previous, candidate][: 2 if self.copy_head else 1])).float().unbind()
-            log_q, best, best_token = judge(self.frozen, markov.logits, wanted, hidden, markov.mix(whole, rows[0]))
+            log_q, best, best_token = gather_logprobs(
+                self.frozen, markov.logits, wanted, hidden, markov.mix(whole, rows[0])
+            )
         network, own = log_q[..., :-1], log_q[..., -1].detach()
 
         confidence = None
         if self.confidence_head is not None:
-            inputs = torch.cat([hidden, rows[0]], -1) if layout.confidence_reads_markov else hidden
+            inputs = torch.cat([hidden, rows[0]], -1) if spec.confidence_reads_markov else hidden
             confidence = self.confidence_head["proj"](inputs if self._confidence_trains_all else inputs.detach())
             confidence = confidence[..., 0].float()
         prediction = Prediction(network, network, best_token, confidence, confidence)
@@ -81,7 +79,7 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def stored(self) -> dict[str, Tensor]:
-        """What it has learned, as a checkpoint holds it."""
+        """Returns what it has learned, as a checkpoint holds it."""
         tensors = dict(self.backbone.state_dict())
         for prefix, part in self.named_children():
             if part is not self.backbone:

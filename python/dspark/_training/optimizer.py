@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dspark.errors import Error
 
 Scales = Mapping[str, Tensor | float]
-"""For some parameters, the unit that they learn in: one number, or one for each column."""
+"""This gives some parameters the unit that they learn in: one number, or one for each column."""
 
 _MUON_WEIGHT_DECAY = 0.1
 _STRIP = 128
@@ -34,7 +34,10 @@ class Optimizer:
         }
 
     def rate(self, step: int, progress: float) -> float:
-        """The paper's warms up and follows a cosine. Ours has a plateau, and then a straight fall to nothing."""
+        """Returns the learning rate.
+
+        The paper's warms up and follows a cosine. Ours has a plateau, and then a straight fall to nothing.
+        """
         if not self._paper:
             return self._peak_rate * min((step + 1) / 20, 1.0, (1 - progress) / 0.7)
         fallen = max(progress - _PAPER_WARM_UP, 0) / (1 - _PAPER_WARM_UP)
@@ -65,7 +68,7 @@ def _is_matrix(parameter: Tensor) -> bool:
 
 
 def _orthogonalize(update: Tensor, dtype: torch.dtype) -> Tensor:
-    """Newton-Schulz iterations that bring singular values near 1, then Adam's usual update size of 0.2."""
+    """Brings singular values near 1 by Newton-Schulz iterations, and scales to Adam's usual update size of 0.2."""
     is_tall = update.shape[0] > update.shape[1]
     wide = update.T if is_tall else update
     strips = next(count for count in range(-(-len(wide) // _STRIP), len(wide) + 1) if len(wide) % count == 0)

@@ -32,8 +32,8 @@ class Design:
 
 
 @dataclass
-class Options:
-    """As `dspark.train` describes them."""
+class TrainOptions:
+    """The arguments of `dspark.train` that shape the run. Its help describes them."""
 
     design: Design
     init: str | None
@@ -65,6 +65,6 @@ class Options:
             raise InvalidArgument(f"init keeps that drafter's design; leave out {' and '.join(given)}")
 
     def identity(self) -> dict[str, Any]:
-        """What cannot change when a run resumes."""
+        """Returns what cannot change when a run resumes."""
         names = ("max_tokens", "temperatures", "keep_answers", "chat_template_kwargs", "seed")
         return asdict(self.design) | {name: getattr(self, name) for name in names}

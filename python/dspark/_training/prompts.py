@@ -19,14 +19,14 @@ from dspark._text.chat import ChatWithTools
 from dspark._text.messages import as_messages
 from dspark._text.records import Prompt
 from dspark._training import version2
-from dspark._training.options import Options
-from dspark._training.sources import Source
+from dspark._training.options import TrainOptions
+from dspark._training.sources import PromptSource
 from dspark.errors import InvalidArgument
 
 _FEWEST = 8
 _MOST_HELD_OUT = 200
 _LEAST_ROOM = 24
-"""Tokens of context that a prompt must leave for its answer."""
+"""A prompt must leave this many tokens of context for its answer."""
 _MARK = "\ue000"
 
 
@@ -34,18 +34,18 @@ class Example(NamedTuple):
     number: int
     prompt: list[int]
     answer: list[int]
-    """Empty if the target is to write it."""
+    """This is empty if the target is to write it."""
 
 
 @dataclass
-class Prompts:
+class PromptSet:
     source: Callable[[], Iterator[Prompt]]
     count: int
     digest: str
     held_out: dict[bytes, Prompt]
 
     @classmethod
-    def for_run(cls, source: Source, stored: Mapping[str, Any] | None) -> "Prompts":
+    def for_run(cls, source: PromptSource, stored: Mapping[str, Any] | None) -> "PromptSet":
         """Scans the prompts. `stored` is the identity of the run that is to resume, which reads them as it did."""
         if not stored or stored["format_version"] > 2:
             return cls.scan(source)
@@ -63,7 +63,7 @@ class Prompts:
         return prompts
 
     @classmethod
-    def scan(cls, source: Callable[[], Iterator[Prompt]]) -> "Prompts":
+    def scan(cls, source: Callable[[], Iterator[Prompt]]) -> "PromptSet":
         """Reads them all once. Those with the smallest hashes are held out, so their repeats are too."""
         digest, count, smallest = hashlib.sha256(), 0, {}
         for conversation in source():
@@ -80,10 +80,10 @@ class Prompts:
         return cls(source, count, digest.hexdigest(), dict(sorted(smallest.items())[:kept]))
 
 
-class Feed:
+class PromptFeed:
     """One process's share of the prompts, as tokens. Those that the model cannot take are passed over."""
 
-    def __init__(self, prompts: Prompts, pipeline: Pipeline, options: Options, numbers: range) -> None:
+    def __init__(self, prompts: PromptSet, pipeline: Pipeline, options: TrainOptions, numbers: range) -> None:
         self._pipeline, self._options, self._context = pipeline, options, pipeline.max_context
         self.passed_over, self.reason = 0, ""
         held_out = self._encode_all(enumerate(prompts.held_out.values()))
@@ -142,6 +142,6 @@ def write_own(pipeline: Pipeline, seconds: float, seed: int) -> list[str]:
 
 
 def _key(prompt: Prompt) -> bytes:
-    """A run's stored digest is made of these, so a prompt's key must never change."""
+    """Hashes a prompt. A run's stored digest is made of these keys, so they must never change."""
     value = asdict(prompt) if isinstance(prompt, ChatWithTools) else prompt
     return hashlib.sha256(json.dumps(value, default=str).encode()).digest()

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from dspark import _core
-from dspark._support.outputs import Kind
+from dspark._support.outputs import ResultKind
 from dspark._training import card
 from dspark._training.folder import DRAFTER_FILES
 from dspark.errors import Error, InvalidArgument
@@ -20,9 +20,11 @@ def _is_metrics(path: Path) -> bool:
 
 
 _BESIDE_THE_WEIGHTS = {
-    "calibration.json": Kind("a calibration", lambda path: bool(_core.Calibration.load(path).temperatures)),
-    "metrics.jsonl": Kind("the metrics of `dspark train`", _is_metrics),
-    "README.md": Kind("a card as `dspark train` wrote it", lambda path: card.is_unedited(path.read_text("utf-8"))),
+    "calibration.json": ResultKind("a calibration", lambda path: bool(_core.Calibration.load(path).temperatures)),
+    "metrics.jsonl": ResultKind("the metrics of `dspark train`", _is_metrics),
+    "README.md": ResultKind(
+        "a card as `dspark train` wrote it", lambda path: card.is_unedited(path.read_text("utf-8"))
+    ),
 }
 
 
@@ -51,7 +53,10 @@ def check(out: Path, staging: Path | None, *, overwrite: bool) -> None:
 
 
 def publish(staging: Path, out: Path) -> None:
-    """Every file is copied before any is replaced, so that a full disk leaves an earlier drafter whole."""
+    """Copies the drafter into `out`.
+
+    Every file is copied before any is replaced, so that a full disk leaves an earlier drafter whole.
+    """
     with ExitStack() as replacements:
         # The stack ends them last first.
         for name in reversed(DRAFTER_FILES):

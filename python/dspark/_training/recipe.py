@@ -2,30 +2,45 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from dspark._training.answers import Answer
+from dspark._training.answers import StoredAnswer
 from dspark._training.options import Design
 
 FORMAT_VERSION = 2
 _OWN_DESIGN_VERSION = 1
 """Version 2 differs only in how it reads a published drafter's keys, so our own designs stay open to older releases."""
 
-_SIZES = ((40_000, 1, 4096), (5_000_000, 2, 6144), (50_000_000, 3, 16_384), (float("inf"), 5, 32_768))
-"""Up to this many tokens of answers: the layers, and the draft vocabulary."""
+
+class _Size(NamedTuple):
+    """The size of network that suits a run with fewer than `tokens` tokens of answers."""
+
+    tokens: float
+    layers: int
+    draft_vocab: int
+
+
+_SIZES = (
+    _Size(40_000, 1, 4096),
+    _Size(5_000_000, 2, 6144),
+    _Size(50_000_000, 3, 16_384),
+    _Size(float("inf"), 5, 32_768),
+)
 _WINDOW = 256
 """With a window, long input looks like the short answers trained on, and costs no more. Copying has no window."""
 _COPY_WIDTH = 96
 
 
 @dataclass
-class Target:
+class TargetInfo:
+    """What the recipe needs to know of the target."""
+
     name: str
     sample: list[float]
-    """A few of its weights."""
+    """These are a few of its weights, by which a drafter recognises it."""
     vocab: int
     hidden: int
     layers: int
@@ -35,23 +50,23 @@ class Target:
 
 
 @dataclass
-class Statistics:
-    """Of the first answers."""
+class AnswerStatistics:
+    """What the first answers show about the target's tokens and features."""
 
     mass: Tensor  # [V], the target's probabilities summed over positions
     feature_power: Tensor  # [m·d], each channel's mean square
 
     @classmethod
-    def of(cls, answers: Sequence[Answer], vocab: int) -> "Statistics":
+    def of(cls, answers: Sequence[StoredAnswer], vocab: int) -> "AnswerStatistics":
         mass = torch.zeros(vocab, dtype=torch.float64)
-        for record in map(Answer.read, answers):
+        for record in map(StoredAnswer.read, answers):
             mass.index_add_(0, record.top_ids.flatten(), record.top_logprobs.flatten().double().exp())
         # The first position is an attention sink, whose activations would swamp the statistics.
         powers = [answer.read().features[1:].float().square().mean(0) for answer in answers[:32]]
         return cls(mass, torch.stack(powers).mean(0))
 
     @classmethod
-    def pooled(cls, each: Sequence["Statistics"]) -> "Statistics":
+    def pooled(cls, each: Sequence["AnswerStatistics"]) -> "AnswerStatistics":
         return cls(
             torch.stack([one.mass for one in each]).sum(0), torch.stack([one.feature_power for one in each]).mean(0)
         )
@@ -62,21 +77,24 @@ class Plan:
     """All that is decided once the first answers are written."""
 
     config: dict[str, Any]
-    statistics: Statistics
+    statistics: AnswerStatistics
 
 
 def layer_ids(design: Design, layers: int) -> list[int]:
-    """Evenly spread from the second layer: ours four, to the last that may be read, and the paper's five."""
+    """Returns the target's layers that the drafter reads. They are spread evenly from the second one on.
+
+    Ours are four, up to the last that may be read. The paper's are five.
+    """
     count, last = (5, layers - 3) if design.preset == "paper" else (4, layers - 2)
     first, last = (1, last) if last >= count else (-1, layers - 2)
     return sorted({round(first + (last - first) * step / (count - 1)) for step in range(count)})
 
 
-def config(design: Design, target: Target, statistics: Statistics, tokens: float) -> dict[str, Any]:
-    """`tokens` is how many the whole run is expected to learn from."""
+def config(design: Design, target: TargetInfo, statistics: AnswerStatistics, tokens: float) -> dict[str, Any]:
+    """Returns a new drafter's config. `tokens` is how many the whole run is expected to learn from."""
     paper, head = design.preset == "paper", design.head or "vanilla"
-    layers, draft_vocab = next(size for most, *size in _SIZES if tokens < most)
-    layers = design.layers or (5 if paper else min(layers, max(1, target.layers // 3)))
+    size = next(size for size in _SIZES if tokens < size.tokens)
+    layers = design.layers or (5 if paper else min(size.layers, max(1, target.layers // 3)))
     ours: dict[str, Any] = {} if paper else {"context_window": _WINDOW, "compact_markov": head != "none"}
     if design.copying or (design.copying is None and not paper and head != "none"):
         ours["copy_head_size"] = _COPY_WIDTH
@@ -84,7 +102,7 @@ def config(design: Design, target: Target, statistics: Statistics, tokens: float
         "architectures": ["Qwen3DSparkModel"],
         "model_type": "qwen3",
         "vocab_size": target.vocab,
-        "draft_vocab_size": min(design.draft_vocab or (target.vocab if paper else draft_vocab), target.vocab),
+        "draft_vocab_size": min(design.draft_vocab or (target.vocab if paper else size.draft_vocab), target.vocab),
         "hidden_size": target.hidden,
         **_layer_shape(target, paper),
         "hidden_act": "silu",
@@ -106,8 +124,8 @@ def config(design: Design, target: Target, statistics: Statistics, tokens: float
     return for_target(stock | {"dspark": ours | {"format_version": _OWN_DESIGN_VERSION}}, target)
 
 
-def for_target(source: Mapping[str, Any], target: Target) -> dict[str, Any]:
-    """A config that records which target it was trained for."""
+def for_target(source: Mapping[str, Any], target: TargetInfo) -> dict[str, Any]:
+    """Returns the config with a record of the target that the drafter is trained for."""
     # A drafter of ours keeps its version, which says how its config is read.
     version = source["dspark"].get("format_version", 1) if source.get("dspark") else FORMAT_VERSION
     ours: dict[str, Any] = {"format_version": version, "target": target.name, "target_sample": target.sample}
@@ -117,8 +135,8 @@ def for_target(source: Mapping[str, Any], target: Target) -> dict[str, Any]:
     return {**source, "dspark": earlier | ours}
 
 
-def _layer_shape(target: Target, paper: bool) -> dict[str, Any]:
-    """The paper's layers are shaped as the target's. Ours are narrower, to draft faster."""
+def _layer_shape(target: TargetInfo, paper: bool) -> dict[str, Any]:
+    """Returns the sizes of a layer. The paper's are the target's own, and ours are narrower, to draft faster."""
     hidden, own = target.hidden, target.config
     kv_heads = max(1, hidden // 192)
     heads, head_dim, intermediate, theta = 2 * kv_heads, 64, max(64, hidden * 16 // 9 // 64 * 64), 10_000.0

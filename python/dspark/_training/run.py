@@ -18,12 +18,12 @@ from dspark import _core
 from dspark._support.outputs import remove_if_empty, write_json
 from dspark._training import publishing
 from dspark._training.folder import FORMAT_VERSION, Identity, RunFolder
-from dspark._training.recipe import Plan, Statistics
+from dspark._training.recipe import AnswerStatistics, Plan
 from dspark.errors import Error, InvalidArgument
 
 
 @dataclass
-class Init:
+class InitialDrafter:
     """A drafter to go on training."""
 
     config: dict[str, Any]
@@ -32,26 +32,26 @@ class Init:
 
 
 @dataclass
-class Place:
+class RunState:
     """How far a run has come. It goes in chunks: answers are written, learned from, and deleted."""
 
     cursors: list[int]
-    """For each process, the number of the next prompt."""
+    """These are the numbers of each process's next prompt."""
     chunk: int = 0
     start: float = 0.0
     end: float | None = None
-    """The share of the run that is done when this chunk is; None until its answers are written."""
+    """This share of the run is done when the chunk is. It is None until the chunk's answers are written."""
     step: int = 0
     first_step: int = 0
     chunk_seconds: float = 0.0
-    """Spent learning from this chunk."""
+    """This time was spent learning from this chunk."""
     training_seconds: float = 0.0
-    """Spent learning from earlier ones."""
+    """This time was spent learning from earlier chunks."""
     answering_seconds: float = 0.0
     answers: int = 0
     tokens: int = 0
     large_steps: bool = False
-    """Settled before the first step, so that a step means the same on other hardware."""
+    """This is settled before the first step, so that a step means the same on other hardware."""
 
     @property
     def seconds(self) -> float:
@@ -59,7 +59,7 @@ class Place:
 
     @property
     def expected_tokens(self) -> float:
-        """In the whole run, going by its answers so far."""
+        """The tokens that the whole run will learn from, going by its answers so far."""
         return self.tokens / (self.end or 1)
 
     def begin_next_chunk(self) -> None:
@@ -87,7 +87,9 @@ class Run:
         stored = self.folder.read_identity()
         return stored if stored and self.folder.holds_work(stored) else None
 
-    def claim(self, identity: Mapping[str, Any], init_name: str | None, init: Init | None) -> tuple[str, bool]:
+    def claim(
+        self, identity: Mapping[str, Any], init_name: str | None, init: InitialDrafter | None
+    ) -> tuple[str, bool]:
         """Starts a run, or checks that the one here is the same. Returns its name, and whether it resumes."""
         self.check()
         self.folder.path.mkdir(parents=True, exist_ok=True)
@@ -107,7 +109,7 @@ class Run:
         return self._identity["name"], self._identity is stored
 
     def _begin(self, earlier: Identity | None, wanted: Identity) -> None:
-        """An `earlier` run that failed before it stored anything has nothing to lose."""
+        """Starts a new run. An `earlier` run that failed before it stored anything has nothing to lose."""
         if wanted["prompts"] is None and self.folder.own_prompts.exists():
             raise InvalidArgument(f"{self.folder.own_prompts} is not this run's; move it, or choose another folder")
         if earlier:
@@ -128,23 +130,25 @@ class Run:
         self.folder.delete_temporaries(stored)
         publishing.withdraw(self.folder.staging(stored), self.out)
 
-    def save(self, plan: Plan, place: Place, state: Mapping[str, Tensor]) -> None:
+    def save(self, plan: Plan, run_state: RunState, state: Mapping[str, Tensor]) -> None:
         tensors = {name: tensor.cpu() for name, tensor in {**vars(plan.statistics), **state}.items()}
         with _core.Replacement(self.folder.checkpoint) as temporary:
-            save_file(tensors, temporary, {"config": json.dumps(plan.config), "place": json.dumps(asdict(place))})
+            save_file(tensors, temporary, {"config": json.dumps(plan.config), "place": json.dumps(asdict(run_state))})
 
-    def saved(self) -> tuple[Plan, Place] | None:
+    def saved(self) -> tuple[Plan, RunState] | None:
         if not self.folder.checkpoint.exists():
             return None
         with self._open(self.folder.checkpoint) as file:
-            statistics = Statistics(**{name: file.get_tensor(name).clone() for name in Statistics.__annotations__})
-            config, place = (json.loads(file.metadata()[key]) for key in ("config", "place"))
-            return Plan(config, statistics), Place(**place)
+            statistics = AnswerStatistics(
+                **{name: file.get_tensor(name).clone() for name in AnswerStatistics.__annotations__}
+            )
+            config, run_state = (json.loads(file.metadata()[key]) for key in ("config", "place"))
+            return Plan(config, statistics), RunState(**run_state)
 
-    def saved_init(self, identity: Identity) -> Init:
+    def saved_init(self, identity: Identity) -> InitialDrafter:
         with self._open(self.folder.init(identity)) as file:
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-            return Init(json.loads(file.metadata()["config"]), tensors, identity["init"])
+            return InitialDrafter(json.loads(file.metadata()["config"]), tensors, identity["init"])
 
     def restore(self, state: Mapping[str, Tensor], step: int) -> None:
         """Fills in the state, and forgets the metrics of steps that will be taken again."""
@@ -175,7 +179,7 @@ class Run:
         self.folder.delete_staging(self._identity)
 
     def delete(self) -> None:
-        """`run.json` goes last, so that whatever a kill leaves is still known to be ours."""
+        """Deletes the run. `run.json` goes last, so that whatever a kill leaves is still known to be ours."""
         self.folder.delete_contents(self._identity)
         self.folder.identity.unlink()
 

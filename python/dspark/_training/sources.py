@@ -19,8 +19,8 @@ Reader = Callable[[Row], Prompt]
 
 
 @dataclass(frozen=True)
-class Source:
-    """Calling it yields the prompts, from the first on."""
+class PromptSource:
+    """A source of prompts. Each call yields them again, from the first on."""
 
     stream: Callable[[Reader], Iterator[Prompt]]
     """Passes each row to a reader, and yields the results."""
@@ -31,20 +31,20 @@ class Source:
         return self.stream(lambda row: self.read(row, self.keep_answers))
 
 
-def open_source(prompts: Any, *, split: str | None, config: str | None, keep_answers: bool, seed: int) -> Source:
-    """`prompts` is a file, a dataset's folder or name, or a collection of strings, conversations or records."""
+def open_source(prompts: Any, *, split: str | None, config: str | None, keep_answers: bool, seed: int) -> PromptSource:
+    """Opens a file, a dataset's folder or name, or a collection of strings, conversations or records."""
     is_named = isinstance(prompts, str | os.PathLike)
     if is_named and _is_dataset(prompts):
-        return Source(_dataset(os.path.expanduser(prompts), split or "train", config, seed), keep_answers)
+        return PromptSource(_dataset(os.path.expanduser(prompts), split or "train", config, seed), keep_answers)
     if split or config:
         raise InvalidArgument("dataset_split and dataset_config need a dataset's name or folder as the prompts")
     if is_named:
         file = _rereadable(PromptFile(prompts))
-        return Source(lambda read: stream_prompts(file, read), keep_answers)
+        return PromptSource(lambda read: stream_prompts(file, read), keep_answers)
     if isinstance(prompts, Mapping) or not isinstance(prompts, Iterable):
         raise InvalidArgument(f"prompts must be a file, a dataset or a list, got {prompts!r:.100}")
     collection = list(prompts) if isinstance(prompts, Iterator) else prompts
-    return Source(lambda read: map(read, rows_of(collection)), keep_answers)
+    return PromptSource(lambda read: map(read, rows_of(collection)), keep_answers)
 
 
 def _rereadable(file: PromptFile) -> PromptFile:
@@ -79,7 +79,7 @@ def _dataset(name: str, split: str, config: str | None, seed: int) -> Callable[[
     rows = rows.shuffle(seed=seed, keep_in_memory=True)
 
     def stream(read: Reader) -> Iterator[Prompt]:
-        """Someone else's data cannot be corrected, so a few bad rows are passed over."""
+        """Yields the prompts. Someone else's data cannot be corrected, so a few bad rows are passed over."""
         bad = 0
         for number, row in enumerate(rows, 1):
             try:

@@ -10,7 +10,7 @@ from dspark._support import extras
 from dspark._support.files import StrPath
 from dspark._support.outputs import output_path
 from dspark._training.folder import DRAFTER_FILES
-from dspark._training.options import Design, Options
+from dspark._training.options import Design, TrainOptions
 from dspark._training.sources import open_source
 from dspark.errors import Error, InvalidArgument
 
@@ -47,36 +47,51 @@ def train(
     dtype: str = "auto",
     threads: int | None = None,
 ) -> dict[str, Any]:
-    """Trains a drafter on the model's own answers, writes it to `out`, and returns its held-out figures.
+    """Trains a drafter on the model's own answers, and writes it to a folder, as `dspark train` does.
 
-    The same call again resumes. Under `torchrun`, every process makes the same call.
+    The same call again resumes a run that was interrupted. Under `torchrun`, every process makes the same call.
+    Training needs the `train` extra.
 
     Args:
-        model: as for `LLM`, like `tokenizer`, `revision`, `trust_remote_code`, `runtime`, `device`, `dtype`
-            and `threads`.
-        out: the drafter's folder. Working files go in `out/run`.
-        prompts: a prompt file, a Hugging Face dataset (its name, its folder or itself), or a list of strings,
+        model: The target: a Hugging Face id, a folder or a loaded transformers model.
+        out: The drafter's folder. Working files go in `out/run`.
+        prompts: A prompt file, a Hugging Face dataset (its name, its folder or itself), or a list of strings,
             conversations or records. Without any, the model writes its own.
-        minutes: the time for the whole job, apart from loading the model and first reading the prompts.
-        dataset_config: a named dataset's configuration.
-        dataset_split: its split; by default "train".
-        keep_answers: whether a conversation that ends with an answer is learned as it is, and not answered anew.
-        chat_template_kwargs: as for `LLM.chat`, such as {"enable_thinking": False}.
-        max_tokens: the most in an answer.
-        temperatures: what the answers are written at, in turn; by default a spread from 0 to 1.
-        init: a drafter to go on training: a folder, a hub id, or "auto" for the bundled one. It fixes the design.
-        preset: "quick" (the default), sized to the time, or "paper". The next five change its design.
-        head: "vanilla", "gated", "rnn" or "none".
-        layers: in the backbone.
-        rank: of the sequential head.
-        draft_vocab: how many of the likeliest tokens the network can propose.
-        copying: whether there is a copy gate.
-        learning_rate: the peak.
-        max_disk_bytes: the most that each process's stored answers take at any time.
-        seed: for the answers, the first weights and the order of batches.
-        overwrite: whether to replace a finished drafter in `out`, once the new one is finished. A card that you
-            have edited is never replaced.
-        keep_run: whether to leave the working files in place at the end.
+        minutes: The time for the whole job, apart from loading the model and first reading the prompts.
+        dataset_config: The configuration of a dataset that is given by name.
+        dataset_split: That dataset's split. The default is "train".
+        keep_answers: Whether a conversation that ends with an answer is learned as it is, and not answered anew.
+        chat_template_kwargs: Options for the chat template, such as `{"enable_thinking": False}`.
+        max_tokens: The most tokens in an answer.
+        temperatures: The answers are written at these temperatures, in turn. The default is a spread from 0 to 1.
+        init: A drafter to go on training: a folder, a Hugging Face id, or "auto" for the bundled one. It fixes the
+            design, so `preset` and the five arguments after it must be left out.
+        preset: "quick" (the default), which is sized to the time, or "paper". The next five arguments change it.
+        head: The kind of sequential head: "vanilla", "gated", "rnn" or "none".
+        layers: How many layers the backbone has.
+        rank: The rank of the sequential head.
+        draft_vocab: How many of the likeliest tokens the network can propose.
+        copying: Whether the drafter has a copy gate, with which it can propose text that came earlier.
+        learning_rate: The peak learning rate. The default depends on the preset and on `init`.
+        max_disk_bytes: The most space that each process's stored answers take at any time.
+        seed: The seed for the answers, the first weights and the order of batches.
+        overwrite: Whether to replace a finished drafter in `out`, once the new one is finished. A model card that
+            you have edited is never replaced.
+        keep_run: Whether to leave the working files in place at the end.
+        tokenizer: A tokenizer to use in place of the model's own, as for `LLM`.
+        revision: The branch, tag or commit of a model that is given by id.
+        trust_remote_code: Whether Python code in the model's repository may run.
+        runtime: What runs the model, as for `LLM`.
+        device: Where the model runs and the drafter is trained, as for `LLM`.
+        dtype: The model's precision, as for `LLM`.
+        threads: How many threads to use. The default is one for each processor.
+
+    Returns:
+        The new drafter's figures on held-out prompts, as in `Evaluation.figures`.
+
+    Example:
+        >>> figures = dspark.train("Qwen/Qwen3-0.6B", out="my-drafter", prompts="prompts.jsonl", minutes=30)
+        >>> llm = dspark.LLM("Qwen/Qwen3-0.6B", drafter="my-drafter")
     """
     for name, path in {"out": out, "init": "auto" if init is None else init}.items():
         if not isinstance(path, str | os.PathLike):
@@ -84,7 +99,7 @@ def train(
     out = output_path("out", out)
     for name, given in {"model": model, "tokenizer": tokenizer, "prompts": prompts, "init": init}.items():
         _check_apart(name, given, out)
-    options = Options(
+    options = TrainOptions(
         design=Design(preset=preset, head=head, layers=layers, rank=rank, draft_vocab=draft_vocab, copying=copying),
         init=None if init is None else os.fspath(init),
         minutes=minutes,
@@ -114,19 +129,19 @@ def train(
     import torch
     from safetensors import SafetensorError
 
-    from dspark._training import team
+    from dspark._training import process_group
     from dspark._training.job import Job
     from dspark._training.run import Run
 
     run, torch_threads = Run(out, overwrite=bool(overwrite)), torch.get_num_threads()
     try:
-        with team.joining(options.minutes) as joined, torch.enable_grad():
-            joined.lead(run.check)
-            if keep_answers and source is None and not joined.lead(run.resumable):
+        with process_group.joining(options.minutes) as processes, torch.enable_grad():
+            processes.on_rank_zero(run.check)
+            if keep_answers and source is None and not processes.on_rank_zero(run.resumable):
                 raise InvalidArgument("keep_answers needs prompts that come with answers; give them, or leave it out")
-            loading = team.own_hardware(joined, loading, is_loaded=not isinstance(model, str | os.PathLike))
+            loading = process_group.own_hardware(processes, loading, is_loaded=not isinstance(model, str | os.PathLike))
             torch.set_num_threads(loading.threads or torch_threads)
-            return Job(model, loading, options, run, joined).run(source)
+            return Job(model, loading, options, run, processes).run(source)
     except (OSError, SafetensorError) as error:
         raise Error(f"cannot use {out} ({error}); check its space and permissions, and run again to resume") from error
     finally:

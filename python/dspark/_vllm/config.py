@@ -34,13 +34,13 @@ class RustSpeculatorConfig(SpeculatorConfig):
         super().configure(spec)
         spec.model = spec.model or cls.default_model(spec)
         folder = drafter_folder(spec)
-        layout = drafters.Layout.read(folder)
-        spec.num_speculative_tokens = spec.num_speculative_tokens or layout.num_drafts
-        _check(spec, folder, layout)
+        drafter = drafters.DrafterSpec.read(folder)
+        spec.num_speculative_tokens = spec.num_speculative_tokens or drafter.num_drafts
+        _check(spec, folder, drafter)
         # vLLM reads here which hidden states the target must return, numbered as in transformers.
         spec.draft_model_config = draft = copy.copy(spec.target_model_config)
         draft.hf_config = copy.copy(draft.hf_config)
-        draft.hf_config.eagle_aux_hidden_state_layer_ids = [layer + 1 for layer in layout.layer_ids]
+        draft.hf_config.eagle_aux_hidden_state_layer_ids = [layer + 1 for layer in drafter.layer_ids]
 
     @property
     def uses_aux_hidden_states(self) -> bool:
@@ -51,7 +51,7 @@ class RustSpeculatorConfig(SpeculatorConfig):
 
 
 def drafter_folder(spec: Any) -> Path:
-    """vLLM names a revision even for a folder, which has none."""
+    """Returns the drafter's folder. vLLM names a revision even for a folder, which has none."""
     return drafters.find(spec.model, None if os.path.isdir(spec.model) else spec.revision)
 
 
@@ -59,13 +59,13 @@ def target_folder(target: Any) -> Path:
     return hub.resolve(target.model, "model", None if os.path.isdir(target.model) else target.revision)
 
 
-def _check(spec: Any, folder: Path, layout: drafters.Layout) -> None:
+def _check(spec: Any, folder: Path, drafter: drafters.DrafterSpec) -> None:
     target = spec.target_model_config
     sizes = (target.get_vocab_size(), target.get_hidden_size(), target.get_total_num_hidden_layers())
     drafters.check_sizes(folder, *sizes)
-    if spec.num_speculative_tokens > layout.num_drafts:
-        raise InvalidArgument(f"this drafter proposes {layout.num_drafts} tokens; lower num_speculative_tokens")
-    if spec.enable_adaptive_verification and layout.confidence_reads_markov is None:
+    if spec.num_speculative_tokens > drafter.num_drafts:
+        raise InvalidArgument(f"this drafter proposes {drafter.num_drafts} tokens; lower num_speculative_tokens")
+    if spec.enable_adaptive_verification and drafter.confidence_reads_markov is None:
         raise InvalidArgument("this drafter has no confidence head; leave out enable_adaptive_verification")
     if unknown := set(spec.speculator_options or {}) - {"kv_cache_bytes"}:
         raise InvalidArgument(f"{VLLM_METHOD} has the option kv_cache_bytes, and not {', '.join(sorted(unknown))}")

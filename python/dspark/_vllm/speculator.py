@@ -37,16 +37,16 @@ class RustSpeculator(BaseSpeculator):
         self.draft_token_confidence_probs = torch.zeros(self._requests, self._width, device=device)
         self.draft_logits = None
         if spec.draft_sample_method == "probabilistic":
-            # In float32, so that vLLM judges each draft by the very distribution that it was drawn from.
+            # These are float32, so that vLLM judges each draft by the very distribution that it was drawn from.
             self.draft_logits = DraftLogitsCache(
                 self._requests, self._width, target.get_vocab_size(), dtype=torch.float32, fill=0.0, device=device
             )
 
     def init_cudagraph_manager(self, cudagraph_mode: Any) -> None:
-        """Drafting runs outside vLLM's graphs."""
+        """Does nothing, since drafting runs outside vLLM's graphs."""
 
     def capture(self) -> None:
-        """Drafting runs outside vLLM's graphs."""
+        """Does nothing, since drafting runs outside vLLM's graphs."""
 
     def add_request(self, req_index: int, new_req_data: Any) -> None:
         # A preempted request gives up its index unannounced, and comes back through here.

@@ -19,15 +19,31 @@ def generate(
     token_healing: bool | None = None,
     **model_kwargs: Any,
 ) -> Any:
-    """Speculative decoding inside transformers: `model.generate(**inputs, custom_generate=dspark.generate)`.
+    """Decodes speculatively inside transformers. Pass this function to `model.generate` as its `custom_generate`.
 
-    It returns what `generate` returns, and takes its arguments, `streamer` and `stop_strings` included. What it
-    cannot do, such as beam search, is refused by name.
+    `model.generate` then takes its usual arguments, `streamer` and `stop_strings` included, and returns its usual
+    result. What dspark cannot do, such as beam search, is refused by name. Give `drafter`, `schedule` and
+    `token_streamer` to `model.generate`, which passes them on. It supplies the other arguments itself.
 
     Args:
-        drafter: as for `LLM`.
-        schedule: as for `LLM`.
-        token_streamer: a second name for `streamer`.
+        model: The transformers model.
+        input_ids: The prompts' token ids, padded on the left.
+        logits_processor: The call's logits processors.
+        stopping_criteria: The call's stopping criteria.
+        generation_config: The call's generation config.
+        drafter: What proposes tokens, as for `LLM`.
+        schedule: How many drafts are verified in a round, as for `LLM`.
+        token_streamer: A second name for `streamer`.
+        stop_strings: Strings that end an answer. They need `tokenizer=` too.
+        token_healing: This is refused if it is true.
+        **model_kwargs: The model's other inputs, such as `attention_mask`.
+
+    Returns:
+        The sequences, or a `GenerateDecoderOnlyOutput` under `return_dict_in_generate`.
+
+    Example:
+        >>> inputs = tokenizer("The capital of France is", return_tensors="pt")
+        >>> output = model.generate(**inputs, max_new_tokens=32, custom_generate=dspark.generate)
     """
     # `stop_strings` and `token_healing` are in the signature so that transformers leaves them to us. It would
     # otherwise fail on them, for want of the tokenizer that it drops when it is given a `custom_generate`.

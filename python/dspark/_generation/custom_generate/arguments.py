@@ -74,7 +74,7 @@ def refuse_unsupported(
 
 
 def _is_model_input(model: Any, name: str, value: Any) -> bool:
-    """Whether the argument would give the model something besides text."""
+    """Says whether the argument would give the model something besides text."""
     if value is None or name in _UNDERSTOOD:
         return False
     if name == "mm_encoder_outputs":

@@ -43,7 +43,10 @@ _ROW_BY_ROW = {
 
 
 def may_need_the_batch(processor: Any) -> bool:
-    """Any processor that we do not know may hold data or state for each row, or count its calls."""
+    """Says whether a processor may depend on other rows.
+
+    Any that we do not know may hold data or state for each row, or count its calls.
+    """
     return type(processor) not in _ROW_BY_ROW
 
 

@@ -9,13 +9,16 @@ Row = Mapping[str, Any]
 
 
 def frontier(rows: Sequence[Row], schedule: str) -> list[tuple[float, float]]:
-    """A schedule's (user speed, throughput) points that no other of its points beats on both, slowest first."""
+    """Returns a schedule's (user speed, throughput) points that no other of its points beats on both, slowest first."""
     points = {(row["user_speed"], row["throughput"]) for row in rows if row["schedule"] == schedule and row["users"]}
     return sorted(a for a in points if not any(b != a and b[0] >= a[0] and b[1] >= a[1] for b in points))
 
 
 def headline(rows: Sequence[Row], required_speed: float | None) -> dict[str, Any] | None:
-    """`auto` against `fixed:1`, interpolating along each frontier. None unless both were run in a closed loop."""
+    """Compares `auto` with `fixed:1`, interpolating along each frontier.
+
+    Returns None unless both were run in a closed loop.
+    """
     ours, baseline = frontier(rows, "auto"), frontier(rows, "fixed:1")
     if not ours or not baseline:
         return None
@@ -35,6 +38,6 @@ def headline(rows: Sequence[Row], required_speed: float | None) -> dict[str, Any
 
 
 def _best_at(points: Sequence[tuple[float, float]], x: float) -> float | None:
-    """The best y of any point with at least this x, or between two; None if x is out of reach."""
+    """Returns the best y of any point with at least this x, or between two; None if x is out of reach."""
     xs, ys = zip(*points, strict=True)
     return float(np.interp(x, xs, ys)) if x <= xs[-1] else None

@@ -27,7 +27,9 @@ class Traffic:
 
 
 @dataclass
-class _Visit:
+class _Timeline:
+    """When one request arrived, began and ended, and what it produced."""
+
     arrived: float
     first_token: float | None = None
     finished: float = 0.0
@@ -35,15 +37,15 @@ class _Visit:
     stats: Stats = field(default_factory=Stats)
 
 
-class Trial:
-    """One engine under some traffic. Its clock runs only while it steps or is idle, so trials can take turns."""
+class LoadTest:
+    """One engine under some traffic. Its clock runs only while it steps or is idle, so tests can take turns."""
 
     def __init__(self, engine: _core.Engine, traffic: Traffic, request: Callable[[int], Request]) -> None:
         self.now = 0.0
         self._engine, self._traffic, self._request = engine, traffic, request
-        self._visits: dict[int, _Visit] = {}
-        # Tokens and seconds over the rounds in which every user was waiting for an answer.
-        self._loaded = [0, 0.0]
+        self._timelines: dict[int, _Timeline] = {}
+        # These count only the rounds in which every user was waiting for an answer.
+        self._loaded_tokens, self._loaded_seconds = 0, 0.0
 
     def rounds(self) -> Iterator[None]:
         traffic = self._traffic
@@ -52,11 +54,11 @@ class Trial:
         else:
             arrivals = [0.0] * min(traffic.users or 1, traffic.count)
         with Mailbox(self._engine) as mailbox:
-            while mailbox.unfinished or len(self._visits) < len(arrivals):
+            while mailbox.unfinished or len(self._timelines) < len(arrivals):
                 if not mailbox.unfinished:
-                    self.now = max(self.now, arrivals[len(self._visits)])
-                for arrived in itertools.takewhile(lambda time: time <= self.now, arrivals[len(self._visits) :]):
-                    self._visits[mailbox.add([self._request(len(self._visits))])[0]] = _Visit(arrived)
+                    self.now = max(self.now, arrivals[len(self._timelines)])
+                for arrived in itertools.takewhile(lambda time: time <= self.now, arrivals[len(self._timelines) :]):
+                    self._timelines[mailbox.add([self._request(len(self._timelines))])[0]] = _Timeline(arrived)
                 is_loaded = mailbox.unfinished == traffic.users
                 if not (is_loaded or traffic.drains):
                     return
@@ -65,40 +67,42 @@ class Trial:
                 spent = self._engine._now() - started
                 self.now += spent
                 if is_loaded:
-                    self._loaded = [
-                        self._loaded[0] + sum(len(delta.token_ids) for delta in deltas),
-                        self._loaded[1] + spent,
-                    ]
+                    self._loaded_tokens += sum(len(delta.token_ids) for delta in deltas)
+                    self._loaded_seconds += spent
                 for delta in deltas:
                     if delta.error:
                         raise Error(f"a request failed: {delta.error}")
-                    visit = self._visits[delta.request_id]
-                    visit.first_token = visit.first_token or self.now
-                    visit.finished, visit.tokens, visit.stats = (
-                        self.now,
-                        visit.tokens + len(delta.token_ids),
-                        delta.stats,
-                    )
+                    timeline = self._timelines[delta.request_id]
+                    timeline.first_token = timeline.first_token or self.now
+                    timeline.finished, timeline.stats = self.now, delta.stats
+                    timeline.tokens += len(delta.token_ids)
                     if delta.finish_reason and len(arrivals) < traffic.count:
                         arrivals.append(self.now)
                 yield
 
     def figures(self) -> dict[str, Any]:
-        visits = list(self._visits.values())
-        stats = total(visit.stats for visit in visits)
-        tokens, seconds = self._loaded if self._loaded[1] else (sum(visit.tokens for visit in visits), self.now)
+        timelines = list(self._timelines.values())
+        stats = total(timeline.stats for timeline in timelines)
+        if self._loaded_seconds:
+            throughput = self._loaded_tokens / self._loaded_seconds
+        else:
+            throughput = sum(timeline.tokens for timeline in timelines) / self.now
         writing = [
-            (visit.tokens - 1, visit.finished - (visit.first_token or 0)) for visit in visits if visit.tokens > 1
+            (timeline.tokens - 1, timeline.finished - (timeline.first_token or 0))
+            for timeline in timelines
+            if timeline.tokens > 1
         ]
         return {
             "users": self._traffic.users,
             "rate": self._traffic.rate,
-            "requests": len(visits),
-            "throughput": tokens / seconds,
+            "requests": len(timelines),
+            "throughput": throughput,
             "user_speed": sum(count for count, _ in writing) / max(sum(time for _, time in writing), 1e-12),
-            **_percentiles("time_to_first_token", [(visit.first_token or 0) - visit.arrived for visit in visits]),
+            **_percentiles(
+                "time_to_first_token", [(timeline.first_token or 0) - timeline.arrived for timeline in timelines]
+            ),
             **_percentiles("time_per_token", [time / count for count, time in writing]),
-            **_percentiles("latency", [visit.finished - visit.arrived for visit in visits]),
+            **_percentiles("latency", [timeline.finished - timeline.arrived for timeline in timelines]),
             "verified_length": stats.verified / max(stats.rounds, 1),
             "accepted_length": stats.accepted_length,
             "rows_wasted": (stats.verified - stats.accepted) / max(stats.verified + stats.rounds, 1),
@@ -109,14 +113,14 @@ def compare(
     engines: Mapping[str, _core.Engine], traffic: Traffic, request: Callable[[int], Request]
 ) -> list[dict[str, Any]]:
     """Gives each engine the same traffic. They take short turns, so a noisy machine slows all alike."""
-    trials = {name: Trial(engine, traffic, request) for name, engine in engines.items()}
-    running = {name: trial.rounds() for name, trial in trials.items()}
+    tests = {name: LoadTest(engine, traffic, request) for name, engine in engines.items()}
+    running = {name: test.rounds() for name, test in tests.items()}
     while running:
-        name = min(running, key=lambda name: trials[name].now)
-        until = trials[name].now + _TURN_SECONDS
-        if not any(trials[name].now >= until for _ in running[name]):
+        name = min(running, key=lambda name: tests[name].now)
+        until = tests[name].now + _TURN_SECONDS
+        if not any(tests[name].now >= until for _ in running[name]):
             del running[name]
-    return [{"schedule": name, **trial.figures()} for name, trial in trials.items()]
+    return [{"schedule": name, **test.figures()} for name, test in tests.items()]
 
 
 def _percentiles(name: str, seconds: Sequence[float]) -> dict[str, float]:

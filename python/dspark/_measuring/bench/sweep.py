@@ -31,16 +31,30 @@ def bench(
     requests: int | None = None,
     simulate: _core.CostTable | None = None,
 ) -> list[dict[str, Any]]:
-    """Gives each schedule the same traffic, and returns a flat record for each schedule and load.
+    """Compares schedules under load, by giving each the same traffic, as `dspark bench` does.
 
     Args:
-        prompts: as for `evaluate`. They are sent in turn.
-        params: every answer is `max_tokens` long. By default the model's own, with 128 tokens.
-        schedules: names, "plain", or functions, which go by their own names.
-        users: closed-loop loads. Without these or `rates`: 1, 2, 4, 8, 16 and 32.
-        rates: Poisson arrivals, in requests a second.
-        requests: at each load. By default twice the users and at least 8, or 32 for a rate.
-        simulate: a cost table under which to replay recorded drafts, in place of running the model.
+        llm: The model and its drafter. Each schedule gets an engine of its own on their weights.
+        prompts: A prompt file, or a list of strings, conversations or token-id lists, which are sent in turn. The
+            default is eight sample prompts.
+        params: How to sample. Every answer is `max_tokens` long. The default is the model's own, with 128 tokens.
+        schedules: The schedules to compare, as `LLM` takes them, or "plain" for no drafter. A function goes by its
+            own name in the results.
+        users: Closed-loop loads: numbers of users who each send a request when their last one ends. Without these
+            or `rates`, the loads are 1, 2, 4, 8, 16 and 32 users.
+        rates: Open-loop loads: rates of Poisson arrivals, in requests a second.
+        requests: How many requests are sent at each load. The default is twice the users and at least 8, or 32 for
+            a rate.
+        simulate: A cost table under which to replay recorded drafts, in place of timing the model.
+
+    Returns:
+        A flat record for each schedule and load, ready for `pandas.DataFrame` or `dspark.plot`. It has the
+        "throughput" and each user's "user_speed" in tokens a second, percentiles of latency in seconds, and the
+        "verified_length" and "accepted_length" of a round.
+
+    Example:
+        >>> rows = dspark.bench(llm, schedules=["plain", "auto"], users=[1, 8])
+        >>> dspark.plot.frontier(rows)
     """
     if simulate is not None and not isinstance(simulate, _core.CostTable):
         raise InvalidArgument(f"simulate must be a CostTable, such as CostTable.load(path); got {simulate!r:.100}")

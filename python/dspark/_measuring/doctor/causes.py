@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +22,7 @@ from dspark._support.outputs import write_json
 from dspark.errors import InvalidArgument
 
 _LOW = 0.25
-"""Accepted drafts at a position, without copying, below which a drafter has clearly not met its target."""
+"""A drafter with fewer accepted drafts at a position than this, without copying, has clearly not met its target."""
 _GAIN = 1.05
 _STANDARD_ERRORS = 3
 _CHAT_TOKENS = ("<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "<|turn>", "<|user|>", "[INST]")
@@ -30,9 +30,17 @@ _CHAT_TOKENS = ("<|im_start|>", "<|start_header_id|>", "<start_of_turn>", "<|tur
 Config = dict[str, Any]
 
 
+class _Guess(NamedTuple):
+    """A possible mistake in a config, with its correction in words and as a whole config."""
+
+    fault: str
+    correction: str
+    config: Config
+
+
 def examine(pipeline: Pipeline, folder: Path, prompts: Sequence[Sequence[int]], max_tokens: int) -> Iterator[Finding]:
-    """`pipeline` is the target. Only findings are yielded: none means that no cause was found."""
-    config, layout = read_json(folder / "config.json"), drafters.Layout.read(folder)
+    """Yields the causes that it finds of low acceptance, for the drafter in `folder` on the pipeline's model."""
+    config, spec = read_json(folder / "config.json"), drafters.DrafterSpec.read(folder)
     tables, params = pipeline.model.tables(), SamplingParams(max_tokens=max_tokens, temperature=0)
 
     def load(changed: Config) -> _core.Network:
@@ -46,15 +54,15 @@ def examine(pipeline: Pipeline, folder: Path, prompts: Sequence[Sequence[int]], 
 
     network = load(config)
     own, better = accepted(network), []
-    for topic, change, changed in _guesses(config, layout):
+    for guess in _guesses(config, spec):
         try:
-            theirs = accepted(load(changed))
+            theirs = accepted(load(guess.config))
         except InvalidArgument:
             continue
         if _is_better(theirs, own):
             gain = f"{own.mean():.2f} to {theirs.mean():.2f} drafts a position"
-            advice = f"{change} in its config.json takes acceptance from {gain}; make that change"
-            better.append((theirs.mean(), Finding("problem", topic, advice)))
+            advice = f"{guess.correction} in its config.json takes acceptance from {gain}; make that change"
+            better.append((theirs.mean(), Finding("problem", guess.fault, advice)))
     if better:
         yield max(better)[1]
 
@@ -65,7 +73,7 @@ def examine(pipeline: Pipeline, folder: Path, prompts: Sequence[Sequence[int]], 
     retrain = f"dspark train --model {pipeline.model.name} --init DRAFTER --out DIR"
     remedy = f"use the model that it was trained for, or: {retrain}"
     if has_other_weights:
-        reason = f"the drafter was trained for {layout.target_name}, and this model has other weights"
+        reason = f"the drafter was trained for {spec.target_name}, and this model has other weights"
         yield Finding("problem" if is_low else "note", "wrong target", f"{reason}; {remedy}")
     elif is_low and network.target_sample is None:
         reason = f"only {own.mean():.2f} drafts a position are accepted, and no change to its config helps"
@@ -76,12 +84,14 @@ def examine(pipeline: Pipeline, folder: Path, prompts: Sequence[Sequence[int]], 
 
 
 def misfit(pipeline: Pipeline, folder: Path, error: InvalidArgument) -> Finding:
-    """Why the drafter does not fit the model at all."""
+    """Explains why the drafter does not fit the model at all."""
     with suppress(InvalidArgument):
-        layout = drafters.Layout.read(folder)
-        for topic, change, changed in _guesses(read_json(folder / "config.json"), layout):
-            with suppress(InvalidArgument), _variant(pipeline, folder, changed):
-                return Finding("problem", topic, f"{error}. Or put {change} in its config.json, with which it fits")
+        spec = drafters.DrafterSpec.read(folder)
+        for guess in _guesses(read_json(folder / "config.json"), spec):
+            with suppress(InvalidArgument), _variant(pipeline, folder, guess.config):
+                return Finding(
+                    "problem", guess.fault, f"{error}. Or put {guess.correction} in its config.json, with which it fits"
+                )
     return Finding("problem", "wrong target", str(error))
 
 
@@ -100,27 +110,27 @@ def template(pipeline: Pipeline, *, raw: bool) -> Iterator[Finding]:
         )
 
 
-def _guesses(config: Config, layout: drafters.Layout) -> Iterator[tuple[str, str, Config]]:
-    """(the fault, its correction in words, the corrected config)."""
+def _guesses(config: Config, spec: drafters.DrafterSpec) -> Iterator[_Guess]:
+    """Yields the mistakes that are common in a drafter's config."""
     nested = config.get("dflash_config") or {}
 
-    def corrected(key: str, value: object) -> tuple[str, Config]:
+    def guess(fault: str, key: str, value: object) -> _Guess:
         changed = {"dflash_config": nested | {key: value}} if key in nested else {key: value}
-        return f'"{key}": {json.dumps(value)}', config | changed
+        return _Guess(fault, f'"{key}": {json.dumps(value)}', config | changed)
 
     if config.get("speculators_model_type"):  # That format numbers the embedding 0, and not -1.
-        key, layer_ids = "aux_hidden_state_layer_ids", [layer + 1 for layer in layout.layer_ids]
+        key, layer_ids = "aux_hidden_state_layer_ids", [layer + 1 for layer in spec.layer_ids]
     else:
-        key, layer_ids = "target_layer_ids", layout.layer_ids
+        key, layer_ids = "target_layer_ids", spec.layer_ids
     for shift in (1, -1):
-        yield "layers off by one", *corrected(key, [layer + shift for layer in layer_ids])
-    if not layout.always_greedy:
-        yield "wrong block layout", *corrected("sample_from_anchor", layout.num_drafts < layout.block_size)
+        yield guess("layers off by one", key, [layer + shift for layer in layer_ids])
+    if not spec.always_greedy:
+        yield guess("wrong block layout", "sample_from_anchor", spec.num_drafts < spec.block_size)
 
 
 @contextmanager
 def _variant(pipeline: Pipeline, source: Path, config: Config) -> Iterator[Path]:
-    """The same weights under another config, with no calibration. It fails if they do not then fit the model."""
+    """Yields a folder with the same weights under another config, and no calibration. They must fit the model."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         write_json(folder / "config.json", config)
@@ -134,7 +144,7 @@ def _variant(pipeline: Pipeline, source: Path, config: Config) -> Iterator[Path]
 
 
 def _is_better(theirs: NDArray[np.int64], own: NDArray[np.int64]) -> bool:
-    """Both met the same text, so they are compared position by position."""
+    """Says whether `theirs` is clearly higher. Both met the same text, so they are compared position by position."""
     gains = theirs[: len(own)] - own[: len(theirs)]
     return bool(
         theirs.mean() > _GAIN * own.mean() and gains.mean() > _STANDARD_ERRORS * gains.std() / len(gains) ** 0.5

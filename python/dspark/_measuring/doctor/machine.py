@@ -12,7 +12,7 @@ from dspark.errors import Error
 
 _NEEDED = ("numpy", "tokenizers", "huggingface_hub")
 _OPTIONAL = {"torch": "torch", "transformers": "torch", "datasets": "train", "matplotlib": "notebooks"}
-"""Each with the extra that brings it."""
+"""Each optional package maps to the extra that brings it."""
 
 
 def examine() -> Iterator[Finding]:
@@ -46,7 +46,10 @@ def _processor() -> Finding:
 
 
 def _gpus() -> Iterator[Finding]:
-    """Each error says what to install. Having no GPU is no problem, but having one that cannot be used is."""
+    """Yields a finding for each GPU.
+
+    Each error says what to install. Having no GPU is no problem, but having one that cannot be used is.
+    """
     try:
         count = _core.Device.count_gpus()
     except Error as error:

@@ -25,7 +25,7 @@ class Candidate:
 
     def target_name(self) -> str:
         """Returns the model to examine it with, if the user names none."""
-        name = drafters.Layout.read(self.folder).target_name if self.folder else drafters.BUNDLED_TARGET
+        name = drafters.DrafterSpec.read(self.folder).target_name if self.folder else drafters.BUNDLED_TARGET
         if not name:
             raise InvalidArgument("this drafter does not name its target; give that as --model")
         return name

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from dspark._generation.params import SamplingParams
 from dspark._generation.pipeline import Pipeline
@@ -9,6 +10,11 @@ from dspark._measuring.doctor import Finding
 from dspark._measuring.recording import WHOLE_BLOCK, record
 
 _TIMED_PROMPTS = 3
+
+
+class _Timing(NamedTuple):
+    tokens: int
+    seconds: float
 
 
 def examine(
@@ -29,18 +35,22 @@ def examine(
         )
     yield Finding("ok", "accepted length", f"{recording.stats.accepted_length:.2f}, greedy, with every draft verified")
 
-    runs = [[_time(pipeline, prompt, params) for pipeline in (plain, drafting)] for prompt in prompts[:_TIMED_PROMPTS]]
-    slow, fast = (
-        sum(tokens for tokens, _ in each) / sum(seconds for _, seconds in each) for each in zip(*runs, strict=True)
-    )
+    # The two take turns, so that a noisy machine slows both alike.
+    turns = [[_time(each, prompt, params) for each in (plain, drafting)] for prompt in prompts[:_TIMED_PROMPTS]]
+    slow, fast = map(_tokens_per_second, zip(*turns, strict=True))
     if slow and fast:
         speeds = f"{slow:.0f} to {fast:.0f} tokens/s"
         yield Finding("ok", "speed-up", f"about {fast / slow:.1f} times for one user, greedy: {speeds}")
 
 
-def _time(pipeline: Pipeline, prompt: Sequence[int], params: SamplingParams) -> tuple[int, float]:
-    """The tokens and the seconds from the first token on."""
+def _time(pipeline: Pipeline, prompt: Sequence[int], params: SamplingParams) -> _Timing:
+    """Times one answer, from the first token on."""
     deltas = pipeline.start(prompt, params).deltas()
     next(deltas)
     started = time.perf_counter()
-    return sum(len(delta.token_ids) for delta in deltas), time.perf_counter() - started
+    tokens = sum(len(delta.token_ids) for delta in deltas)
+    return _Timing(tokens, time.perf_counter() - started)
+
+
+def _tokens_per_second(timings: Sequence[_Timing]) -> float:
+    return sum(each.tokens for each in timings) / sum(each.seconds for each in timings)

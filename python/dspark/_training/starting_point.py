@@ -6,17 +6,17 @@ from typing import Any
 from torch import Tensor
 
 from dspark import _core
-from dspark._generation.pipeline import Pipeline
 from dspark._loading import drafters
+from dspark._loading.loaded import LoadedModel
 from dspark._support.files import read_json
 from dspark._training import recipe
 from dspark._training.options import Design
-from dspark._training.run import Init
+from dspark._training.run import InitialDrafter
 
 
 @dataclass
-class Origins:
-    target: recipe.Target
+class StartingPoint:
+    target: recipe.TargetInfo
     layer_ids: list[int]
     paper: bool
     """Whether the loss and the optimiser are the paper's."""
@@ -24,23 +24,32 @@ class Origins:
     init_tensors: dict[str, Tensor] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, pipeline: Pipeline, revision: str | None, design: Design, init: Init | None) -> "Origins":
-        model, tables = pipeline.model.target, pipeline.model.tables()
-        if isinstance(model, _core.NativeModel) and pipeline.model.folder:
-            config = read_json(pipeline.model.folder / "config.json")
+    def read(
+        cls, model: LoadedModel, revision: str | None, design: Design, init: InitialDrafter | None
+    ) -> "StartingPoint":
+        if isinstance(model.target, _core.NativeModel) and model.folder:
+            config = read_json(model.folder / "config.json")
         else:
-            config = model.config.to_dict() if hasattr(model, "config") else {}
-        sizes = (model.vocab_size, model.hidden_size, model.num_layers, model.max_positions)
-        target = recipe.Target(pipeline.model.name, tables.sample(pipeline.model.backend), *sizes, config, revision)
+            config = model.target.config.to_dict() if hasattr(model.target, "config") else {}
+        target = recipe.TargetInfo(
+            name=model.name,
+            sample=model.tables().sample(model.backend),
+            vocab=model.target.vocab_size,
+            hidden=model.target.hidden_size,
+            layers=model.target.num_layers,
+            max_positions=model.target.max_positions,
+            config=config,
+            revision=revision,
+        )
         if init is None:
             return cls(target, recipe.layer_ids(design, target.layers), design.preset == "paper")
-        layout = drafters.Layout.of(init.config)
+        spec = drafters.DrafterSpec.of(init.config)
         init_config = recipe.for_target(init.config, target)
-        return cls(target, layout.layer_ids, not layout.compact_markov, init_config, init.tensors)
+        return cls(target, spec.layer_ids, not spec.compact_markov, init_config, init.tensors)
 
     @property
     def learning_rate(self) -> float:
-        """Weights that are trained already want smaller steps."""
+        """The default peak rate. Weights that are trained already want smaller steps."""
         fresh, trained = (6e-4, 1e-4) if self.paper else (3e-3, 2e-3)
         return fresh if self.init_config is None else trained
 
