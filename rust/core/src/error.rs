@@ -12,12 +12,21 @@ pub enum Error {
     /// A well-formed model uses something that is not implemented.
     #[error("{0}")]
     Unsupported(String),
-    /// The device could not do the work, for example for lack of memory.
+    /// The device could not do the work.
     #[error("{0}")]
     Device(String),
+    /// An allocation failed. The same work may succeed once other requests have let go of their memory.
+    #[error("{0}")]
+    OutOfMemory(Box<dyn std::error::Error + Send + Sync>),
     /// Code supplied by the caller failed. The caller gets its own error back.
     #[error("{0}")]
     Callback(Box<dyn std::error::Error + Send + Sync>),
+    /// The engine was closed before the call, or while the call was waiting.
+    #[error("this LLM has been closed; make a new one")]
+    Closed,
+    /// Our own code panicked.
+    #[error("dspark failed inside, which is a bug that we would like to hear of: {0}")]
+    Panic(String),
 }
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -11,7 +11,6 @@ pub mod engine;
 mod error;
 pub mod model;
 mod replacement;
-pub mod sampling;
 pub mod schedule;
 pub mod survival;
 pub mod verify;

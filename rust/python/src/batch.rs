@@ -1,12 +1,12 @@
 //! The per-request inputs of a call to a stage: sampling options and integers, each on the host or on a GPU.
 
 use dspark_core::backend::cuda::{Buffer, Cuda, Requests, Values};
+use dspark_core::backend::sampling::{Sampling, mix};
 use dspark_core::ensure;
-use dspark_core::sampling::{Sampling, mix};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
-use crate::device::Place;
+use crate::device::Location;
 use crate::dlpack::Array;
 use crate::errors::Result;
 use crate::options::{Params, random_key};
@@ -36,7 +36,7 @@ impl Batch {
         let mut columns = [const { None }; 5];
         for ((name, tensor), column) in COLUMNS.into_iter().zip(tensors).zip(&mut columns) {
             let Some(array) = Array::optional(name, tensor.as_ref(), count)? else { continue };
-            if array.place != Place::Host {
+            if array.place != Location::Host {
                 *column = Some(array);
             } else if ["top_k", "seed"].contains(&name) {
                 each.iter_mut().zip(array.integers()?).for_each(|(params, value)| params.set_integer(name, value));
@@ -58,7 +58,7 @@ impl Batch {
     }
 
     pub fn on_host(&self) -> Result<&[(Sampling, bool)]> {
-        self.columns.iter().flatten().try_for_each(|column| column.check_place(Place::Host))?;
+        self.columns.iter().flatten().try_for_each(|column| column.check_place(Location::Host))?;
         Ok(&self.each)
     }
 
@@ -93,10 +93,10 @@ impl Staging {
             let Some(array) = array else { continue };
             array.check_integers()?;
             values[index] = match array.place {
-                Place::Host => {
+                Location::Host => {
                     self.0[index].stage(cuda, &array.indices()?, array.shape.get(1).map_or(1, |&width| width))?
                 }
-                Place::Cuda(_) => array.values(cuda)?,
+                Location::Cuda(_) => array.values(cuda)?,
             };
         }
         Ok(values)
@@ -105,15 +105,16 @@ impl Staging {
 
 /// Fails if the host can see that some of these token ids do not exist.
 pub fn check_known_tokens(array: &Array, vocab: usize) -> Result<()> {
-    if array.place == Place::Host {
-        dspark_core::engine::check_tokens(array.name, &array.indices()?, vocab)?;
+    if array.place == Location::Host {
+        dspark_core::model::check_tokens(array.name, &array.indices()?, vocab)?;
     }
     Ok(())
 }
 
 /// Fails if the host can see that the coupled rule is asked for without `positions`.
 pub fn check_positions(batch: &Batch, has_positions: bool) -> Result<()> {
-    let is_coupled = |(sampling, _): &(Sampling, bool)| sampling.rule() == dspark_core::sampling::Rule::Coupled;
+    let is_coupled =
+        |(sampling, _): &(Sampling, bool)| sampling.rule() == dspark_core::backend::sampling::Rule::Coupled;
     ensure!(
         has_positions || !batch.known().unwrap_or_default().iter().any(is_coupled),
         Invalid,

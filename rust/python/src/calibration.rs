@@ -9,7 +9,7 @@ use dspark_core::survival::{self, Calibration};
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
-use crate::device::{Home, Place, open_cuda};
+use crate::device::{Location, PyBackend, open_cuda};
 use crate::dlpack::Array;
 use crate::errors::Result;
 use crate::outputs::Library;
@@ -48,7 +48,7 @@ impl PyCalibration {
         let array = Array::anywhere("confidence", confidence, &["R", "K"])?;
         let (found, width) = (array.shape[1], self.0.temperatures().len());
         ensure!(found == width, Invalid, "confidence must have {width} columns, one for each temperature; got {found}");
-        if let Place::Cuda(ordinal) = array.place {
+        if let Location::Cuda(ordinal) = array.place {
             let cuda = open_cuda(py, ordinal, Some(Dtype::F32))?;
             let (result, survival) = Library::of(confidence)?.on_gpu(py, &cuda, (Kind::F32, &array.shape), out)?;
             cuda.run(py, || {

@@ -1,11 +1,13 @@
 //! A target written in Python, as the torch runtime is.
 
+use std::sync::Arc;
+
 use dspark_core::Error;
-use dspark_core::backend::PAGE;
-use dspark_core::engine::{Output, Segment, Target, TargetInfo};
+use dspark_core::backend::{PAGE, Rows};
+use dspark_core::model::{Segment, Target, TargetInfo, TargetOutput};
 use pyo3::prelude::*;
 
-use crate::device::Home;
+use crate::device::PyBackend;
 use crate::dlpack::Array;
 use crate::errors::{Result, call_back};
 
@@ -15,7 +17,7 @@ pub struct CallbackTarget<B> {
     info: TargetInfo,
     context_limit_reason: Option<String>,
     /// The last pass's logits and features, which the engine reads in place.
-    output: Option<[Array; 2]>,
+    output: Option<Arc<PythonOutput<B>>>,
     /// Requests to release at the next call, if an exception got in the way at the last.
     released: Vec<u64>,
 }
@@ -32,7 +34,7 @@ pub fn describe(object: &Bound<PyAny>) -> Result<TargetInfo> {
     })
 }
 
-impl<B: Home> CallbackTarget<B> {
+impl<B: PyBackend> CallbackTarget<B> {
     pub fn new(backend: &B, object: &Bound<PyAny>) -> Result<Self> {
         let (backend, info) = (backend.clone(), describe(object)?);
         let context_limit_reason =
@@ -48,7 +50,7 @@ impl<B: Home> CallbackTarget<B> {
     }
 }
 
-impl<B: Home> Target<B> for CallbackTarget<B> {
+impl<B: PyBackend> Target<B> for CallbackTarget<B> {
     fn info(&self) -> TargetInfo {
         self.info
     }
@@ -57,38 +59,51 @@ impl<B: Home> Target<B> for CallbackTarget<B> {
         self.context_limit_reason.as_deref()
     }
 
-    fn forward(&mut self, segments: &[Segment], layer_ids: &[i32]) -> dspark_core::Result<Output<'_, B>> {
+    fn forward(&mut self, segments: &[Segment], layer_ids: &[i32]) -> dspark_core::Result<Arc<dyn TargetOutput<B>>> {
         self.output = None;
         let total = |count: fn(&Segment) -> usize| segments.iter().map(count).sum();
         let arrays = call_back(|py| {
             let rows: Vec<_> = segments
                 .iter()
-                .map(|segment| (segment.request, segment.start, &segment.tokens, segment.logits))
+                .map(|segment| (segment.request, segment.start, &segment.tokens, segment.logit_rows))
                 .collect();
             let (logits, features): (Bound<PyAny>, Bound<PyAny>) =
                 self.object.bind(py).call_method1("forward", (rows, layer_ids))?.extract()?;
             let why = "the model does not match its config";
             Ok([
                 Array::anywhere("the model's logits", &logits, &["rows", "V"])?
-                    .expect(&[total(|segment| segment.logits), self.info.vocab], why)?,
+                    .expect(&[total(|segment| segment.logit_rows), self.info.vocab], why)?,
                 Array::anywhere("the model's hidden states", &features, &["rows", "m·d"])?
                     .expect(&[total(|segment| segment.tokens.len()), layer_ids.len() * self.info.hidden], why)?,
             ])
         })?;
-        let [logits, features] = self
-            .output
-            .insert(arrays)
-            .each_ref()
-            .map(|array| array.rows_on(&self.backend).map_err(|e| Error::Callback(Box::new(PyErr::from(e)))));
-        Ok(Output { logits: logits?, features: features? })
+        let [logits, features] = arrays;
+        for array in [&logits, &features] {
+            array.rows_on(&self.backend).map_err(|e| Error::Callback(Box::new(PyErr::from(e))))?;
+        }
+        Ok(self.output.insert(Arc::new(PythonOutput { backend: self.backend.clone(), logits, features })).clone())
     }
 
-    fn release(&mut self, request: u64) {
+    fn release(&mut self, request: u64) -> dspark_core::Result<()> {
         self.released.push(request);
-        Python::attach(|py| match self.object.call_method1(py, "release", (&self.released,)) {
-            Ok(_) => self.released.clear(),
-            // Only an interrupt can land here. It is sent again, for the caller's code to receive.
-            Err(_) => drop(py.import("_thread").and_then(|thread| thread.call_method0("interrupt_main"))),
-        });
+        call_back(|py| Ok(self.object.call_method1(py, "release", (&self.released,)).map(drop)?))?;
+        self.released.clear();
+        Ok(())
+    }
+}
+
+struct PythonOutput<B> {
+    backend: B,
+    logits: Array,
+    features: Array,
+}
+
+impl<B: PyBackend> TargetOutput<B> for PythonOutput<B> {
+    fn logits(&self) -> Rows<'_, B> {
+        self.logits.rows_on(&self.backend).ok().expect("checked by the forward pass")
+    }
+
+    fn features(&self) -> Rows<'_, B> {
+        self.features.rows_on(&self.backend).ok().expect("checked by the forward pass")
     }
 }

@@ -16,12 +16,12 @@ use crate::errors::{Result, invalid};
 
 /// Where memory is.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Place {
+pub enum Location {
     Host,
     Cuda(usize),
 }
 
-impl std::fmt::Display for Place {
+impl std::fmt::Display for Location {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         match self {
             Self::Host => write!(f, "cpu"),
@@ -58,15 +58,15 @@ pub fn shared_cpu() -> Result<Cpu> {
 }
 
 /// A backend, as a Python caller uses it.
-pub trait Home: Backend {
-    fn place(&self) -> Place;
+pub trait PyBackend: Backend {
+    fn location(&self) -> Location;
     /// Runs `work` without the GIL, and on a GPU on the caller's stream.
     fn run<T: Send>(&self, py: Python, work: impl FnOnce() -> Result<T> + Send) -> Result<T>;
 }
 
-impl Home for Cpu {
-    fn place(&self) -> Place {
-        Place::Host
+impl PyBackend for Cpu {
+    fn location(&self) -> Location {
+        Location::Host
     }
 
     fn run<T: Send>(&self, py: Python, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
@@ -74,9 +74,9 @@ impl Home for Cpu {
     }
 }
 
-impl Home for Cuda {
-    fn place(&self) -> Place {
-        Place::Cuda(self.ordinal())
+impl PyBackend for Cuda {
+    fn location(&self) -> Location {
+        Location::Cuda(self.ordinal())
     }
 
     fn run<T: Send>(&self, py: Python, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
@@ -87,37 +87,37 @@ impl Home for Cuda {
 
 /// Something that has a form for each backend.
 #[derive(Clone)]
-pub enum On<C, G> {
+pub enum PerBackend<C, G> {
     Cpu(C),
     Cuda(G),
 }
 
 /// Runs the same code on either form.
-macro_rules! on {
+macro_rules! with_backend {
     ($value:expr, |$form:pat_param| $body:expr) => {
         match $value {
-            $crate::device::On::Cpu($form) => $body,
-            $crate::device::On::Cuda($form) => $body,
+            $crate::device::PerBackend::Cpu($form) => $body,
+            $crate::device::PerBackend::Cuda($form) => $body,
         }
     };
 }
-pub(crate) use on;
+pub(crate) use with_backend;
 
 /// Weights on either backend.
 #[derive(Clone)]
-pub struct Held {
-    place: Place,
+pub struct SharedWeights {
+    place: Location,
     weights: Arc<dyn Any + Send + Sync>,
 }
 
-impl Held {
-    pub fn new(backend: &impl Home, weights: impl Any + Send + Sync) -> Self {
-        Self { place: backend.place(), weights: Arc::new(weights) }
+impl SharedWeights {
+    pub fn new(backend: &impl PyBackend, weights: impl Any + Send + Sync) -> Self {
+        Self { place: backend.location(), weights: Arc::new(weights) }
     }
 
     /// Fails unless they are where `backend` is.
-    pub fn get<T: Any + Send + Sync>(&self, backend: &impl Home, what: &str) -> Result<Arc<T>> {
-        let (own, wanted) = (self.place, backend.place());
+    pub fn get<T: Any + Send + Sync>(&self, backend: &impl PyBackend, what: &str) -> Result<Arc<T>> {
+        let (own, wanted) = (self.place, backend.location());
         let weights = self.weights.clone().downcast().ok().filter(|_| own == wanted);
         weights.ok_or_else(|| {
             invalid(format!("{what} is on {own}, and is needed on {wanted}; load it with device=\"{wanted}\""))
@@ -128,15 +128,15 @@ impl Held {
 /// A backend, and the type that KV caches are kept in.
 #[pyclass(module = "dspark._core", frozen)]
 pub struct Device {
-    pub backend: On<Cpu, Cuda>,
+    pub backend: PerBackend<Cpu, Cuda>,
     pub kv_dtype: Dtype,
 }
 
 impl Device {
     fn cpu(&self) -> Result<&Cpu> {
         match &self.backend {
-            On::Cpu(cpu) => Ok(cpu),
-            On::Cuda(_) => Err(invalid("only a CPU's limits can be measured here".into())),
+            PerBackend::Cpu(cpu) => Ok(cpu),
+            PerBackend::Cuda(_) => Err(invalid("only a CPU's limits can be measured here".into())),
         }
     }
 }
@@ -155,7 +155,7 @@ impl Device {
         if device == "cpu" {
             let cpu = threads.map_or_else(shared_cpu, |threads| Ok(Cpu::new(Some(threads))?))?;
             let cpu = if dtype == Some(Dtype::Bf16) { cpu.in_bfloat16() } else { cpu };
-            return Ok(Self { backend: On::Cpu(cpu), kv_dtype: dtype.unwrap_or(Dtype::F32) });
+            return Ok(Self { backend: PerBackend::Cpu(cpu), kv_dtype: dtype.unwrap_or(Dtype::F32) });
         }
         let ordinal = device.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).ok_or_else(|| {
             Error::Unsupported(format!(
@@ -163,12 +163,12 @@ impl Device {
             ))
         })?;
         let cuda = open_cuda(py, ordinal, dtype)?;
-        Ok(Self { kv_dtype: cuda.operand_dtype(), backend: On::Cuda(cuda) })
+        Ok(Self { kv_dtype: cuda.operand_dtype(), backend: PerBackend::Cuda(cuda) })
     }
 
     #[getter]
     fn name(&self) -> String {
-        on!(&self.backend, |backend| backend.place().to_string())
+        with_backend!(&self.backend, |backend| backend.location().to_string())
     }
 
     #[getter]
@@ -180,19 +180,19 @@ impl Device {
     #[getter]
     fn details(&self) -> Result<String> {
         match &self.backend {
-            On::Cpu(cpu) => {
+            PerBackend::Cpu(cpu) => {
                 let dots = if cpu.uses_dots() { " with bf16 dot products" } else { "" };
                 Ok(format!("{}{dots}, {} threads", cpu.level().name(), cpu.threads()))
             }
-            On::Cuda(cuda) => Ok(cuda.name()?),
+            PerBackend::Cuda(cuda) => Ok(cuda.name()?),
         }
     }
 
     /// A GPU's free memory; None for the CPU.
     fn free_bytes(&self) -> Result<Option<usize>> {
         match &self.backend {
-            On::Cpu(_) => Ok(None),
-            On::Cuda(cuda) => Ok(Some(cuda.free_bytes()?)),
+            PerBackend::Cpu(_) => Ok(None),
+            PerBackend::Cuda(cuda) => Ok(Some(cuda.free_bytes()?)),
         }
     }
 

@@ -11,7 +11,7 @@ use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 
-use crate::device::{Home, Place, current_stream};
+use crate::device::{Location, PyBackend, current_stream};
 use crate::errors::{Result, invalid};
 use crate::outputs::Library;
 
@@ -36,7 +36,7 @@ unsafe impl DlpackStream for Stream {
 /// A validated tensor, kept alive for as long as this value. On a GPU it is ready on the caller's current stream.
 pub struct Array {
     pub name: &'static str,
-    pub place: Place,
+    pub place: Location,
     pub shape: Vec<usize>,
     /// In elements.
     strides: Vec<isize>,
@@ -54,7 +54,7 @@ impl Array {
     /// As [`Array::anywhere`], for a tensor that must be on the host.
     pub fn new(name: &'static str, object: &Bound<PyAny>, axes: &[&str]) -> Result<Self> {
         let array = Self::anywhere(name, object, axes)?;
-        array.check_place(Place::Host)?;
+        array.check_place(Location::Host)?;
         Ok(array)
     }
 
@@ -118,7 +118,7 @@ impl Array {
         Ok(self)
     }
 
-    pub fn check_place(&self, wanted: Place) -> Result<()> {
+    pub fn check_place(&self, wanted: Location) -> Result<()> {
         let Self { name, place, .. } = self;
         ensure!(
             *place == wanted,
@@ -144,7 +144,7 @@ impl Array {
 
     /// The tensor in place on a GPU, for a kernel that checks its values. A third axis must follow from the second.
     pub fn values(&self, cuda: &Cuda) -> Result<Values> {
-        self.check_place(cuda.place())?;
+        self.check_place(cuda.location())?;
         let name = self.name;
         ensure!(
             self.start.addr().is_multiple_of(self.kind.size()),
@@ -163,15 +163,15 @@ impl Array {
 
     /// The tensor in place on the host, as rows along its last axis.
     pub fn rows(&self) -> Result<Rows<'_, Cpu>> {
-        self.rows_in(Place::Host)
+        self.rows_in(Location::Host)
     }
 
-    pub fn rows_on<B: Home>(&self, backend: &B) -> Result<Rows<'_, B>> {
-        self.rows_in(backend.place())
+    pub fn rows_on<B: PyBackend>(&self, backend: &B) -> Result<Rows<'_, B>> {
+        self.rows_in(backend.location())
     }
 
     /// `place` must be `B`'s.
-    fn rows_in<B>(&self, place: Place) -> Result<Rows<'_, B>> {
+    fn rows_in<B>(&self, place: Location) -> Result<Rows<'_, B>> {
         self.check_place(place)?;
         let name = self.name;
         let Kind::Float(dtype) = self.kind else {
@@ -254,7 +254,7 @@ impl Array {
 
     /// Converts each element's bits, in row-major order.
     fn collect<T>(&self, convert: impl Fn(u64) -> Result<T>) -> Result<Vec<T>> {
-        self.check_place(Place::Host)?;
+        self.check_place(Location::Host)?;
         let size = self.kind.size();
         let (count, mut values) = (self.shape.iter().product::<usize>(), Vec::new());
         if count > MAX_COPIED || values.try_reserve_exact(count).is_err() {
@@ -296,9 +296,9 @@ fn import(object: &Bound<PyAny>) -> PyResult<Option<ImportedDlpack>> {
         false => py.import("numpy")?.call_method1("asarray", (object,))?,
     };
     let request = ImportRequest::new(object.as_borrowed())?;
-    let stream = match request.device().map_or(Some(Place::Host), place_of) {
-        Some(Place::Host) => None,
-        Some(Place::Cuda(ordinal)) => Some(Stream(current_stream(py, ordinal)?)),
+    let stream = match request.device().map_or(Some(Location::Host), place_of) {
+        Some(Location::Host) => None,
+        Some(Location::Cuda(ordinal)) => Some(Stream(current_stream(py, ordinal)?)),
         None => return Ok(None),
     };
     match request.import(stream.as_ref().map(|stream| stream as _), None) {
@@ -330,10 +330,10 @@ fn export_unversioned<'py>(object: &Bound<'py, PyAny>, stream: Option<Stream>) -
     }
 }
 
-fn place_of(device: DLDevice) -> Option<Place> {
+fn place_of(device: DLDevice) -> Option<Location> {
     match device.device_type {
-        DLDeviceType::CPU | DLDeviceType::CUDAHOST => Some(Place::Host),
-        DLDeviceType::CUDA | DLDeviceType::CUDAMANAGED => Some(Place::Cuda(device.device_id as usize)),
+        DLDeviceType::CPU | DLDeviceType::CUDAHOST => Some(Location::Host),
+        DLDeviceType::CUDA | DLDeviceType::CUDAMANAGED => Some(Location::Cuda(device.device_id as usize)),
         _ => None,
     }
 }

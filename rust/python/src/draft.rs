@@ -2,22 +2,22 @@
 
 use dspark_core::backend::cpu::Cpu;
 use dspark_core::backend::cuda::{Cuda, Kind, Values};
-use dspark_core::backend::{NO_TOKEN, Pick};
+use dspark_core::backend::sampling::Rule;
+use dspark_core::backend::{DraftToken, NO_TOKEN};
 use dspark_core::checkpoint::DrafterConfig;
 use dspark_core::draft::Draft;
 use dspark_core::ensure;
-use dspark_core::sampling::Rule;
 use parking_lot::RwLock;
 use pyo3::prelude::*;
 
 use crate::batch::Batch;
-use crate::device::{Home, On, Place};
+use crate::device::{Location, PerBackend, PyBackend};
 use crate::dlpack::Array;
 use crate::errors::{Result, invalid};
 use crate::outputs::Library;
 
 /// A draft of our own.
-pub struct Drawn<B: Home> {
+pub struct Drawn<B: PyBackend> {
     pub backend: B,
     pub draft: Draft<B>,
     pub knows_positions: bool,
@@ -29,7 +29,7 @@ pub struct Drawn<B: Home> {
 }
 
 /// Locked only while the GIL is released.
-pub type Contents = On<RwLock<Drawn<Cpu>>, RwLock<Drawn<Cuda>>>;
+pub type Contents = PerBackend<RwLock<Drawn<Cpu>>, RwLock<Drawn<Cuda>>>;
 
 /// A block of drafts for each request, with the distribution that they were drawn from.
 ///
@@ -51,7 +51,7 @@ pub struct PyDraft {
 }
 
 /// A draft that could not be drawn shows as token 0, so that the caller can feed it to a model.
-pub fn shown(pick: &Pick) -> u32 {
+pub fn shown(pick: &DraftToken) -> u32 {
     if pick.token == NO_TOKEN { 0 } else { pick.token }
 }
 
@@ -77,9 +77,9 @@ impl<'py> Order<'_, 'py> {
             Kind::I64 => Ok(library.export(py, vec![0i64; shape[0] * shape[1]], shape)?),
             _ => Ok(library.export(py, vec![0f32; shape[0] * shape[1]], shape)?),
         };
-        let result = self.result(|| On::Cpu(RwLock::new(self.empty(cpu))), zeros)?;
+        let result = self.result(|| PerBackend::Cpu(RwLock::new(self.empty(cpu))), zeros)?;
         let (this, note) = (result.get(), self.note());
-        let Some(On::Cpu(drawn)) = &this.contents else { return Err(self.misfit()) };
+        let Some(PerBackend::Cpu(drawn)) = &this.contents else { return Err(self.misfit()) };
         let picks = py.detach(|| {
             let mut drawn = drawn.write();
             work(&mut drawn.draft)?;
@@ -102,9 +102,9 @@ impl<'py> Order<'_, 'py> {
     ) -> Result<Bound<'py, PyDraft>> {
         let Self { py, library, .. } = self;
         let empty = |kind, shape: &[usize]| Ok(library.on_gpu(py, cuda, (kind, shape), None)?.0);
-        let result = self.result(|| On::Cuda(RwLock::new(self.empty(cuda))), empty)?;
+        let result = self.result(|| PerBackend::Cuda(RwLock::new(self.empty(cuda))), empty)?;
         let (this, note) = (result.get(), self.note());
-        let Some(On::Cuda(drawn)) = &this.contents else { return Err(self.misfit()) };
+        let Some(PerBackend::Cuda(drawn)) = &this.contents else { return Err(self.misfit()) };
         let open = |kind, tensor: &Py<PyAny>| library.on_gpu(py, cuda, (kind, &this.shape), Some(tensor.bind(py)));
         let tokens = open(Kind::I64, &this.tokens)?.1;
         let confidence =
@@ -127,13 +127,13 @@ impl<'py> Order<'_, 'py> {
         invalid(format!("out must be an earlier result of this drafter with the same shape, {:?}", self.shape()))
     }
 
-    fn empty<B: Home>(&self, backend: &B) -> Drawn<B> {
+    fn empty<B: PyBackend>(&self, backend: &B) -> Drawn<B> {
         let (backend, draft) = (backend.clone(), Draft::default());
         Drawn { backend, draft, knows_positions: false, coupled: Vec::new(), vocab: 0, hidden: [0; 2] }
     }
 
     /// Records, in a draft that has been drawn, what the host knows of it.
-    fn note<B: Home>(&self) -> impl FnOnce(&mut Drawn<B>) + Send + use<B> {
+    fn note<B: PyBackend>(&self) -> impl FnOnce(&mut Drawn<B>) + Send + use<B> {
         let known = self.batch.known().unwrap_or_default();
         let coupled = known.iter().map(|(sampling, _)| sampling.rule() == Rule::Coupled).collect();
         let facts = (
@@ -167,7 +167,7 @@ impl<'py> Order<'_, 'py> {
 /// Fails if `probs` gives a draft something that is no probability, as logits would.
 fn check_probs(probs: &Array, tokens: &[u32]) -> Result<()> {
     let rows = probs.rows()?;
-    dspark_core::engine::check_tokens("tokens", tokens, rows.cols().max(usize::from(tokens.is_empty())))?;
+    dspark_core::model::check_tokens("tokens", tokens, rows.cols().max(usize::from(tokens.is_empty())))?;
     for (row, &token) in tokens.iter().enumerate() {
         let q = rows.at(row, token as usize);
         ensure!(
@@ -196,16 +196,19 @@ impl PyDraft {
             probs.map(|probs| Array::anywhere("probs", probs, &["R", "K", "V"])?.expect(&shape, why)).transpose()?;
         // What is on a GPU stays the caller's tensor, so that a graph's replay sees what it holds then.
         let mut tokens = tokens.clone();
-        if array.place == Place::Host {
+        if array.place == Location::Host {
             let ids = array.indices::<u32>()?;
-            probs.iter().filter(|probs| probs.place == Place::Host).try_for_each(|probs| check_probs(probs, &ids))?;
+            probs
+                .iter()
+                .filter(|probs| probs.place == Location::Host)
+                .try_for_each(|probs| check_probs(probs, &ids))?;
             tokens = library.export(py, ids.into_iter().map(i64::from).collect(), &shape)?;
         }
         let confidence = confidence.map(|confidence| {
             let array = Array::anywhere("confidence", confidence, &["R", "K"])?.expect(&shape, why)?;
             Result::Ok(match array.place {
-                Place::Host => library.export(py, array.floats()?, &shape)?.unbind(),
-                Place::Cuda(_) => confidence.clone().unbind(),
+                Location::Host => library.export(py, array.floats()?, &shape)?.unbind(),
+                Location::Cuda(_) => confidence.clone().unbind(),
             })
         });
         Ok(Self { tokens: tokens.unbind(), confidence: confidence.transpose()?, probs, contents: None, shape, library })
@@ -217,14 +220,14 @@ impl PyDraft {
         let shape = |[slots, width]: [usize; 2]| [self.shape[0], slots, width];
         Ok(Some(match &self.contents {
             None => return Ok(None),
-            Some(On::Cpu(drawn)) => {
+            Some(PerBackend::Cpu(drawn)) => {
                 let (values, sizes) = py.detach(|| {
                     let drawn = drawn.read();
                     (drawn.draft.hidden.data().clone(), drawn.hidden)
                 });
                 self.library.export(py, values, &shape(sizes))?
             }
-            Some(On::Cuda(drawn)) => self.fill(
+            Some(PerBackend::Cuda(drawn)) => self.fill(
                 py,
                 drawn,
                 |drawn| shape(drawn.hidden),
@@ -240,14 +243,14 @@ impl PyDraft {
         let shape = |vocab| [self.shape[0], self.shape[1], vocab];
         Ok(Some(match &self.contents {
             None => return Ok(None),
-            Some(On::Cpu(drawn)) => {
+            Some(PerBackend::Cpu(drawn)) => {
                 let (values, vocab) = py.detach(|| {
                     let drawn = drawn.read();
                     Result::Ok((drawn.draft.dense_logits(&drawn.backend, drawn.vocab)?, drawn.vocab))
                 })?;
                 self.library.export(py, values, &shape(vocab))?
             }
-            Some(On::Cuda(drawn)) => self.fill(
+            Some(PerBackend::Cuda(drawn)) => self.fill(
                 py,
                 drawn,
                 |drawn| shape(drawn.vocab),

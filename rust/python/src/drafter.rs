@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 
 use crate::batch::{Batch, Staging, check_known_tokens};
 use crate::calibration::PyCalibration;
-use crate::device::{Device, Home, On, Place};
+use crate::device::{Device, Location, PerBackend, PyBackend};
 use crate::dlpack::Array;
 use crate::draft::{Order, PyDraft};
 use crate::errors::Result;
@@ -20,7 +20,7 @@ use crate::models::PyNetwork;
 use crate::outputs::Library;
 
 /// Locked only while the GIL is released.
-type State = On<(Cpu, Mutex<SlotDrafter<Cpu>>), (Cuda, Mutex<(ResidentDrafter, Staging)>)>;
+type State = PerBackend<(Cpu, Mutex<SlotDrafter<Cpu>>), (Cuda, Mutex<(ResidentDrafter, Staging)>)>;
 
 /// A trained drafter, which keeps each request's context in a numbered slot. Make one with `Drafter.load`.
 #[pyclass(name = "Drafter", module = "dspark", frozen)]
@@ -39,7 +39,7 @@ pub struct PyDrafter {
 impl PyDrafter {
     fn slots(&self, slots: &Bound<PyAny>) -> Result<Array> {
         let slots = Array::anywhere("slots", slots, &["R"])?;
-        if slots.place == Place::Host {
+        if slots.place == Location::Host {
             check_slots(slots.sizes()?.into_iter(), self.max_requests)?;
         }
         Ok(slots)
@@ -88,14 +88,14 @@ impl PyDrafter {
         let (network, device): (Py<PyNetwork>, Py<Device>) = loaded.extract()?;
         let (weights, device) = (network.get(), device.get());
         let state = match &device.backend {
-            On::Cpu(cpu) => {
+            PerBackend::Cpu(cpu) => {
                 let slots = SlotDrafter::new(cpu, weights.get(cpu)?, device.kv_dtype, max_requests, bytes)?;
-                On::Cpu((cpu.clone(), Mutex::new(slots)))
+                PerBackend::Cpu((cpu.clone(), Mutex::new(slots)))
             }
-            On::Cuda(cuda) => {
+            PerBackend::Cuda(cuda) => {
                 let slots =
                     cuda.run(py, || Ok(ResidentDrafter::new(cuda, weights.get(cuda)?, max_requests, bytes)?))?;
-                On::Cuda((cuda.clone(), Mutex::new((slots, Staging::default()))))
+                PerBackend::Cuda((cuda.clone(), Mutex::new((slots, Staging::default()))))
             }
         };
         let head = Py::new(py, PySequentialHead::new(device, network.clone_ref(py))?)?;
@@ -145,7 +145,7 @@ impl PyDrafter {
         });
         let tokens = tokens.transpose()?;
         match &self.state {
-            On::Cpu((_, drafter)) => py.detach(|| {
+            PerBackend::Cpu((_, drafter)) => py.detach(|| {
                 let (slots, positions) = (slots.sizes()?, positions.as_ref().map(Array::sizes).transpose()?);
                 let tokens: Option<Vec<u32>> = tokens.as_ref().map(Array::indices).transpose()?;
                 let appends =
@@ -157,9 +157,9 @@ impl PyDrafter {
                     });
                 Result::Ok(drafter.lock().extend(features.rows()?, &appends.collect::<Vec<_>>())?)
             }),
-            On::Cuda((cuda, state)) => cuda.run(py, || {
+            PerBackend::Cuda((cuda, state)) => cuda.run(py, || {
                 let is_known =
-                    [Some(&counts), starts.as_ref()].iter().flatten().all(|array| array.place == Place::Host);
+                    [Some(&counts), starts.as_ref()].iter().flatten().all(|array| array.place == Location::Host);
                 let total = is_known.then(|| spans(&counts, starts.as_ref(), rows)).transpose()?;
                 let total = total.map(|spans| spans.iter().map(ExactSizeIterator::len).sum());
                 tokens
@@ -194,11 +194,11 @@ impl PyDrafter {
         check_known_tokens(&anchors, config.shape.vocab)?;
         let order = Order { py, config, library, requests, batch, knows_positions: true, out };
         match &self.state {
-            On::Cpu((cpu, drafter)) => order.on_cpu(cpu, |draft| {
+            PerBackend::Cpu((cpu, drafter)) => order.on_cpu(cpu, |draft| {
                 let sampling: Vec<_> = batch.on_host()?.iter().map(|&(sampling, _)| sampling).collect();
                 Ok(drafter.lock().propose(&slots.sizes()?, &anchors.indices()?, &sampling, draft)?)
             }),
-            On::Cuda((cuda, state)) => order.on_gpu(cuda, |draft| {
+            PerBackend::Cuda((cuda, state)) => order.on_gpu(cuda, |draft| {
                 let (drafter, staging) = &mut *state.lock();
                 Ok(drafter.propose(
                     &batch.on_gpu(cuda)?,
@@ -213,8 +213,8 @@ impl PyDrafter {
     fn release(&self, py: Python, slots: &Bound<PyAny>) -> Result<()> {
         let slots = self.slots(slots)?;
         match &self.state {
-            On::Cpu((_, drafter)) => py.detach(|| Ok(drafter.lock().release(&slots.sizes()?)?)),
-            On::Cuda((cuda, state)) => cuda.run(py, || {
+            PerBackend::Cpu((_, drafter)) => py.detach(|| Ok(drafter.lock().release(&slots.sizes()?)?)),
+            PerBackend::Cuda((cuda, state)) => cuda.run(py, || {
                 let (drafter, staging) = &mut *state.lock();
                 Ok(drafter.release(staging.integers(cuda, [Some(&slots)])?[0], slots.shape[0])?)
             }),
@@ -225,8 +225,8 @@ impl PyDrafter {
         let config = &self.network.get().config;
         let (layers, ids, head) = (config.shape.layers(), &config.layer_ids, self.head.get().__repr__());
         let place = match &self.state {
-            On::Cpu((cpu, _)) => cpu.place(),
-            On::Cuda((cuda, _)) => cuda.place(),
+            PerBackend::Cpu((cpu, _)) => cpu.location(),
+            PerBackend::Cuda((cuda, _)) => cuda.location(),
         };
         format!(
             "Drafter(layers={layers}, layer_ids={ids:?}, num_drafts={}, device='{place}', head={head})",

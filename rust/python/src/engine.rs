@@ -8,8 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use dspark_core::backend::Dtype;
 use dspark_core::backend::cpu::Cpu;
 use dspark_core::backend::cuda::Cuda;
-use dspark_core::draft::{CopyDrafter, Drafter, NetworkDrafter};
-use dspark_core::engine::{Config, Delta, Engine, Options, Pieces, check_fit};
+use dspark_core::draft::{CopyDrafter, Drafter, NetworkDrafter, check_fit};
+use dspark_core::engine::{Config, Delta, Engine, Options, Pieces};
 use dspark_core::ensure;
 use dspark_core::schedule::Policy;
 use parking_lot::{FairMutex, Mutex};
@@ -17,7 +17,7 @@ use pyo3::prelude::*;
 
 use crate::calibration::PyCalibration;
 use crate::cost::PyCostTable;
-use crate::device::{Device, Home, On, Place, current_stream, on, shared_cpu};
+use crate::device::{Device, Location, PerBackend, PyBackend, current_stream, shared_cpu, with_backend};
 use crate::dlpack::Array;
 use crate::errors::Result;
 use crate::models::{self, PyNetwork};
@@ -30,7 +30,7 @@ const PUBLIC: u64 = 0;
 const GPU_PREFILL_ROWS: usize = 2048;
 
 struct Shared {
-    engine: On<Engine<Cpu>, Engine<Cuda>>,
+    engine: PerBackend<Engine<Cpu>, Engine<Cuda>>,
     /// The mailbox of each unfinished request.
     owners: BTreeMap<u64, u64>,
     /// The same pairs the other way round, as (mailbox, request).
@@ -58,7 +58,7 @@ impl Shared {
         while let Some(request) = self.first_unfinished(mailbox) {
             self.owners.remove(&request);
             self.owned.remove(&(mailbox, request));
-            on!(&mut self.engine, |engine| engine.abort(request));
+            with_backend!(&mut self.engine, |engine| engine.abort(request));
         }
         self.mail.remove(&mailbox);
     }
@@ -96,7 +96,7 @@ pub struct PyEngine {
 }
 
 /// `drafter` is a `Network`, `"copy"` or `None`.
-fn build<B: Home>(
+fn build<B: PyBackend>(
     (backend, kv_dtype): (&B, Dtype),
     target: &Bound<PyAny>,
     drafter: Option<&Bound<PyAny>>,
@@ -111,7 +111,11 @@ fn build<B: Home>(
         max_batch: settings.max_batch,
         max_context: settings.max_context,
         kv_cache_bytes: settings.kv_cache_bytes,
-        prefill_rows: if backend.place() == Place::Host { Config::default().prefill_rows } else { GPU_PREFILL_ROWS },
+        prefill_rows: if backend.location() == Location::Host {
+            Config::default().prefill_rows
+        } else {
+            GPU_PREFILL_ROWS
+        },
         prefix_cache: settings.prefix_cache,
         policy: policy(&settings.schedule)?,
         cost: settings.cost.map(|cost| cost.get().0.clone()),
@@ -134,7 +138,11 @@ fn build<B: Home>(
 }
 
 impl PyEngine {
-    fn wrap(engine: On<Engine<Cpu>, Engine<Cuda>>, cuda: Option<Cuda>, default_params: Option<Py<PyAny>>) -> Self {
+    fn wrap(
+        engine: PerBackend<Engine<Cpu>, Engine<Cuda>>,
+        cuda: Option<Cuda>,
+        default_params: Option<Py<PyAny>>,
+    ) -> Self {
         let (owners, owned, mail) = Default::default();
         Self {
             shared: FairMutex::new(Shared { engine, owners, owned, mail }),
@@ -175,7 +183,7 @@ impl PyEngine {
         let stream = self.cuda.as_ref().map_or(Ok(0), |cuda| current_stream(py, cuda.ordinal()))?;
         let deltas = self.with(py, |shared| {
             if always_step || !shared.mail.contains_key(&mailbox) {
-                let mut step = || on!(&mut shared.engine, |engine| engine.step());
+                let mut step = || with_backend!(&mut shared.engine, |engine| engine.step());
                 let deltas = match &self.cuda {
                     Some(cuda) => cuda.on_stream(stream, step),
                     None => step(),
@@ -195,9 +203,9 @@ impl PyEngine {
     fn new(device: &Device, target: &Bound<PyAny>, drafter: Option<&Bound<PyAny>>, settings: Settings) -> Result<Self> {
         let default_params = Some(settings.default_params.clone_ref(target.py()));
         let (engine, cuda) = match &device.backend {
-            On::Cpu(cpu) => (On::Cpu(build((cpu, device.kv_dtype), target, drafter, settings)?), None),
-            On::Cuda(cuda) => {
-                (On::Cuda(build((cuda, device.kv_dtype), target, drafter, settings)?), Some(cuda.clone()))
+            PerBackend::Cpu(cpu) => (PerBackend::Cpu(build((cpu, device.kv_dtype), target, drafter, settings)?), None),
+            PerBackend::Cuda(cuda) => {
+                (PerBackend::Cuda(build((cuda, device.kv_dtype), target, drafter, settings)?), Some(cuda.clone()))
             }
         };
         Ok(Self::wrap(engine, cuda, default_params))
@@ -219,7 +227,7 @@ impl PyEngine {
     /// Ends a request. Its last delta has the reason "abort". A request that is over is left as it is.
     fn abort(&self, py: Python, request_id: u64) -> Result<()> {
         self.with(py, |shared| {
-            let delta = on!(&mut shared.engine, |engine| engine.abort(request_id));
+            let delta = with_backend!(&mut shared.engine, |engine| engine.abort(request_id));
             shared.post(delta);
             Ok(())
         })
@@ -232,19 +240,22 @@ impl PyEngine {
 
     /// The requests and pages held now, and totals of time and reuse.
     fn usage<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyAny>> {
-        Ok(results::to_python(py, &self.with(py, |shared| Ok(on!(&shared.engine, |engine| engine.usage())))?)?)
+        Ok(results::to_python(
+            py,
+            &self.with(py, |shared| Ok(with_backend!(&shared.engine, |engine| engine.usage())))?,
+        )?)
     }
 
     /// The cost table as it stands, or None if the schedule has not needed one.
     #[getter]
     fn cost(&self, py: Python) -> Result<Option<PyCostTable>> {
-        self.with(py, |shared| Ok(on!(&shared.engine, |engine| engine.cost()).cloned().map(PyCostTable)))
+        self.with(py, |shared| Ok(with_backend!(&shared.engine, |engine| engine.cost()).cloned().map(PyCostTable)))
     }
 
     /// The most tokens that a request can reach, its prompt included.
     #[getter]
     fn max_context(&self, py: Python) -> Result<usize> {
-        self.with(py, |shared| Ok(on!(&shared.engine, |engine| engine.max_context())))
+        self.with(py, |shared| Ok(with_backend!(&shared.engine, |engine| engine.max_context())))
     }
 
     /// Queues all the requests for a mailbox. After an error the caller closes it.
@@ -266,8 +277,10 @@ impl PyEngine {
         self.with(py, |shared| {
             let count = requests.len();
             let added = requests.into_iter().enumerate().map(|(index, (tokens, options, params))| {
-                let sampling = params.sampling(random_key()?, on!(&shared.engine, |engine| engine.needs_coupling()))?;
-                let added = on!(&mut shared.engine, |engine| engine.add(tokens, Options { sampling, ..options }));
+                let sampling =
+                    params.sampling(random_key()?, with_backend!(&shared.engine, |engine| engine.needs_coupling()))?;
+                let added =
+                    with_backend!(&mut shared.engine, |engine| engine.add(tokens, Options { sampling, ..options }));
                 let id = added.map_err(|error| match count {
                     1 => error,
                     _ => dspark_core::Error::Invalid(format!("prompt {} of {count}: {error}", index + 1)),
@@ -309,7 +322,7 @@ impl PyEngine {
         };
         let (backend, traces, drafts) = (shared_cpu()?, results::from_python(traces)?, schedule.is_some());
         Ok(Self::wrap(
-            On::Cpu(py.detach(|| Engine::simulated(&backend, cost.0.clone(), traces, drafts, config))?),
+            PerBackend::Cpu(py.detach(|| Engine::simulated(&backend, cost.0.clone(), traces, drafts, config))?),
             None,
             None,
         ))
@@ -317,6 +330,6 @@ impl PyEngine {
 
     /// The engine's clock, in seconds.
     fn _now(&self, py: Python) -> Result<f64> {
-        self.with(py, |shared| Ok(on!(&shared.engine, |engine| engine.now())))
+        self.with(py, |shared| Ok(with_backend!(&shared.engine, |engine| engine.now())))
     }
 }

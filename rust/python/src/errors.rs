@@ -19,8 +19,8 @@ impl From<Error> for Failure {
         Self(match error {
             Error::Invalid(message) | Error::Checkpoint(message) => classes::InvalidArgument::new_err(message),
             Error::Unsupported(message) => classes::Unsupported::new_err(message),
-            Error::Device(message) => classes::Error::new_err(message),
-            Error::Callback(cause) => {
+            Error::Device(_) | Error::Closed | Error::Panic(_) => classes::Error::new_err(error.to_string()),
+            Error::Callback(cause) | Error::OutOfMemory(cause) => {
                 cause.downcast().map_or_else(|other| classes::Error::new_err(other.to_string()), |own| *own)
             }
         })

@@ -3,14 +3,14 @@
 use dspark_core::backend::Backend;
 use dspark_core::backend::cpu::Cpu;
 use dspark_core::backend::cuda::Cuda;
+use dspark_core::backend::sampling::{Sampling, first_round, mix};
 use dspark_core::checkpoint::MarkovKind;
 use dspark_core::draft::{Context, HeadScratch, ResidentHead};
-use dspark_core::sampling::{Sampling, first_round, mix};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::batch::{Batch, Staging, check_known_tokens, check_positions};
-use crate::device::{Device, On};
+use crate::device::{Device, PerBackend};
 use crate::dlpack::Array;
 use crate::draft::{Order, PyDraft};
 use crate::errors::Result;
@@ -18,7 +18,7 @@ use crate::models::PyNetwork;
 use crate::outputs::Library;
 
 /// On the CPU, with the count of calls. Locked only while the GIL is released.
-type State = On<(Cpu, Mutex<(HeadScratch<Cpu>, u64)>), (Cuda, Mutex<(ResidentHead, Staging)>)>;
+type State = PerBackend<(Cpu, Mutex<(HeadScratch<Cpu>, u64)>), (Cuda, Mutex<(ResidentHead, Staging)>)>;
 
 /// A drafter's heads, for a stack that runs its own backbone. It is `Drafter.head`.
 #[pyclass(name = "SequentialHead", module = "dspark", frozen)]
@@ -30,10 +30,10 @@ pub struct PySequentialHead {
 impl PySequentialHead {
     pub fn new(device: &Device, network: Py<PyNetwork>) -> Result<Self> {
         let state = match &device.backend {
-            On::Cpu(cpu) => On::Cpu((cpu.clone(), Mutex::new((HeadScratch::new(cpu), first_round())))),
-            On::Cuda(cuda) => {
+            PerBackend::Cpu(cpu) => PerBackend::Cpu((cpu.clone(), Mutex::new((HeadScratch::new(cpu), first_round())))),
+            PerBackend::Cuda(cuda) => {
                 let head = ResidentHead::new(cuda, network.get().get(cuda)?);
-                On::Cuda((cuda.clone(), Mutex::new((head, Staging::default()))))
+                PerBackend::Cuda((cuda.clone(), Mutex::new((head, Staging::default()))))
             }
         };
         Ok(Self { network, state })
@@ -68,7 +68,7 @@ impl PySequentialHead {
         check_positions(batch, positions.is_some())?;
         let order = Order { py, config, library, requests, batch, knows_positions: positions.is_some(), out };
         match &self.state {
-            On::Cpu((cpu, state)) => order.on_cpu(cpu, |draft| {
+            PerBackend::Cpu((cpu, state)) => order.on_cpu(cpu, |draft| {
                 let (hidden, base, network) = (hidden.rows()?, base.rows()?, self.network.get().get(cpu)?);
                 let (anchors, sampling) = (anchors.indices()?, batch.on_host()?);
                 let positions = positions.as_ref().map_or(Ok(vec![0; requests]), Array::indices)?;
@@ -77,13 +77,22 @@ impl PySequentialHead {
                 let contexts = (0..requests).map(|request| {
                     let (position, round) = (positions[request], mix(*calls, request as u64));
                     let sampling = Sampling { position, round, ..sampling[request].0 };
-                    Context { pages: &[], cells: 0, positions: None, text: None, anchor: anchors[request], sampling }
+                    Context {
+                        request: request as u64,
+                        max_drafts: usize::MAX,
+                        pages: &[],
+                        cells: 0,
+                        positions: None,
+                        text: None,
+                        anchor: anchors[request],
+                        sampling,
+                    }
                 });
                 network.head.begin(cpu, &contexts.collect::<Vec<_>>(), scratch, draft)?;
                 cpu.concat(&[hidden], &mut draft.hidden)?;
                 Ok(network.head.walk(cpu, base, scratch, draft)?)
             }),
-            On::Cuda((cuda, state)) => order.on_gpu(cuda, |draft| {
+            PerBackend::Cuda((cuda, state)) => order.on_gpu(cuda, |draft| {
                 let (rows, requests) = ([hidden.rows_on(cuda)?, base.rows_on(cuda)?], batch.on_gpu(cuda)?);
                 let (head, staging) = &mut *state.lock();
                 Ok(head.sample(

@@ -6,15 +6,14 @@ use std::sync::Arc;
 use dspark_core::backend::cpu::Cpu;
 use dspark_core::backend::{CopyIndex, Dtype, PAGE};
 use dspark_core::checkpoint::DrafterConfig;
-use dspark_core::draft::{Network, Without};
-use dspark_core::engine::{Target, TargetInfo, check_fit};
-use dspark_core::model::{Model, NativeTarget, Tables};
+use dspark_core::draft::{Network, Without, check_fit};
+use dspark_core::model::{Model, NativeTarget, Tables, Target, TargetInfo};
 use dspark_core::survival::Calibration;
 use pyo3::prelude::*;
 
 use crate::calibration::PyCalibration;
 use crate::callback::{CallbackTarget, describe};
-use crate::device::{Device, Held, Home, on};
+use crate::device::{Device, PyBackend, SharedWeights, with_backend};
 use crate::dlpack::Array;
 use crate::errors::Result;
 use crate::outputs::Library;
@@ -22,8 +21,8 @@ use crate::outputs::Library;
 /// A native target's weights.
 #[pyclass(module = "dspark._core", frozen)]
 pub struct NativeModel {
-    model: Held,
-    tables: Held,
+    model: SharedWeights,
+    tables: SharedWeights,
     info: TargetInfo,
 }
 
@@ -31,10 +30,10 @@ pub struct NativeModel {
 impl NativeModel {
     #[new]
     fn new(py: Python, device: &Device, folder: PathBuf) -> Result<Self> {
-        on!(&device.backend, |backend| backend.run(py, || {
+        with_backend!(&device.backend, |backend| backend.run(py, || {
             let model = Model::load(backend, &folder)?;
-            let (info, tables) = (model.info(device.kv_dtype), Held::new(backend, model.tables.clone()));
-            Ok(Self { info, tables, model: Held::new(backend, model) })
+            let (info, tables) = (model.info(device.kv_dtype), SharedWeights::new(backend, model.tables.clone()));
+            Ok(Self { info, tables, model: SharedWeights::new(backend, model) })
         }))
     }
 
@@ -70,7 +69,7 @@ impl NativeModel {
 }
 
 /// The native model, or any object with the methods of `dspark._loading.targets.Target`.
-pub fn target<B: Home>(backend: &B, kv_dtype: Dtype, object: &Bound<PyAny>) -> Result<Box<dyn Target<B>>> {
+pub fn target<B: PyBackend>(backend: &B, kv_dtype: Dtype, object: &Bound<PyAny>) -> Result<Box<dyn Target<B>>> {
     let Ok(native) = object.cast::<NativeModel>() else { return Ok(Box::new(CallbackTarget::new(backend, object)?)) };
     let model = native.get().model.get(backend, "the model")?;
     backend.run(object.py(), || Ok(Box::new(NativeTarget::new(backend, model, kv_dtype)?) as _))
@@ -78,10 +77,10 @@ pub fn target<B: Home>(backend: &B, kv_dtype: Dtype, object: &Bound<PyAny>) -> R
 
 /// A target's embedding and head.
 #[pyclass(name = "Tables", module = "dspark._core", frozen)]
-pub struct PyTables(Held);
+pub struct PyTables(SharedWeights);
 
 impl PyTables {
-    fn get<B: Home>(&self, backend: &B) -> Result<Arc<Tables<B>>> {
+    fn get<B: PyBackend>(&self, backend: &B) -> Result<Arc<Tables<B>>> {
         self.0.get(backend, "the target")
     }
 }
@@ -92,26 +91,26 @@ impl PyTables {
     fn new(py: Python, device: &Device, embedding: &Bound<PyAny>, head: Option<&Bound<PyAny>>) -> Result<Self> {
         let embedding = Array::new("the target's embedding", embedding, &["V", "d"])?;
         let head = head.map(|head| Array::new("the target's head", head, &["V", "d"])).transpose()?;
-        on!(&device.backend, |backend| backend.run(py, || {
+        with_backend!(&device.backend, |backend| backend.run(py, || {
             let head = head.as_ref().map(|head| head.rows().map(|rows| rows.to_host())).transpose()?;
-            Ok(Self(Held::new(backend, Tables::new(backend, &embedding.rows()?.to_host(), head.as_ref())?)))
+            Ok(Self(SharedWeights::new(backend, Tables::new(backend, &embedding.rows()?.to_host(), head.as_ref())?)))
         }))
     }
 
     #[staticmethod]
     fn read(py: Python, device: &Device, folder: PathBuf) -> Result<Self> {
-        on!(&device.backend, |backend| backend
-            .run(py, || Ok(Self(Held::new(backend, Tables::read(backend, &folder)?)))))
+        with_backend!(&device.backend, |backend| backend
+            .run(py, || Ok(Self(SharedWeights::new(backend, Tables::read(backend, &folder)?)))))
     }
 
     /// A few weights by which to tell this target from others of its shape.
     fn sample(&self, py: Python, device: &Device) -> Result<Vec<f32>> {
-        on!(&device.backend, |backend| backend.run(py, || Ok(self.get(backend)?.sample(backend)?)))
+        with_backend!(&device.backend, |backend| backend.run(py, || Ok(self.get(backend)?.sample(backend)?)))
     }
 
     /// The embedding and the head, as f32 arrays.
     fn arrays<'py>(&self, py: Python<'py>, device: &Device) -> Result<[Bound<'py, PyAny>; 2]> {
-        on!(&device.backend, |backend| {
+        with_backend!(&device.backend, |backend| {
             let tables = self.get(backend)?;
             let export = |matrix| {
                 let values = backend.run(py, || Ok(tables.read_matrix(backend, matrix)?))?;
@@ -126,13 +125,13 @@ impl PyTables {
 /// A drafter's weights.
 #[pyclass(name = "Network", module = "dspark._core", frozen)]
 pub struct PyNetwork {
-    network: Held,
+    network: SharedWeights,
     pub config: DrafterConfig,
     pub calibration: Calibration,
 }
 
 impl PyNetwork {
-    pub fn get<B: Home>(&self, backend: &B) -> Result<Arc<Network<B>>> {
+    pub fn get<B: PyBackend>(&self, backend: &B) -> Result<Arc<Network<B>>> {
         self.network.get(backend, "the drafter")
     }
 }
@@ -150,11 +149,11 @@ impl PyNetwork {
     ) -> Result<Self> {
         let lacks = |part| without.iter().any(|name| name == part);
         let without = Without { copying: lacks("copying"), sequential: lacks("sequential") };
-        on!(&device.backend, |backend| backend.run(py, || {
+        with_backend!(&device.backend, |backend| backend.run(py, || {
             let tables = target.map(|tables| tables.get(backend)).transpose()?;
             let network = Network::load(backend, &folder, tables.as_deref(), real_tokens, without)?;
             let (config, calibration) = (network.config.clone(), network.calibration.clone());
-            Ok(Self { network: Held::new(backend, network), config, calibration })
+            Ok(Self { network: SharedWeights::new(backend, network), config, calibration })
         }))
     }
 

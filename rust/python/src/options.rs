@@ -4,8 +4,8 @@ use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
+use dspark_core::backend::sampling::Sampling;
 use dspark_core::engine::{Lists, Options, Processor};
-use dspark_core::sampling::Sampling;
 use dspark_core::schedule::Policy;
 use dspark_core::{Error, ensure};
 use parking_lot::Mutex;

@@ -15,7 +15,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
 
-use crate::device::Home;
+use crate::device::PyBackend;
 use crate::dlpack::Array;
 use crate::errors::{Failure, Result, invalid};
 
@@ -90,10 +90,10 @@ impl Library {
         };
         let array = Array::anywhere("out", &object, &["R", "K", "V"][..shape.len()])?;
         ensure!(
-            array.place == cuda.place() && array.shape == shape && array.is_writable_as(kind),
+            array.place == cuda.location() && array.shape == shape && array.is_writable_as(kind),
             Invalid,
             "out must be an earlier result on {} of the same shape, {shape:?}",
-            cuda.place()
+            cuda.location()
         );
         Ok((object, array))
     }
@@ -184,6 +184,6 @@ impl DeviceArray {
     }
 
     fn __repr__(&self) -> String {
-        format!("DeviceArray(shape={:?}, dtype='{}', device='{}')", self.shape, self.dtype(), self.cuda.place())
+        format!("DeviceArray(shape={:?}, dtype='{}', device='{}')", self.shape, self.dtype(), self.cuda.location())
     }
 }

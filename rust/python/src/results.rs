@@ -1,6 +1,6 @@
 //! The engine's output, as the plain Python records of `dspark._generation.results`.
 
-use dspark_core::engine::{Delta, Finish, RoundTrace, Stats};
+use dspark_core::engine::{Delta, FinishReason, RoundTrace, Stats};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyType};
@@ -23,11 +23,11 @@ macro_rules! record {
 pub fn delta(py: Python, delta: Delta) -> PyResult<Bound<PyAny>> {
     let (reason, error) = match delta.finish {
         None => (None, None),
-        Some(Finish::Stop) => (Some("stop"), None),
-        Some(Finish::Length) => (Some("length"), None),
-        Some(Finish::Cut(message)) => (Some("length"), Some(message)),
-        Some(Finish::Abort) => (Some("abort"), None),
-        Some(Finish::Error(message)) => (Some("error"), Some(message)),
+        Some(FinishReason::Stop) => (Some("stop"), None),
+        Some(FinishReason::Length) => (Some("length"), None),
+        Some(FinishReason::Cut(message)) => (Some("length"), Some(message)),
+        Some(FinishReason::Abort) => (Some("abort"), None),
+        Some(FinishReason::Error(message)) => (Some("error"), Some(message)),
     };
     let Stats { rounds, drafted, verified, accepted, emitted } = delta.stats;
     let stats = record!(py, "Stats", (rounds, drafted, verified, accepted, emitted))?;

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 
 use crate::batch::Staging;
 use crate::cost::PyCostTable;
-use crate::device::{Home, Place, open_cuda};
+use crate::device::{Location, PyBackend, open_cuda};
 use crate::dlpack::Array;
 use crate::errors::Result;
 use crate::outputs::Library;
@@ -29,7 +29,7 @@ pub struct PyScheduler {
 struct State {
     host: Scheduler,
     gpus: std::collections::BTreeMap<usize, (Cuda, Schedule, Staging)>,
-    last: Place,
+    last: Location,
 }
 
 #[pymethods]
@@ -37,7 +37,7 @@ impl PyScheduler {
     #[new]
     #[pyo3(signature = (cost, *, policy="early-stop"))]
     fn new(cost: &PyCostTable, policy: &str) -> Result<Self> {
-        let state = State { host: Scheduler::new(policy.parse()?), gpus: Default::default(), last: Place::Host };
+        let state = State { host: Scheduler::new(policy.parse()?), gpus: Default::default(), last: Location::Host };
         Ok(Self { cost: cost.0.clone(), state: Mutex::new(state), policy: policy.into() })
     }
 
@@ -65,7 +65,7 @@ impl PyScheduler {
         let base = Load { requests, rows: requests + other_rows as usize, ..Load::default() };
         let cost = RoundCost { table: &self.cost, base, spent: self.cost.draft_seconds(base), contexts: &[] };
 
-        if let Place::Cuda(ordinal) = survival.place {
+        if let Location::Cuda(ordinal) = survival.place {
             let cuda = open_cuda(py, ordinal, Some(Dtype::F32))?;
             let (result, lengths) = library.on_gpu(py, &cuda, (Kind::I64, &[requests]), out)?;
             cuda.run(py, || {
@@ -88,7 +88,7 @@ impl PyScheduler {
             );
             let candidates = Candidates { survival: &survival, width, limits: &limits, others: 0, may_search: false };
             let mut state = self.state.lock();
-            state.last = Place::Host;
+            state.last = Location::Host;
             Result::Ok(state.host.plan(candidates, &cost)?)
         })?;
         library.export_into(py, lengths.into_iter().map(|length| length as i64).collect(), &[requests], out)
@@ -102,7 +102,7 @@ impl PyScheduler {
             let state = self.state.lock();
             (state.last, state.host.budget())
         });
-        let Place::Cuda(ordinal) = last else { return Ok(budget) };
+        let Location::Cuda(ordinal) = last else { return Ok(budget) };
         let cuda = open_cuda(py, ordinal, Some(Dtype::F32))?;
         cuda.run(py, || Ok(self.state.lock().gpus[&ordinal].1.budget(&cuda)?))
     }

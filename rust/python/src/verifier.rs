@@ -4,17 +4,17 @@ use std::collections::BTreeMap;
 
 use dspark_core::backend::cpu::Cpu;
 use dspark_core::backend::cuda::{Cuda, Kind};
-use dspark_core::backend::{Check, Drafts, Dtype, Pick};
+use dspark_core::backend::sampling::{self, Rule, Sampling, mix};
+use dspark_core::backend::{Check, DraftToken, Drafts, Dtype};
 use dspark_core::draft::Draft;
-use dspark_core::engine::check_tokens;
 use dspark_core::ensure;
-use dspark_core::sampling::{self, Rule, Sampling, mix};
+use dspark_core::model::check_tokens;
 use dspark_core::verify::{ResidentVerifier, Source, Verifier, check_lengths};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::batch::{Batch, Staging, check_positions};
-use crate::device::{Home, On, Place, open_cuda, shared_cpu};
+use crate::device::{Location, PerBackend, PyBackend, open_cuda, shared_cpu};
 use crate::dlpack::Array;
 use crate::draft::{Drawn, PyDraft, shown};
 use crate::errors::{Failure, Result, invalid};
@@ -57,12 +57,12 @@ struct Call<'a> {
 
 impl Call<'_> {
     /// Checks what is on the host.
-    fn check<B: Home>(&self, drawn: Option<&Drawn<B>>) -> Result<()> {
+    fn check<B: PyBackend>(&self, drawn: Option<&Drawn<B>>) -> Result<()> {
         let width = self.draft.shape[1];
-        if self.lengths.place == Place::Host {
+        if self.lengths.place == Location::Host {
             let lengths = self.lengths.sizes()?;
             check_lengths(&lengths, width, self.logits.shape[0])?;
-            if self.tokens.place == Place::Host {
+            if self.tokens.place == Location::Host {
                 let tokens = self.tokens.indices()?;
                 for (request, &length) in lengths.iter().enumerate() {
                     check_tokens("draft.tokens", &tokens[request * width..][..length], self.logits.shape[1])?;
@@ -90,14 +90,17 @@ impl Call<'_> {
     /// The counts accepted, and the tokens.
     fn on_cpu(&self, cpu: &Cpu, (verifier, calls): &mut (Verifier<Cpu>, u64)) -> Result<[Vec<i64>; 2]> {
         let drawn = match &self.draft.contents {
-            Some(On::Cpu(drawn)) => Some(drawn.read()),
-            Some(On::Cuda(_)) => return Err(self.misplaced()),
+            Some(PerBackend::Cpu(drawn)) => Some(drawn.read()),
+            Some(PerBackend::Cuda(_)) => return Err(self.misplaced()),
             None => None,
         };
         self.check(drawn.as_deref())?;
         let ([requests, width], tokens) = (self.draft.shape, self.tokens.indices::<u32>()?);
-        let given =
-            Draft::from_picks(cpu, &tokens.iter().copied().map(Pick::certain).collect::<Vec<_>>(), self.draft.shape)?;
+        let given = Draft::from_picks(
+            cpu,
+            &tokens.iter().copied().map(DraftToken::certain).collect::<Vec<_>>(),
+            self.draft.shape,
+        )?;
         let draft = drawn.as_ref().map_or(&given, |drawn| &drawn.draft);
         ensure!(
             draft.view().picks.iter().map(shown).eq(tokens),
@@ -141,7 +144,7 @@ impl Call<'_> {
         out: [&Array; 2],
     ) -> Result<()> {
         let drawn = match &self.draft.contents {
-            Some(On::Cuda(drawn)) if self.tokens.place == cuda.place() => Some(drawn.read()),
+            Some(PerBackend::Cuda(drawn)) if self.tokens.place == cuda.location() => Some(drawn.read()),
             Some(_) => return Err(self.misplaced()),
             None => None,
         };
@@ -198,12 +201,12 @@ impl PyVerifier {
         let earlier = out.map(Bound::get);
         let (accepted, tokens) = (earlier.map(|out| out.accepted.bind(py)), earlier.map(|out| out.tokens.bind(py)));
         let (accepted, tokens) = match call.logits.place {
-            Place::Host => {
+            Location::Host => {
                 let [counts, emitted] = py.detach(|| call.on_cpu(&self.cpu, &mut self.host.lock()))?;
                 let tokens = library.export_into(py, emitted, &[requests, width + 1], tokens)?;
                 (library.export_into(py, counts, &[requests], accepted)?, tokens)
             }
-            Place::Cuda(ordinal) => {
+            Location::Cuda(ordinal) => {
                 let cuda = open_cuda(py, ordinal, Some(Dtype::F32))?;
                 let (accepted, counts) = library.on_gpu(py, &cuda, (Kind::I64, &[requests]), accepted)?;
                 let (tokens, emitted) = library.on_gpu(py, &cuda, (Kind::I64, &[requests, width + 1]), tokens)?;

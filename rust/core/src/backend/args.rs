@@ -3,11 +3,11 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{Backend, Dtype, PAGE, Rows, Tensor};
-use crate::sampling::{Filters, Sampling};
+use crate::backend::sampling::{Filters, Sampling};
 
 /// What a linear layer does to its sums.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Finish {
+pub enum Activation {
     Plain,
     Silu,
     /// `c · tanh(x / c)`.
@@ -18,7 +18,7 @@ pub enum Finish {
     GatedGelu,
 }
 
-impl Finish {
+impl Activation {
     pub fn is_gated(self) -> bool {
         matches!(self, Self::GatedSilu | Self::GatedGelu)
     }
@@ -100,7 +100,7 @@ pub const NO_TOKEN: u32 = u32::MAX;
 /// A drafted token, with what is needed to recover the `q` that it was drawn from.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Pick {
+pub struct DraftToken {
     /// [`NO_TOKEN`] if there was nothing to draw.
     pub token: u32,
     /// The token of the extra column, or [`NO_TOKEN`].
@@ -115,7 +115,7 @@ pub struct Pick {
     pub total: f32,
 }
 
-impl Pick {
+impl DraftToken {
     /// A token that was not sampled.
     pub fn certain(token: u32) -> Self {
         Self { token, extra: NO_TOKEN, confidence: f32::NAN, ..Self::zeroed() }
@@ -187,7 +187,7 @@ pub struct DrawArgs<'a, B: Backend> {
 pub struct Drafts<'a, B: Backend> {
     pub width: usize,
     /// [R, width].
-    pub picks: &'a B::Buffer<Pick>,
+    pub picks: &'a B::Buffer<DraftToken>,
     /// For each slot, [R, columns + 1]. Not read where a pick is certain.
     pub logits: &'a [Tensor<B>],
     pub vocabulary: &'a Vocabulary<B>,
@@ -213,7 +213,7 @@ pub struct Check {
 
 /// A token in a row of logits, and how many of that row's likeliest are wanted with it.
 #[derive(Clone, Copy)]
-pub struct Asked {
+pub struct LogprobRequest {
     pub row: usize,
     pub token: u32,
     pub count: usize,

@@ -7,6 +7,7 @@ mod args;
 mod copy_index;
 pub mod cpu;
 pub mod cuda;
+pub mod sampling;
 mod tensor;
 
 pub use args::*;
@@ -16,7 +17,7 @@ pub use tensor::{Dtype, HostMatrix, Rows, Tensor};
 use bytemuck::Pod;
 
 use crate::Result;
-use crate::sampling::Filters;
+use crate::backend::sampling::Filters;
 
 /// Tokens in a page of the KV cache.
 pub const PAGE: usize = 32;
@@ -51,9 +52,9 @@ pub trait Backend: Clone + Send + Sync + 'static {
     fn address(buffer: &Self::Buffer<f32>) -> (*const u8, usize);
 
     /// Moves weights of shape [outputs, inputs] to the device.
-    fn pack(&self, weights: &HostMatrix, bias: Option<&[f32]>, finish: Finish) -> Result<Self::Matrix>;
+    fn pack(&self, weights: &HostMatrix, bias: Option<&[f32]>, finish: Activation) -> Result<Self::Matrix>;
     /// A matrix of the given rows of a plain one, without its bias.
-    fn select(&self, matrix: &Self::Matrix, rows: &[u32], finish: Finish) -> Result<Self::Matrix>;
+    fn select(&self, matrix: &Self::Matrix, rows: &[u32], finish: Activation) -> Result<Self::Matrix>;
     /// `out[i] = scale · matrix[ids[i]]`: an embedding lookup.
     fn lookup(&self, matrix: &Self::Matrix, ids: &Self::Buffer<u32>, scale: f32, out: &mut Tensor<Self>) -> Result<()>;
     /// `out = finish(x · matrixᵀ + bias)`, for `x` a view of a [`Tensor`].
@@ -107,7 +108,7 @@ pub trait Backend: Clone + Send + Sync + 'static {
     fn find_copies(
         &self,
         texts: &Self::Texts,
-        picks: &Self::Buffer<Pick>,
+        picks: &Self::Buffer<DraftToken>,
         slot: Slot,
         out: &mut Copies<Self>,
     ) -> Result<()>;
@@ -126,7 +127,7 @@ pub trait Backend: Clone + Send + Sync + 'static {
         &self,
         args: &DrawArgs<Self>,
         logits: &mut Tensor<Self>,
-        picks: &mut Self::Buffer<Pick>,
+        picks: &mut Self::Buffer<DraftToken>,
         drawn: &mut Self::Buffer<u32>,
     ) -> Result<()>;
     /// Judges drafts against the target's logits. For each check, `out` gets `width + 2` integers: the number
@@ -139,7 +140,7 @@ pub trait Backend: Clone + Send + Sync + 'static {
         out: &mut Self::Buffer<i32>,
     ) -> Result<()>;
     /// Computes the requested log-probabilities. Blocks until the device is idle.
-    fn logprobs(&self, logits: Rows<Self>, asked: &[Asked]) -> Result<Vec<Logprobs>>;
+    fn logprobs(&self, logits: Rows<Self>, asked: &[LogprobRequest]) -> Result<Vec<Logprobs>>;
 
     /// A new buffer that holds `values`.
     fn buffer<T: Pod + Send + Sync>(&self, values: &[T]) -> Result<Self::Buffer<T>> {

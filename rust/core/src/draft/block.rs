@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crate::Result;
-use crate::backend::{Backend, Drafts, NO_TOKEN, Pick, Tensor, Vocabulary};
-use crate::sampling::Sampling;
+use crate::backend::sampling::Sampling;
+use crate::backend::{Backend, DraftToken, Drafts, NO_TOKEN, Tensor, Vocabulary};
 
 /// A block of `width` drafts for each of `requests`. Proposing into it again reuses its memory.
 pub struct Draft<B: Backend> {
@@ -15,7 +15,7 @@ pub struct Draft<B: Backend> {
     pub hidden: Tensor<B>,
     /// What each request was drawn with; empty for drafts made elsewhere.
     pub sampling: B::Buffer<Sampling>,
-    pub(super) picks: B::Buffer<Pick>,
+    pub(super) picks: B::Buffer<DraftToken>,
     /// For each slot, the logits of `q` over the vocabulary's columns and the extra one.
     pub(super) logits: Vec<Tensor<B>>,
     pub(super) vocabulary: Arc<Vocabulary<B>>,
@@ -38,7 +38,7 @@ impl<B: Backend> Default for Draft<B> {
 
 impl<B: Backend> Draft<B> {
     /// Drafts that come with no distribution, [requests, width].
-    pub fn from_picks(backend: &B, picks: &[Pick], [requests, width]: [usize; 2]) -> Result<Self> {
+    pub fn from_picks(backend: &B, picks: &[DraftToken], [requests, width]: [usize; 2]) -> Result<Self> {
         assert_eq!(picks.len(), requests * width);
         Ok(Self { requests, width, picks: backend.buffer(picks)?, ..Self::default() })
     }
@@ -58,7 +58,7 @@ impl<B: Backend> Draft<B> {
     }
 
     /// Tokens and confidences, [requests, width], in one copy to the host.
-    pub fn picks(&self, backend: &B) -> Result<Vec<Pick>> {
+    pub fn picks(&self, backend: &B) -> Result<Vec<DraftToken>> {
         backend.download(&self.picks)
     }
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::{Context, Draft, Drafter, DrafterInfo, Extension, set_texts};
 use crate::Result;
+use crate::backend::sampling::Filters;
 use crate::backend::{Backend, Copies, DrawArgs, Rows, Slot, Vocabulary};
-use crate::sampling::Filters;
 
 const NUM_DRAFTS: usize = 7;
 

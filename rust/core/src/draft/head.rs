@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use super::{Context, Draft, set_texts};
 use crate::Result;
+use crate::backend::sampling::{Filters, Sampling};
 use crate::backend::{
-    Backend, COPY_FEATURES, Copies, DrawArgs, Finish, HostMatrix, Rows, Scores, Slot, Tensor, Vocabulary,
+    Activation, Backend, COPY_FEATURES, Copies, DrawArgs, HostMatrix, Rows, Scores, Slot, Tensor, Vocabulary,
 };
 use crate::checkpoint::{DrafterConfig, MarkovKind};
 use crate::model::Loader;
-use crate::sampling::{Filters, Sampling};
 
 /// The Markov, copy and confidence heads.
 pub struct SequentialHead<B: Backend> {
@@ -95,12 +95,14 @@ impl<B: Backend> SequentialHead<B> {
         if let Some((kind, rank)) = config.markov {
             let w1 = match config.compact_markov {
                 true => expand_w1(loader, config, rank, embedding, tokens)?,
-                false => loader.linear("markov_head.markov_w1", [config.shape.vocab, rank], false, Finish::Plain)?,
+                false => {
+                    loader.linear("markov_head.markov_w1", [config.shape.vocab, rank], false, Activation::Plain)?
+                }
             };
             let w1 =
                 if without.sequential { average_rows(loader.backend, &w1, tokens, config.shape.vocab)? } else { w1 };
             let mut linear =
-                |name, shape, bias| loader.linear(&format!("markov_head.{name}"), shape, bias, Finish::Plain);
+                |name, shape, bias| loader.linear(&format!("markov_head.{name}"), shape, bias, Activation::Plain);
             let mixer = match kind {
                 MarkovKind::Vanilla => Mixer::Vanilla,
                 MarkovKind::Gated => Mixer::Gated(linear("gate_proj", [rank, hidden + rank], true)?),
@@ -110,7 +112,7 @@ impl<B: Backend> SequentialHead<B> {
         }
         let confidence = config.confidence.map(|with_markov| -> Result<_> {
             let inputs = hidden + if with_markov { rank } else { 0 };
-            Ok((loader.linear("confidence_head.proj", [1, inputs], true, Finish::Plain)?, with_markov))
+            Ok((loader.linear("confidence_head.proj", [1, inputs], true, Activation::Plain)?, with_markov))
         });
         let confidence = confidence.transpose()?;
         let copy = config.copy_head.map(|width| -> Result<_> {
@@ -119,10 +121,10 @@ impl<B: Backend> SequentialHead<B> {
                     "copy_head.input_proj",
                     [width, hidden + 2 * rank + COPY_FEATURES],
                     true,
-                    Finish::Silu,
+                    Activation::Silu,
                 )?,
-                loader.linear("copy_head.hidden_proj", [width, width], true, Finish::Silu)?,
-                loader.linear("copy_head.output_proj", [3, width], true, Finish::Plain)?,
+                loader.linear("copy_head.hidden_proj", [width, width], true, Activation::Silu)?,
+                loader.linear("copy_head.output_proj", [3, width], true, Activation::Plain)?,
             ])
         });
         let copy = copy.transpose()?.filter(|_| !without.copying);
@@ -254,7 +256,7 @@ fn average_rows<B: Backend>(backend: &B, table: &B::Matrix, tokens: &[u32], rows
     for row in backend.download(chosen.data())?.chunks_exact(chosen.cols()) {
         mean.iter_mut().zip(row).for_each(|(sum, value)| *sum += value / tokens.len() as f32);
     }
-    backend.pack(&HostMatrix::from_f32(mean.repeat(rows), mean.len()), None, Finish::Plain)
+    backend.pack(&HostMatrix::from_f32(mean.repeat(rows), mean.len()), None, Activation::Plain)
 }
 
 /// Multiplies out a compact `markov_w1`: a projection of each token's embedding, plus a stored row for each
@@ -267,7 +269,7 @@ fn expand_w1<B: Backend>(
     tokens: &[u32],
 ) -> Result<B::Matrix> {
     let backend = loader.backend;
-    let projection = loader.linear("markov_head.embed_proj", [rank, config.shape.hidden], true, Finish::Plain)?;
+    let projection = loader.linear("markov_head.embed_proj", [rank, config.shape.hidden], true, Activation::Plain)?;
     let own = loader.weights.matrix("markov_head.draft_w1.weight", tokens.len(), rank)?.to_f32();
     let (mut table, mut embedded, mut projected) = (Vec::new(), Tensor::default(), Tensor::default());
     for ids in (0..config.shape.vocab as u32).collect::<Vec<_>>().chunks(512) {
@@ -278,5 +280,5 @@ fn expand_w1<B: Backend>(
     for (&token, row) in tokens.iter().zip(own.chunks_exact(rank)) {
         table[token as usize * rank..].iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
     }
-    backend.pack(&HostMatrix::from_f32(table, rank), None, Finish::Plain)
+    backend.pack(&HostMatrix::from_f32(table, rank), None, Activation::Plain)
 }

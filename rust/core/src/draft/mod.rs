@@ -2,6 +2,7 @@
 
 mod block;
 mod copy;
+mod fit;
 mod head;
 mod network;
 mod resident;
@@ -9,6 +10,7 @@ mod slots;
 
 pub use block::Draft;
 pub use copy::CopyDrafter;
+pub use fit::check_fit;
 pub use head::{HeadScratch, SequentialHead, Without};
 pub use network::{Network, NetworkDrafter};
 pub use resident::{ResidentDrafter, ResidentHead};
@@ -17,50 +19,75 @@ pub use slots::{Append, SlotDrafter, check_slots};
 use std::ops::Range;
 
 use crate::Result;
+use crate::backend::sampling::Sampling;
 use crate::backend::{Backend, CopyText, Rows};
-use crate::sampling::Sampling;
 
-/// What the engine needs to know of a drafter.
+/// A drafter's needs and limits.
 #[derive(Clone, Debug)]
 pub struct DrafterInfo {
-    /// The target layers that it reads, in DeepSpec's numbering.
+    /// The target's layers whose hidden states it reads. It may read none.
     pub layer_ids: Vec<i32>,
+    /// The most drafts that it proposes for a request in one round.
     pub num_drafts: usize,
-    /// The cells and positions that a proposal uses beyond the context.
+    /// How many cells of the KV cache, and positions, a proposal uses beyond the context.
     pub block_size: usize,
     pub max_positions: usize,
+    /// The memory that a page of tokens takes in its KV cache.
     pub page_bytes: usize,
 }
 
-/// Rows of features that join one request's context.
+/// Tokens that join one request's context, because the target has kept them.
 pub struct Extension<'a> {
+    pub request: u64,
     pub pages: &'a [u32],
+    /// Their rows among the features.
     pub rows: Range<usize>,
-    /// The cell and the position of the first of them.
+    /// Their ids. The engine always gives them; a serving stack may not.
+    pub tokens: Option<&'a [u32]>,
+    /// The cell of the KV cache that takes the first of them.
     pub cell: usize,
+    /// The position of the first of them in the text.
     pub position: usize,
 }
 
-/// One request, as a drafter sees it.
+/// One request that wants drafts.
 pub struct Context<'a> {
+    pub request: u64,
     pub pages: &'a [u32],
     /// How many cells are filled.
     pub cells: usize,
     /// Each cell's position, where there may be gaps. Otherwise a cell is its own position.
     pub positions: Option<&'a [u32]>,
-    /// What drafts may be copied from. `None` turns copying off.
+    /// The whole text so far, which drafts may be copied from. `None` turns copying off.
     pub text: Option<CopyText<'a>>,
+    /// The last token of the text, which the drafts follow. It is not yet in the context.
     pub anchor: u32,
+    /// No more drafts than this will be verified, so a drafter that pays for each one may stop there.
+    pub max_drafts: usize,
     /// Its `position` is one past the anchor's.
     pub sampling: Sampling,
 }
 
-/// A source of drafts. Its caller owns the pages, so that target and drafter can share one pool.
+/// A source of drafts: one that writes a block at once, one that writes token by token, or one that copies.
+///
+/// A drafter keeps its state either in the pages that its caller hands out, which lets requests share a prefix, or
+/// under each request's id. A request that shares a prefix is first extended from the end of that prefix.
 pub trait Drafter<B: Backend>: Send {
     fn info(&self) -> DrafterInfo;
+
+    /// Allocates the pages numbered below `pages`, as [`crate::model::Target::allocate_pages`] does.
+    fn allocate_pages(&mut self, _pages: usize) -> Result<()> {
+        Ok(())
+    }
+
+    /// Adds to each request's context. The engine calls this in every round, whether or not the round drafted.
     fn extend(&mut self, features: Rows<B>, extensions: &[Extension]) -> Result<()>;
-    /// Changes no context.
+
+    /// Fills `out` with a block of drafts for each context, and changes no context.
     fn propose(&mut self, contexts: &[Context], out: &mut Draft<B>) -> Result<()>;
+
+    /// Drops what is held for a request outside the pages.
+    fn release(&mut self, _request: u64) {}
 }
 
 fn set_texts<B: Backend>(backend: &B, contexts: &[Context], texts: &mut B::Texts) -> Result<()> {

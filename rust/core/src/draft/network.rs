@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::{Context, Draft, Drafter, DrafterInfo, Extension, HeadScratch, SequentialHead, Without};
-use crate::backend::{Backend, Dtype, Finish, Rows, Tensor};
+use crate::backend::{Activation, Backend, Dtype, Rows, Tensor};
 use crate::checkpoint::{DrafterConfig, Weights};
 use crate::model::{Layer, Loader, Pass, Placement, Tables};
 use crate::survival::Calibration;
@@ -60,16 +60,16 @@ impl<B: Backend> Network<B> {
             Ok::<_, Error>(tables)
         };
         let embedding = match loader.weights.has("embed_tokens.weight") {
-            true => Arc::new(loader.linear("embed_tokens", [shape.vocab, shape.hidden], false, Finish::Plain)?),
+            true => Arc::new(loader.linear("embed_tokens", [shape.vocab, shape.hidden], false, Activation::Plain)?),
             false => lender("embed_tokens")?.embedding.clone(),
         };
-        let fc = loader.linear("fc", [shape.hidden, config.feature_width()], false, Finish::Plain)?;
+        let fc = loader.linear("fc", [shape.hidden, config.feature_width()], false, Activation::Plain)?;
         let layers = (0..shape.layers()).map(|index| Layer::load(&mut loader, "", index, shape, true));
         let layers = layers.collect::<Result<_>>()?;
-        let finish = config.softcap.map_or(Finish::Plain, Finish::Softcap);
+        let finish = config.softcap.map_or(Activation::Plain, Activation::Softcap);
         let lm_head = if loader.weights.has("lm_head.weight") {
             Arc::new(loader.linear("lm_head", [tokens.len(), shape.hidden], false, finish)?)
-        } else if tokens.len() == shape.vocab && finish == Finish::Plain {
+        } else if tokens.len() == shape.vocab && finish == Activation::Plain {
             lender("lm_head")?.head.clone()
         } else {
             Arc::new(backend.select(&lender("lm_head")?.head, &tokens, finish)?)
@@ -215,6 +215,10 @@ impl<B: Backend> Drafter<B> for NetworkDrafter<B> {
             max_positions: config.shape.max_positions,
             page_bytes: config.shape.kv(self.kv_dtype).page_bytes(),
         }
+    }
+
+    fn allocate_pages(&mut self, pages: usize) -> Result<()> {
+        self.pass.grow(pages)
     }
 
     fn extend(&mut self, features: Rows<B>, extensions: &[Extension]) -> Result<()> {

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::slots::{check_features, check_slot_count};
 use super::{Draft, Drafter, HeadScratch, Network, NetworkDrafter};
 use crate::backend::cuda::{Appends, Beginning, BlockInputs, Contexts, Cuda, Intake, Requests, Values};
+use crate::backend::sampling::first_round;
 use crate::backend::{Backend, Rows};
-use crate::sampling::first_round;
 use crate::{Result, ensure};
 
 /// The counterpart of [`super::SlotDrafter`].

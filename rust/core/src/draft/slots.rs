@@ -4,10 +4,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Context, Draft, Drafter, Extension, Network, NetworkDrafter};
+use crate::backend::sampling::{Sampling, first_round, mix};
 use crate::backend::{Backend, CopyIndex, CopyText, Dtype, PAGE, Rows};
 use crate::checkpoint::DrafterConfig;
-use crate::engine::PagePool;
-use crate::sampling::{Sampling, first_round, mix};
+use crate::model::PagePool;
 use crate::{Result, ensure};
 
 const MAX_SLOTS: usize = 1 << 20;
@@ -87,6 +87,8 @@ impl<B: Backend> SlotDrafter<B> {
             self.pool.reserve(&mut self.sequences[append.slot].pages, cells);
         }
         let extensions = appends.iter().zip(&places).map(|(append, &(cell, position, _))| Extension {
+            request: append.slot as u64,
+            tokens: append.tokens,
             pages: &self.sequences[append.slot].pages,
             rows: append.rows.clone(),
             cell,
@@ -127,6 +129,8 @@ impl<B: Backend> SlotDrafter<B> {
             let sampling = Sampling { position: *next as u32 + 1, round: mix(self.rounds, slot as u64), ..*sampling };
             let text = (text.len() == positions.len()).then_some(CopyText { tokens: text, anchor, index: copy_index });
             contexts.push(Context {
+                request: slot as u64,
+                max_drafts: self.drafter.network.config.num_drafts(),
                 pages,
                 cells: positions.len(),
                 positions: Some(positions),
@@ -147,7 +151,7 @@ impl<B: Backend> SlotDrafter<B> {
     }
 
     fn check_tokens(&self, name: &str, tokens: &[u32]) -> Result<()> {
-        crate::engine::check_tokens(name, tokens, self.drafter.network.config.shape.vocab)
+        crate::model::check_tokens(name, tokens, self.drafter.network.config.shape.vocab)
     }
 }
 

@@ -77,7 +77,7 @@ impl<B: Backend> Engine<B> {
     /// Takes back all that a request holds.
     pub(super) fn evict(&mut self, request: &mut Request) {
         self.pool.release(&mut request.pages);
-        self.target.release(request.id);
+        drop(self.target.release(request.id));
         request.cached = 0;
     }
 }

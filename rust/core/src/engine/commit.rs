@@ -1,9 +1,9 @@
 //! Commit: every emitted token goes through [`Request::emit`], so plain and speculative decoding agree.
 
-use super::request::{Finish, Request};
+use super::request::{FinishReason, Request};
 use super::text::Pieces;
 use crate::Result;
-use crate::backend::{Asked, Backend, Check, Rows, Tensor};
+use crate::backend::{Backend, Check, LogprobRequest, Rows, Tensor};
 use crate::draft::Draft;
 use crate::verify::{Outcome, Verifier};
 
@@ -16,7 +16,7 @@ pub(super) struct Committer<'a, B: Backend> {
     pub verifier: &'a mut Verifier<B>,
     pub steered_row: &'a mut Tensor<B>,
     /// The logprobs to find, all at once, when every request is committed.
-    pub asked: Vec<Asked>,
+    pub asked: Vec<LogprobRequest>,
 }
 
 impl<B: Backend> Committer<'_, B> {
@@ -24,7 +24,7 @@ impl<B: Backend> Committer<'_, B> {
     pub fn score(&mut self, request: &Request, known: usize, end: usize) {
         let (positions, count) = (request.scoring_rows(known), request.options.logprobs.unwrap_or(0));
         for (row, position) in (end - positions.len()..).zip(positions) {
-            self.asked.push(Asked { row, token: request.tokens[position + 1], count });
+            self.asked.push(LogprobRequest { row, token: request.tokens[position + 1], count });
         }
     }
 
@@ -50,12 +50,12 @@ impl<B: Backend> Committer<'_, B> {
             };
             let Some(token) = token else {
                 let position = request.tokens.len();
-                request.finish = Some(Finish::Error(format!(
+                request.finish = Some(FinishReason::Error(format!(
                     "the logits for position {position} hold NaN or +inf, or allow no token; check the model's weights and dtype, and any logit_bias or logits_processors"
                 )));
                 break;
             };
-            self.asked.extend(request.options.logprobs.map(|count| Asked { row, token: token as u32, count }));
+            self.asked.extend(request.options.logprobs.map(|count| LogprobRequest { row, token: token as u32, count }));
             request.emit(token as u32, self.pieces)?;
             if !was_drafted {
                 break;
@@ -84,11 +84,12 @@ impl Request {
             stopped |= stop_when(&self.tokens)?;
         }
         if stopped {
-            self.finish = Some(Finish::Stop);
+            self.finish = Some(FinishReason::Stop);
         } else if self.tokens.len() == self.max_len {
-            let explain =
-                |reason| Finish::Cut(format!("the answer was cut at {} tokens of context: {reason}", self.max_len));
-            self.finish = Some(self.cut_reason.as_deref().map_or(Finish::Length, explain));
+            let explain = |reason| {
+                FinishReason::Cut(format!("the answer was cut at {} tokens of context: {reason}", self.max_len))
+            };
+            self.finish = Some(self.cut_reason.as_deref().map_or(FinishReason::Length, explain));
         }
         Ok(())
     }

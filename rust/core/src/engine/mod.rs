@@ -2,30 +2,27 @@
 
 mod admit;
 mod commit;
-mod pages;
-mod probe;
+mod logits_processing;
 mod request;
 mod round;
 mod simulate;
-mod steer;
-mod target;
 #[cfg(test)]
 mod tests;
 mod text;
+mod warm_up;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-pub use pages::PagePool;
-pub use request::{Delta, Finish, Lists, Options, Processor, RoundTrace, Stats};
+pub use request::{Delta, FinishReason, Lists, Options, Processor, RoundTrace, Stats};
 pub use simulate::Recorded;
-pub use target::{Output, Segment, Target, TargetInfo, check_fit, check_tokens};
 pub use text::Pieces;
 
+use crate::backend::sampling::Rule;
 use crate::backend::{Backend, PAGE, Tensor};
 use crate::draft::{Draft, Drafter, DrafterInfo};
-use crate::sampling::Rule;
+use crate::model::{PagePool, Segment, Target, check_layers, check_tokens};
 use crate::schedule::{CostTable, Planner, Policy};
 use crate::survival::Calibration;
 use crate::verify::Verifier;
@@ -125,7 +122,7 @@ impl<B: Backend> Engine<B> {
         let drafter = drafter.map(|drafter| (drafter.info(), drafter)).map(|(info, drafter)| (drafter, info));
         let drafter_info = drafter.as_ref().map(|(_, info)| info);
         let layer_ids = drafter_info.map_or(config.layer_ids, |info| info.layer_ids.clone());
-        target::check_layers(&layer_ids, info.layers)?;
+        check_layers(&layer_ids, info.layers)?;
         ensure!(config.max_batch > 0 && config.prefill_rows > 0, Invalid, "max_batch must be at least 1");
         let max_context = config.max_context.unwrap_or(info.max_positions);
         let model_reason = target.context_limit_reason();
@@ -272,7 +269,7 @@ impl<B: Backend> Engine<B> {
             None => self.waiting.remove(&id)?,
         };
         self.evict(&mut request);
-        request.finish = Some(Finish::Abort);
+        request.finish = Some(FinishReason::Abort);
         request.take_delta()
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::check_tokens;
 use super::text::Text;
+use crate::backend::sampling::Sampling;
 use crate::backend::{CopyIndex, Logprobs};
-use crate::sampling::Sampling;
 use crate::{Result, ensure};
 
 /// Changes a row of logits in place, given all the tokens before it.
@@ -35,7 +35,7 @@ pub struct Options {
     pub frequency_penalty: f32,
     /// Called once for each emitted token, in order.
     pub processors: Vec<Processor>,
-    /// Asked after each emitted token, with all the tokens so far, whether to stop.
+    /// LogprobRequest after each emitted token, with all the tokens so far, whether to stop.
     pub stop_when: Option<StopWhen>,
     /// How many of the likeliest tokens to report beside each emitted one.
     pub logprobs: Option<usize>,
@@ -88,7 +88,7 @@ pub(super) struct ContextLimit {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Finish {
+pub enum FinishReason {
     Stop,
     Length,
     /// The answer was cut short by a limit that the user may not know of, which this explains.
@@ -133,7 +133,7 @@ pub struct Delta {
     pub logprobs: Vec<Logprobs>,
     pub trace: Vec<RoundTrace>,
     pub features: Vec<f32>,
-    pub finish: Option<Finish>,
+    pub finish: Option<FinishReason>,
     /// Totals so far.
     pub stats: Stats,
 }
@@ -161,7 +161,7 @@ pub(super) struct Request {
     pub text: Text,
     pub copy_index: CopyIndex,
     pub stats: Stats,
-    pub finish: Option<Finish>,
+    pub finish: Option<FinishReason>,
     pub pending: Delta,
 }
 

@@ -2,17 +2,17 @@
 
 use super::admit::Part;
 use super::commit::Committer;
-use super::request::{Delta, Finish, Request, RoundTrace};
+use super::request::{Delta, FinishReason, Request, RoundTrace};
 use super::{Engine, Segment};
 use crate::Result;
-use crate::backend::{Backend, Check, CopyText, NO_TOKEN, Pick};
+use crate::backend::{Backend, Check, CopyText, DraftToken, NO_TOKEN};
 use crate::draft::{Context, Extension};
 use crate::schedule::{Load, Mode, Round};
 
 /// A round's drafts on the host, [blocks, width], with the survival that the scheduler saw.
 #[derive(Default)]
 struct Proposal {
-    picks: Vec<Pick>,
+    picks: Vec<DraftToken>,
     survival: Vec<f32>,
     /// The drafting pass and its time, if there was one.
     timing: Option<(Load, f64)>,
@@ -83,7 +83,8 @@ impl<B: Backend> Engine<B> {
             base,
             drafted,
         };
-        let (lengths, survival) = self.planner.plan(mode, &round)?;
+        let survival = self.planner.estimate_survival(&picks, round.rules);
+        let lengths = self.planner.choose_lengths(mode, &round, &survival)?;
         for (block, (part, length)) in drafting.into_iter().zip(lengths).enumerate() {
             (part.block, part.length) = (Some(block), length);
         }
@@ -110,13 +111,13 @@ impl<B: Backend> Engine<B> {
             together.extend(joins.then_some(check));
             row += if part.emits { 1 + part.length } else { 0 };
         }
-        let verdict = self.verifier.verify(&self.draft.view(), &together, output.logits)?;
+        let verdict = self.verifier.verify(&self.draft.view(), &together, output.logits())?;
 
         let mut committer = Committer {
             backend: &self.backend,
             pieces: &self.pieces,
             draft: &self.draft,
-            logits: output.logits,
+            logits: output.logits(),
             verifier: &mut self.verifier,
             steered_row: &mut self.steered_row,
             asked: Vec::new(),
@@ -133,7 +134,7 @@ impl<B: Backend> Engine<B> {
             };
             questions.push(committer.asked.len() - asked_before);
             let accepted = committed.unwrap_or_else(|error| {
-                request.finish = Some(Finish::Error(error.to_string()));
+                request.finish = Some(FinishReason::Error(error.to_string()));
                 0
             });
             let (picks, emitted) = (&proposal.picks[slots(part)], request.tokens.len() - before);
@@ -148,34 +149,36 @@ impl<B: Backend> Engine<B> {
 
         let extended = self.drafter.as_mut().map_or(Ok(()), |(drafter, info)| {
             let extensions = parts.iter().zip(&kept).map(|(part, rows)| {
-                let Request { pages, cached, .. } = &self.running[part.index];
+                let Request { id, pages, cached, .. } = &self.running[part.index];
                 let room = info.max_positions.saturating_sub(*cached);
                 Extension {
+                    request: *id,
+                    tokens: None,
                     pages,
                     rows: rows.start..rows.start + rows.len().min(room),
                     cell: *cached,
                     position: *cached,
                 }
             });
-            drafter.extend(output.features, &extensions.collect::<Vec<_>>())
+            drafter.extend(output.features(), &extensions.collect::<Vec<_>>())
         });
         let keeps_features = parts.iter().any(|part| self.running[part.index].options.keep_features);
         let mut read = extended.and_then(|()| {
-            let features = if keeps_features { self.backend.read(output.features)? } else { Vec::new() };
-            Ok((features, self.backend.logprobs(output.logits, &committer.asked)?.into_iter()))
+            let features = if keeps_features { self.backend.read(output.features())? } else { Vec::new() };
+            Ok((features, self.backend.logprobs(output.logits(), &committer.asked)?.into_iter()))
         });
         for ((part, rows), questions) in parts.iter().zip(kept).zip(questions) {
             let request = &mut self.running[part.index];
             let (features, logprobs) = match &mut read {
                 Ok(read) => read,
                 Err(error) => {
-                    request.finish = Some(Finish::Error(error.to_string()));
+                    request.finish = Some(FinishReason::Error(error.to_string()));
                     continue;
                 }
             };
             request.pending.logprobs.extend(logprobs.take(questions));
             if request.options.keep_features && request.cached + rows.len() > request.features_kept {
-                let (fresh, width) = (rows.start + request.features_kept - request.cached, output.features.cols());
+                let (fresh, width) = (rows.start + request.features_kept - request.cached, output.features().cols());
                 request.features_kept += rows.end - fresh;
                 request.pending.features.extend(&features[fresh * width..rows.end * width]);
             }
@@ -201,6 +204,8 @@ impl Request {
     fn context(&self) -> Context<'_> {
         let anchor = self.tokens[self.cached];
         Context {
+            request: self.id,
+            max_drafts: usize::MAX,
             pages: &self.pages,
             cells: self.cached,
             positions: None,
@@ -210,18 +215,18 @@ impl Request {
         }
     }
 
-    fn segment(&self, part: &Part, picks: &[Pick]) -> Segment<'_> {
+    fn segment(&self, part: &Part, picks: &[DraftToken]) -> Segment<'_> {
         let known = self.tokens[self.cached..][..part.known].iter().copied();
         Segment {
             request: self.id,
             pages: &self.pages,
             start: self.cached,
             tokens: known.chain(picks[..part.length].iter().map(|pick| pick.token)).collect(),
-            logits: self.scoring_rows(part.known).len() + if part.emits { 1 + part.length } else { 0 },
+            logit_rows: self.scoring_rows(part.known).len() + if part.emits { 1 + part.length } else { 0 },
         }
     }
 
-    fn count_round(&mut self, picks: &[Pick], survival: &[f32], [verified, accepted, emitted]: [usize; 3]) {
+    fn count_round(&mut self, picks: &[DraftToken], survival: &[f32], [verified, accepted, emitted]: [usize; 3]) {
         let drafts = || picks.iter().map(|pick| pick.token).take_while(|&token| token != NO_TOKEN);
         self.stats.rounds += 1;
         self.stats.drafted += drafts().count();

@@ -5,9 +5,10 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::{Config, Engine, Output, Segment, Target, TargetInfo};
-use crate::backend::{Backend, NO_TOKEN, Pick, Rows, Tensor};
+use super::{Config, Engine};
+use crate::backend::{Backend, DraftToken, NO_TOKEN, Rows};
 use crate::draft::{Context, Draft, Drafter, DrafterInfo, Extension};
+use crate::model::{OutputTensors, Segment, Target, TargetInfo, TargetOutput};
 use crate::schedule::{CostTable, Load};
 use crate::{Result, ensure};
 
@@ -43,8 +44,7 @@ impl<B> Machine<B> {
 
 struct ReplayTarget<B: Backend> {
     machine: Arc<Machine<B>>,
-    logits: Tensor<B>,
-    features: Tensor<B>,
+    output: Arc<OutputTensors<B>>,
 }
 
 struct ReplayDrafter<B>(Arc<Machine<B>>);
@@ -67,7 +67,7 @@ impl<B: Backend> Engine<B> {
             "every trace needs drafted rounds; use a drafter, and more tokens"
         );
         let machine = Arc::new(Machine { backend: backend.clone(), cost, now: Mutex::new(0.0), traces });
-        let target = ReplayTarget { machine: machine.clone(), logits: Tensor::default(), features: Tensor::default() };
+        let target = ReplayTarget { machine: machine.clone(), output: Arc::default() };
         let drafter = drafts.then(|| Box::new(ReplayDrafter(machine.clone())) as _);
         Self::new(backend, Box::new(target), drafter, Config { clock: Box::new(move || machine.spend(0.0)), ..config })
     }
@@ -85,18 +85,19 @@ impl<B: Backend> Target<B> for ReplayTarget<B> {
         }
     }
 
-    fn forward(&mut self, segments: &[Segment], _: &[i32]) -> Result<Output<'_, B>> {
+    fn forward(&mut self, segments: &[Segment], _: &[i32]) -> Result<Arc<dyn TargetOutput<B>>> {
         let (vocab, mut load, mut logits) = (self.info().vocab, Load::default(), Vec::new());
         for segment in segments {
             load.add(segment.tokens.len(), segment.start);
-            for _ in 0..segment.logits {
+            for _ in 0..segment.logit_rows {
                 logits.extend((0..vocab as u32).map(|token| f32::from(token == segment.tokens[0])));
             }
         }
         self.machine.spend(self.machine.cost.step_seconds(load));
-        self.logits.upload(&self.machine.backend, &logits, vocab)?;
-        self.features.reshape(&self.machine.backend, load.rows, 0)?;
-        Ok(Output { logits: self.logits.view(), features: self.features.view() })
+        let output = OutputTensors::recycle(&mut self.output);
+        output.logits.upload(&self.machine.backend, &logits, vocab)?;
+        output.features.reshape(&self.machine.backend, load.rows, 0)?;
+        Ok(self.output.clone())
     }
 }
 
@@ -124,7 +125,7 @@ impl<B: Backend> Drafter<B> for ReplayDrafter<B> {
                     _ => 0,
                 };
                 let matched = block.matched[slot].min(crate::backend::MAX_MATCH as u32);
-                Pick { confidence: block.confidence[slot], matched, ..Pick::certain(token) }
+                DraftToken { confidence: block.confidence[slot], matched, ..DraftToken::certain(token) }
             }));
         }
         machine.spend(machine.cost.draft_seconds(load));

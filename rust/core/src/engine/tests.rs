@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::backend::cpu::Cpu;
-use crate::sampling::Sampling;
+use crate::backend::sampling::Sampling;
 use crate::schedule::Terms;
 
 /// What each round drafted, verified and took.

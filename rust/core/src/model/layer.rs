@@ -2,7 +2,7 @@
 
 use super::{Family, Pass, Shape};
 use crate::Result;
-use crate::backend::{AttentionArgs, Backend, Finish, HostMatrix, Layout, Tensor};
+use crate::backend::{Activation, AttentionArgs, Backend, HostMatrix, Layout, Tensor};
 use crate::checkpoint::Weights;
 
 /// Moves a checkpoint's tensors to a device. Names leave out `.weight` and `.bias`.
@@ -22,7 +22,7 @@ impl<B: Backend> Loader<'_, B> {
         self.backend.buffer(&self.weights.vector(&format!("{name}.weight"), len)?)
     }
 
-    pub fn linear(&mut self, name: &str, shape: [usize; 2], bias: bool, finish: Finish) -> Result<B::Matrix> {
+    pub fn linear(&mut self, name: &str, shape: [usize; 2], bias: bool, finish: Activation) -> Result<B::Matrix> {
         let projection = self.projection(name, shape, bias)?;
         self.backend.pack(&projection.weight, projection.bias.as_deref(), finish)
     }
@@ -35,7 +35,7 @@ impl<B: Backend> Loader<'_, B> {
     }
 
     /// One matrix that computes several projections of the same input.
-    fn fuse(&self, parts: &[&Projection], finish: Finish) -> Result<B::Matrix> {
+    fn fuse(&self, parts: &[&Projection], finish: Activation) -> Result<B::Matrix> {
         let weight = HostMatrix::stack(&parts.iter().map(|part| &part.weight).collect::<Vec<_>>());
         let biases: Option<Vec<_>> = parts.iter().map(|part| part.bias.as_deref()).collect();
         self.backend.pack(&weight, biases.map(|biases| biases.concat()).as_deref(), finish)
@@ -95,11 +95,11 @@ impl<B: Backend> Layer<B> {
         };
         // Matrices are packed in the order that a pass reads them, so prefetching runs on into the next.
         Ok(Self {
-            qkv: loader.fuse(&[&q, &k, v], Finish::Plain)?,
-            out: loader.linear(&name("self_attn.o_proj"), [hidden, query_width], shape.out_bias, Finish::Plain)?,
-            gate_up: loader.fuse(&[&gate, &up], if gemma { Finish::GatedGelu } else { Finish::GatedSilu })?,
-            down: loader.linear(&name("mlp.down_proj"), [hidden, intermediate], shape.mlp_bias, Finish::Plain)?,
-            kv: reads_context.then(|| loader.fuse(&[&k, v], Finish::Plain)).transpose()?,
+            qkv: loader.fuse(&[&q, &k, v], Activation::Plain)?,
+            out: loader.linear(&name("self_attn.o_proj"), [hidden, query_width], shape.out_bias, Activation::Plain)?,
+            gate_up: loader.fuse(&[&gate, &up], if gemma { Activation::GatedGelu } else { Activation::GatedSilu })?,
+            down: loader.linear(&name("mlp.down_proj"), [hidden, intermediate], shape.mlp_bias, Activation::Plain)?,
+            kv: reads_context.then(|| loader.fuse(&[&k, v], Activation::Plain)).transpose()?,
             index,
             attention_norm,
             head_norms,

@@ -2,13 +2,17 @@
 
 mod layer;
 mod native;
+mod pages;
 mod pass;
 mod tables;
+mod target;
 
 pub use layer::{Layer, Loader};
 pub use native::{Model, NativeTarget};
+pub use pages::PagePool;
 pub use pass::{Pass, Placement};
 pub use tables::Tables;
+pub use target::{KeptRows, OutputTensors, Segment, Target, TargetInfo, TargetOutput, check_layers, check_tokens};
 
 use crate::backend::{Dtype, KvShape};
 use crate::checkpoint::Rope;

@@ -3,11 +3,10 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Layer, Loader, Pass, Placement, Shape, Tables};
+use super::{Layer, Loader, OutputTensors, Pass, Placement, Segment, Shape, Tables, Target, TargetInfo, TargetOutput};
 use crate::Result;
 use crate::backend::{Backend, Dtype, Tensor};
 use crate::checkpoint::{TargetConfig, Weights};
-use crate::engine::{Output, Segment, Target, TargetInfo};
 
 /// A target's weights. Any number of [`NativeTarget`]s can share them.
 pub struct Model<B: Backend> {
@@ -66,8 +65,7 @@ pub struct NativeTarget<B: Backend> {
     tokens: B::Buffer<u32>,
     wanted: B::Buffer<u32>,
     last: Tensor<B>,
-    features: Tensor<B>,
-    logits: Tensor<B>,
+    output: Arc<OutputTensors<B>>,
 }
 
 impl<B: Backend> NativeTarget<B> {
@@ -79,8 +77,7 @@ impl<B: Backend> NativeTarget<B> {
             tokens: Default::default(),
             wanted: Default::default(),
             last: Tensor::default(),
-            features: Tensor::default(),
-            logits: Tensor::default(),
+            output: Arc::default(),
         })
     }
 
@@ -94,7 +91,7 @@ impl<B: Backend> NativeTarget<B> {
                 placement.row(cell, cell, [0..cell + 1, (cell + 1).saturating_sub(window)..cell + 1]);
             }
             tokens.extend(&segment.tokens);
-            wanted.extend((tokens.len() - segment.logits) as u32..tokens.len() as u32);
+            wanted.extend((tokens.len() - segment.logit_rows) as u32..tokens.len() as u32);
         }
         let backend = &self.pass.backend;
         backend.upload(&tokens, &mut self.tokens)?;
@@ -110,9 +107,14 @@ impl<B: Backend> Target<B> for NativeTarget<B> {
         self.info
     }
 
-    fn forward(&mut self, segments: &[Segment], layer_ids: &[i32]) -> Result<Output<'_, B>> {
+    fn allocate_pages(&mut self, pages: usize) -> Result<()> {
+        self.pass.grow(pages)
+    }
+
+    fn forward(&mut self, segments: &[Segment], layer_ids: &[i32]) -> Result<Arc<dyn TargetOutput<B>>> {
         self.place(segments)?;
-        let Self { model, pass, features, .. } = self;
+        let Self { model, pass, .. } = self;
+        let OutputTensors { logits, features } = OutputTensors::recycle(&mut self.output);
         let shape = &model.shape;
         let backend = pass.backend.clone();
         backend.lookup(&model.tables.embedding, &self.tokens, 1.0, &mut pass.x)?;
@@ -125,7 +127,7 @@ impl<B: Backend> Target<B> for NativeTarget<B> {
         }
         backend.gather(pass.x.view(), Some(&self.wanted), &mut self.last, 0)?;
         backend.norm(&self.last, &model.norm, shape.eps, &mut pass.normed)?;
-        backend.linear(pass.normed.view(), &model.tables.head, &mut self.logits)?;
-        Ok(Output { logits: self.logits.view(), features: self.features.view() })
+        backend.linear(pass.normed.view(), &model.tables.head, logits)?;
+        Ok(self.output.clone())
     }
 }

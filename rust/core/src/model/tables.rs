@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::backend::{Backend, Finish, HostMatrix, Tensor};
+use crate::backend::{Activation, Backend, HostMatrix, Tensor};
 use crate::checkpoint::Weights;
 use crate::{Error, Result, ensure};
 
@@ -30,7 +30,7 @@ impl<B: Backend> Tables<B> {
             Unsupported,
             "the target's head and embedding differ in shape, so a drafter cannot borrow them"
         );
-        let pack = |matrix| backend.pack(matrix, None, Finish::Plain).map(Arc::new);
+        let pack = |matrix| backend.pack(matrix, None, Activation::Plain).map(Arc::new);
         let embedding = pack(embedding)?;
         let head = head.map_or(Ok(embedding.clone()), pack)?;
         Ok(Self { embedding, head, vocab, hidden })

@@ -3,8 +3,8 @@
 use super::forecast::Forecast;
 use super::{Candidates, CostLearner, CostTable, Load, Policy, RoundCost, Scheduler, Terms};
 use crate::Result;
-use crate::backend::{NO_TOKEN, Pick};
-use crate::sampling::Rule;
+use crate::backend::sampling::Rule;
+use crate::backend::{DraftToken, NO_TOKEN};
 use crate::survival::{Calibration, Estimator};
 
 /// While drafting is paused, probes may take this share of the time.
@@ -22,7 +22,7 @@ pub enum Mode {
 /// A round's drafts, and its load without them.
 pub struct Round<'a> {
     /// [requests, width].
-    pub picks: &'a [Pick],
+    pub picks: &'a [DraftToken],
     pub rules: &'a [Rule],
     pub limits: &'a [usize],
     pub contexts: &'a [usize],
@@ -112,18 +112,26 @@ impl Planner {
         })
     }
 
-    /// The length of each request, and the survival that it was chosen by.
-    pub fn plan(&mut self, mode: Mode, round: &Round) -> Result<(Vec<usize>, Vec<f32>)> {
+    /// Returns the chance that each draft, and all before it, will be accepted. `picks` is [requests, width].
+    pub fn estimate_survival(&mut self, picks: &[DraftToken], rules: &[Rule]) -> Vec<f32> {
         self.estimator.age();
-        let (mut survival, mut limits) = (Vec::with_capacity(round.picks.len()), Vec::new());
-        for ((picks, &rule), &limit) in round.picks.chunks(self.width).zip(round.rules).zip(round.limits) {
+        let mut survival = Vec::with_capacity(picks.len());
+        for (picks, &rule) in picks.chunks(self.width).zip(rules) {
             let mut product = 1.0;
             for (slot, pick) in picks.iter().enumerate() {
                 product *= self.estimator.confidence(rule, slot, pick);
                 survival.push(product);
             }
-            limits.push(limit.min(picks.iter().take_while(|pick| pick.token != NO_TOKEN).count()));
         }
+        survival.chunks(self.width).for_each(|block| self.forecast.learn(block));
+        survival
+    }
+
+    /// Returns how many of each request's drafts to verify.
+    pub fn choose_lengths(&mut self, mode: Mode, round: &Round, survival: &[f32]) -> Result<Vec<usize>> {
+        let drafted = |picks: &[DraftToken]| picks.iter().take_while(|pick| pick.token != NO_TOKEN).count();
+        let blocks = round.picks.chunks(self.width).zip(round.limits);
+        let limits: Vec<_> = blocks.map(|(picks, &limit)| limit.min(drafted(picks))).collect();
         let table = match &self.cost {
             Cost::Fixed(table) => table,
             Cost::Learned(learner) => learner.table(),
@@ -132,18 +140,15 @@ impl Planner {
         let spent = table.draft_seconds(round.drafted) - prompts;
         let cost = RoundCost { table, base: round.base, spent, contexts: round.contexts };
         let may_search = !round.rules.contains(&Rule::Rejection);
-        let candidates =
-            Candidates { survival: &survival, width: self.width, limits: &limits, others: round.others, may_search };
-        let lengths = match mode {
-            Mode::Probe(_) => limits,
-            _ => self.scheduler.plan(candidates, &cost)?,
-        };
-        survival.chunks(self.width).for_each(|block| self.forecast.learn(block));
-        Ok((lengths, survival))
+        let candidates = Candidates { survival, width: self.width, limits: &limits, others: round.others, may_search };
+        match mode {
+            Mode::Probe(_) => Ok(limits),
+            _ => self.scheduler.plan(candidates, &cost),
+        }
     }
 
     /// Learns from one request's verified drafts.
-    pub fn learn(&mut self, rule: Rule, verified: &[Pick], accepted: usize) {
+    pub fn learn(&mut self, rule: Rule, verified: &[DraftToken], accepted: usize) {
         self.estimator.learn(rule, verified, accepted);
     }
 

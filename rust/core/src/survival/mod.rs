@@ -6,9 +6,7 @@ mod online;
 pub use calibration::{Calibration, calibration_error};
 pub use online::Estimator;
 
-pub fn sigmoid(x: f32) -> f32 {
-    (1.0 + (-x).exp()).recip()
-}
+use crate::backend::sampling::sigmoid;
 
 fn logit(p: f32) -> f32 {
     (p / (1.0 - p)).ln()

@@ -1,8 +1,8 @@
 //! Confidence as the engine uses it: calibrated, and corrected by what verification has shown so far.
 
 use super::{Calibration, logit, sigmoid};
-use crate::backend::{NO_TOKEN, Pick};
-use crate::sampling::Rule;
+use crate::backend::sampling::Rule;
+use crate::backend::{DraftToken, NO_TOKEN};
 
 /// The bias stays within reach of zero, so that it can come back when a drafter recovers.
 const MAX_BIAS: f32 = 6.0;
@@ -49,7 +49,7 @@ impl Estimator {
     }
 
     /// The chance that a draft is accepted if those before it were. It does not depend on the draft's token.
-    pub fn confidence(&self, rule: Rule, slot: usize, pick: &Pick) -> f32 {
+    pub fn confidence(&self, rule: Rule, slot: usize, pick: &DraftToken) -> f32 {
         if pick.token == NO_TOKEN {
             0.0
         } else if pick.confidence.is_nan() {
@@ -62,7 +62,7 @@ impl Estimator {
     }
 
     /// Learns from the drafts that were judged: those verified, up to the first rejection.
-    pub fn learn(&mut self, rule: Rule, verified: &[Pick], accepted: usize) {
+    pub fn learn(&mut self, rule: Rule, verified: &[DraftToken], accepted: usize) {
         for (slot, pick) in verified.iter().enumerate().take(accepted + 1) {
             if pick.confidence.is_nan() {
                 let bucket = self.bucket(slot, pick);
@@ -95,7 +95,7 @@ impl Estimator {
         }
     }
 
-    fn bucket(&self, slot: usize, pick: &Pick) -> usize {
+    fn bucket(&self, slot: usize, pick: &DraftToken) -> usize {
         match pick.matched as usize {
             0 => slot,
             length => self.calibration.temperatures().len() + length - 1,

@@ -4,8 +4,8 @@ mod resident;
 
 pub use resident::{ResidentVerifier, Source};
 
+use crate::backend::sampling::{Filters, Sampling};
 use crate::backend::{Backend, Check, Drafts, Rows};
-use crate::sampling::{Filters, Sampling};
 use crate::{Result, ensure};
 
 /// The outcome for each request, on the host.

@@ -2,7 +2,7 @@
 
 use crate::Result;
 use crate::backend::cuda::{Buffer, Cuda, Intake, Requests, Submitted, Values};
-use crate::backend::{Backend, Check, Drafts, Pick, Rows, Vocabulary};
+use crate::backend::{Backend, Check, DraftToken, Drafts, Rows, Vocabulary};
 use crate::draft::Draft;
 
 /// Where drafts came from.
@@ -16,13 +16,13 @@ pub enum Source<'a> {
 /// The counterpart of [`super::Verifier`].
 pub struct ResidentVerifier {
     intake: Intake,
-    picks: Buffer<Pick>,
+    picks: Buffer<DraftToken>,
     checks: Buffer<Check>,
     results: Buffer<i32>,
 }
 
 impl ResidentVerifier {
-    /// `first_round` comes from [`crate::sampling::first_round`].
+    /// `first_round` comes from [`crate::backend::sampling::first_round`].
     pub fn new(first_round: u64) -> Self {
         let (picks, checks, results) = Default::default();
         Self { intake: Intake::new(first_round), picks, checks, results }

@@ -5,12 +5,12 @@ use bytemuck::Zeroable;
 use super::pool::Disjoint;
 use super::{Cpu, Level, vector};
 use crate::Result;
+use crate::backend::sampling::sigmoid;
+use crate::backend::sampling::{self, Distribution, Purpose, Rule};
 use crate::backend::{
-    Backend, COPY_FEATURES, Copies, CopyIndex, CopyText, DrawArgs, LOG_FLOOR, MAX_MATCH, Match, NO_TOKEN, Pick, Scores,
-    Slot, Tensor, Vocabulary,
+    Backend, COPY_FEATURES, Copies, CopyIndex, CopyText, DraftToken, DrawArgs, LOG_FLOOR, MAX_MATCH, Match, NO_TOKEN,
+    Scores, Slot, Tensor, Vocabulary,
 };
-use crate::sampling::{self, Distribution, Purpose, Rule};
-use crate::survival::sigmoid;
 
 impl Vocabulary<Cpu> {
     /// The column of a token that the network can propose.
@@ -45,13 +45,13 @@ impl IndexedText {
         Self { index: text.index.clone(), anchor: text.anchor }
     }
 
-    fn find(&self, drafts: &[Pick]) -> Option<Match> {
+    fn find(&self, drafts: &[DraftToken]) -> Option<Match> {
         let tail: Vec<u32> = std::iter::once(self.anchor).chain(drafts.iter().map(|pick| pick.token)).collect();
         Some(self.index.find(&tail)).filter(|found| found.token != NO_TOKEN && tail.last() != Some(&NO_TOKEN))
     }
 }
 
-pub(super) fn find_copies(texts: &[Option<IndexedText>], picks: &[Pick], slot: Slot, out: &mut Copies<Cpu>) {
+pub(super) fn find_copies(texts: &[Option<IndexedText>], picks: &[DraftToken], slot: Slot, out: &mut Copies<Cpu>) {
     let found =
         texts.iter().zip(picks.chunks(slot.width)).map(|(text, block)| text.as_ref()?.find(&block[..slot.index]));
     out.matches.clear();
@@ -107,7 +107,7 @@ pub(super) fn draw(
     cpu: &Cpu,
     args: &DrawArgs<Cpu>,
     logits: &mut Tensor<Cpu>,
-    picks: &mut [Pick],
+    picks: &mut [DraftToken],
     drawn: &mut Vec<u32>,
 ) {
     let (slot, width, work) = (args.slot, logits.cols(), logits.data.len());
@@ -123,10 +123,10 @@ pub(super) fn draw(
     drawn.extend(tokens.map(|token| if token == NO_TOKEN { 0 } else { token }));
 }
 
-fn draw_one(level: Level, args: &DrawArgs<Cpu>, request: usize, row: &mut [f32]) -> Pick {
+fn draw_one(level: Level, args: &DrawArgs<Cpu>, request: usize, row: &mut [f32]) -> DraftToken {
     let (vocabulary, sampling, slot) = (args.vocabulary, &args.sampling[request], args.slot.index);
     let gate = args.gate.map(|gate| &gate.data[3 * request..][..3]);
-    let mut pick = Pick::certain(NO_TOKEN);
+    let mut pick = DraftToken::certain(NO_TOKEN);
     row[vocabulary.live..].fill(f32::NEG_INFINITY);
 
     if let Some(found) = args.copies.map(|copies| copies.matches[request]).filter(|found| found.length > 0) {
@@ -156,7 +156,7 @@ fn draw_one(level: Level, args: &DrawArgs<Cpu>, request: usize, row: &mut [f32])
             Some(match rule {
                 Rule::Coupled => {
                     let token = |column| vocabulary.token(column, pick.extra);
-                    q.race(level, sampling.gumbel(slot), token)
+                    q.gumbel_max(level, sampling.gumbel(slot), token)
                 }
                 _ => q.invert(sampling.uniform(slot, Purpose::Draft)),
             })

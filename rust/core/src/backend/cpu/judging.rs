@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicUsize};
 
 use super::{Cpu, Level, vector};
-use crate::backend::{Check, Drafts, NO_TOKEN, Pick, Rows, Vocabulary};
-use crate::sampling::{self, Distribution, Purpose, Rule, Sampling};
+use crate::backend::sampling::{self, Distribution, Purpose, Rule, Sampling};
+use crate::backend::{Check, DraftToken, Drafts, NO_TOKEN, Rows, Vocabulary};
 
 /// Rows narrower than this are not worth sharing out.
 const WIDE: usize = 4096;
@@ -50,7 +50,7 @@ pub(super) fn verify(cpu: &Cpu, drafts: &Drafts<Cpu>, checks: &[Check], logits: 
 }
 
 /// The draft in the check's slot of that index, if it is verified.
-fn pick_at(drafts: &Drafts<Cpu>, check: &Check, index: usize) -> Option<Pick> {
+fn pick_at(drafts: &Drafts<Cpu>, check: &Check, index: usize) -> Option<DraftToken> {
     let slot = check.slots[0] as usize + index;
     let pick = (slot < check.length as usize).then(|| drafts.picks[check.block as usize * drafts.width + slot]);
     pick.filter(|pick| pick.token != NO_TOKEN)
@@ -84,7 +84,7 @@ fn judge(
                 ]);
                 p.fill(level, row, sampling)?;
                 Some(match (rule, pick) {
-                    (Rule::Coupled, _) => p.race(level, sampling.gumbel(slot), |column| column as u32),
+                    (Rule::Coupled, _) => p.gumbel_max(level, sampling.gumbel(slot), |column| column as u32),
                     (_, Some(pick)) => {
                         let q = Q::of(level, drafts, (check.block as usize, slot), widened_q);
                         Trial { level, sampling, slot, pick, q }.run(p, spare, sums)
@@ -121,7 +121,7 @@ struct Trial<'a> {
     level: Level,
     sampling: &'a Sampling,
     slot: usize,
-    pick: Pick,
+    pick: DraftToken,
     q: Q<'a>,
 }
 

@@ -8,7 +8,7 @@ use super::simd::{Isa, dispatch, lanes};
 use super::tile::{Ahead, Element, Inputs, Operand, Pair, accumulate, even_runs, with_element, with_rows};
 use super::{Cpu, vector};
 use crate::Result;
-use crate::backend::{Dtype, Finish, HostMatrix, Rows, Tensor};
+use crate::backend::{Activation, Dtype, HostMatrix, Rows, Tensor};
 
 /// Activations that a task reads over and over should stay in the second-level cache.
 const ROW_BLOCK_BYTES: usize = 256 << 10;
@@ -22,7 +22,7 @@ pub struct Matrix {
     /// In panel order.
     bias: Option<Vec<f32>>,
     dtype: Dtype,
-    finish: Finish,
+    finish: Activation,
     order: Order,
     pub(super) outputs: usize,
 }
@@ -55,7 +55,7 @@ impl Order {
 }
 
 impl Matrix {
-    pub(super) fn pack(cpu: &Cpu, weights: &HostMatrix, bias: Option<&[f32]>, finish: Finish) -> Result<Self> {
+    pub(super) fn pack(cpu: &Cpu, weights: &HostMatrix, bias: Option<&[f32]>, finish: Activation) -> Result<Self> {
         let (lanes, inputs) = (cpu.level.shape().0, weights.cols);
         let order = Order { lanes, inputs, paired: cpu.dots && weights.dtype == Dtype::Bf16 };
         let line = 2 * lanes;
@@ -261,16 +261,16 @@ impl Product<'_> {
 }
 
 #[inline(always)]
-fn activate<S: Isa>(s: S, finish: Finish, x: S::f32s) -> S::f32s {
+fn activate<S: Isa>(s: S, finish: Activation, x: S::f32s) -> S::f32s {
     match finish {
-        Finish::Plain => x,
-        Finish::Silu | Finish::GatedSilu => s.times_sigmoid(x, x),
+        Activation::Plain => x,
+        Activation::Silu | Activation::GatedSilu => s.times_sigmoid(x, x),
         // Both of these use tanh(y) = 2σ(2y) − 1.
-        Finish::GatedGelu => {
+        Activation::GatedGelu => {
             let cubic = s.madd(s.mul_f32s(x, x), s.mul_f32s(x, s.splat_f32s(0.044_715)), x);
             s.times_sigmoid(x, s.mul_f32s(cubic, s.splat_f32s(2.0 * (2.0 / std::f32::consts::PI).sqrt())))
         }
-        Finish::Softcap(cap) => {
+        Activation::Softcap(cap) => {
             let raised = s.times_sigmoid(s.splat_f32s(2.0 * cap), s.mul_f32s(x, s.splat_f32s(2.0 / cap)));
             s.sub_f32s(raised, s.splat_f32s(cap))
         }

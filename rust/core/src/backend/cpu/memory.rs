@@ -59,8 +59,9 @@ impl Block {
 }
 
 pub(super) fn out_of_memory(bytes: usize) -> Error {
-    Error::Device(format!(
+    let message = format!(
         "out of memory allocating {} MB; lower kv_cache_bytes or max_batch, or use a smaller model",
         bytes.div_ceil(1 << 20)
-    ))
+    );
+    Error::OutOfMemory(message.into())
 }

@@ -21,11 +21,11 @@ use bytemuck::Pod;
 pub use simd::Level;
 
 use super::{
-    Asked, AttentionArgs, Backend, Check, Copies, CopyText, Drafts, DrawArgs, Dtype, Finish, HostMatrix, KvShape,
-    Layout, Logprobs, Pick, Rows, Scores, Slot, Tensor, Vocabulary,
+    Activation, AttentionArgs, Backend, Check, Copies, CopyText, DraftToken, Drafts, DrawArgs, Dtype, HostMatrix,
+    KvShape, Layout, LogprobRequest, Logprobs, Rows, Scores, Slot, Tensor, Vocabulary,
 };
-use crate::sampling::{self, Filters};
-use crate::survival::sigmoid;
+use crate::backend::sampling::sigmoid;
+use crate::backend::sampling::{self, Filters};
 use crate::{Result, ensure};
 
 /// A pool of threads and an instruction set. Clones share the pool.
@@ -143,11 +143,11 @@ impl Backend for Cpu {
         (buffer.as_ptr().cast(), buffer.len())
     }
 
-    fn pack(&self, weights: &HostMatrix, bias: Option<&[f32]>, finish: Finish) -> Result<Self::Matrix> {
+    fn pack(&self, weights: &HostMatrix, bias: Option<&[f32]>, finish: Activation) -> Result<Self::Matrix> {
         Self::Matrix::pack(self, weights, bias, finish)
     }
 
-    fn select(&self, matrix: &Self::Matrix, rows: &[u32], finish: Finish) -> Result<Self::Matrix> {
+    fn select(&self, matrix: &Self::Matrix, rows: &[u32], finish: Activation) -> Result<Self::Matrix> {
         self.pack(&matrix.select(rows), None, finish)
     }
 
@@ -255,7 +255,13 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn find_copies(&self, texts: &Self::Texts, picks: &Vec<Pick>, slot: Slot, out: &mut Copies<Self>) -> Result<()> {
+    fn find_copies(
+        &self,
+        texts: &Self::Texts,
+        picks: &Vec<DraftToken>,
+        slot: Slot,
+        out: &mut Copies<Self>,
+    ) -> Result<()> {
         drafting::find_copies(texts, picks, slot, out);
         Ok(())
     }
@@ -276,7 +282,7 @@ impl Backend for Cpu {
         &self,
         args: &DrawArgs<Self>,
         logits: &mut Tensor<Self>,
-        picks: &mut Vec<Pick>,
+        picks: &mut Vec<DraftToken>,
         drawn: &mut Vec<u32>,
     ) -> Result<()> {
         args.scores.map_or(Ok(()), |scores| drafting::score(self, scores, logits))?;
@@ -296,8 +302,8 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn logprobs(&self, logits: Rows<Self>, asked: &[Asked]) -> Result<Vec<Logprobs>> {
-        let answer = |&Asked { row, token, count }| {
+    fn logprobs(&self, logits: Rows<Self>, asked: &[LogprobRequest]) -> Result<Vec<Logprobs>> {
+        let answer = |&LogprobRequest { row, token, count }| {
             Ok(sampling::logprobs(self.level, &self.read(logits.slice(row..row + 1))?, token, count))
         };
         asked.iter().map(answer).collect()

@@ -6,8 +6,8 @@ use fastrand::Rng;
 
 use super::tile::{Element, with_element};
 use super::*;
+use crate::backend::sampling::{self, Distribution, Gumbel, Sampling};
 use crate::backend::{PAGE, Place};
-use crate::sampling::{self, Distribution, Gumbel, Sampling};
 
 const DTYPES: [Dtype; 3] = [Dtype::F32, Dtype::F16, Dtype::Bf16];
 
@@ -44,7 +44,7 @@ fn tensor(cpu: &Cpu, values: &[f32], cols: usize) -> Tensor<Cpu> {
     tensor
 }
 
-fn product(cpu: &Cpu, x: &[f32], weights: &HostMatrix, bias: Option<&[f32]>, finish: Finish) -> Vec<f32> {
+fn product(cpu: &Cpu, x: &[f32], weights: &HostMatrix, bias: Option<&[f32]>, finish: Activation) -> Vec<f32> {
     let mut out = Tensor::default();
     cpu.linear(tensor(cpu, x, weights.cols).view(), &cpu.pack(weights, bias, finish).unwrap(), &mut out).unwrap();
     out.data
@@ -77,7 +77,13 @@ fn products_match_at_awkward_sizes() {
     let silu = |x: f64| x / (1.0 + (-x).exp());
     let gelu = |x: f64| 0.5 * x * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh());
     for (cpu, dtype) in multipliers(2).flat_map(|cpu| DTYPES.map(|dtype| (cpu.clone(), dtype))) {
-        for finish in [Finish::Plain, Finish::Silu, Finish::Softcap(3.0), Finish::GatedSilu, Finish::GatedGelu] {
+        for finish in [
+            Activation::Plain,
+            Activation::Silu,
+            Activation::Softcap(3.0),
+            Activation::GatedSilu,
+            Activation::GatedGelu,
+        ] {
             for rows in [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 23] {
                 let (inputs, outputs) = (rng.usize(1..70), 2 * rng.usize(1..70));
                 let weights = stored(&random(&mut rng, inputs * outputs), dtype, inputs);
@@ -87,11 +93,11 @@ fn products_match_at_awkward_sizes() {
                 for row in seen.to_f32().chunks(inputs) {
                     let sum = |output: usize| dot(row, &exact[output * inputs..]) + f64::from(bias[output]);
                     expected.extend((0..if finish.is_gated() { outputs / 2 } else { outputs }).map(|i| match finish {
-                        Finish::Plain => sum(i),
-                        Finish::Silu => silu(sum(i)),
-                        Finish::Softcap(_) => 3.0 * (sum(i) / 3.0).tanh(),
-                        Finish::GatedSilu => silu(sum(i)) * sum(outputs / 2 + i),
-                        Finish::GatedGelu => gelu(sum(i)) * sum(outputs / 2 + i),
+                        Activation::Plain => sum(i),
+                        Activation::Silu => silu(sum(i)),
+                        Activation::Softcap(_) => 3.0 * (sum(i) / 3.0).tanh(),
+                        Activation::GatedSilu => silu(sum(i)) * sum(outputs / 2 + i),
+                        Activation::GatedGelu => gelu(sum(i)) * sum(outputs / 2 + i),
                     }));
                 }
                 let case = (cpu.level, cpu.dots, dtype, finish);
@@ -107,7 +113,7 @@ fn every_f16_is_widened_exactly() {
         (0..=u16::MAX).map(|bits| half::f16::from_bits(bits).to_f32()).filter(|x| !x.is_nan()).collect();
     for cpu in backends(1) {
         assert!(
-            product(&cpu, &[1.0], &stored(&values, Dtype::F16, 1), None, Finish::Plain) == values,
+            product(&cpu, &[1.0], &stored(&values, Dtype::F16, 1), None, Activation::Plain) == values,
             "{:?}",
             cpu.level
         );
@@ -120,9 +126,10 @@ fn a_rows_product_depends_on_neither_batch_nor_threads() {
     // Wide enough that 70 rows make several blocks.
     let (weights, x) = (stored(&random(&mut rng, 2001 * 75), Dtype::Bf16, 2001), random(&mut rng, 70 * 2001));
     for (one, three) in multipliers(1).zip(multipliers(3)) {
-        let alone: Vec<_> = x.chunks(2001).flat_map(|row| product(&one, row, &weights, None, Finish::Silu)).collect();
+        let alone: Vec<_> =
+            x.chunks(2001).flat_map(|row| product(&one, row, &weights, None, Activation::Silu)).collect();
         for rows in [2, 3, 8, 13, 70] {
-            assert!(product(&three, &x[..rows * 2001], &weights, None, Finish::Silu) == alone[..rows * 75]);
+            assert!(product(&three, &x[..rows * 2001], &weights, None, Activation::Silu) == alone[..rows * 75]);
         }
     }
 }
@@ -133,7 +140,7 @@ fn rows_can_be_looked_up_and_selected() {
     for (cpu, dtype) in multipliers(1).flat_map(|cpu| DTYPES.map(|dtype| (cpu.clone(), dtype))) {
         let weights = stored(&random(&mut rng, 77 * 5), dtype, 5);
         let selected =
-            cpu.select(&cpu.pack(&weights, None, Finish::Plain).unwrap(), &[3, 40, 76], Finish::Plain).unwrap();
+            cpu.select(&cpu.pack(&weights, None, Activation::Plain).unwrap(), &[3, 40, 76], Activation::Plain).unwrap();
         let mut out = Tensor::default();
         cpu.lookup(&selected, &vec![2, 0], 1.0, &mut out).unwrap();
         assert_eq!(out.data, [&weights.to_f32()[380..], &weights.to_f32()[15..20]].concat());
@@ -268,7 +275,7 @@ fn the_pruned_race_is_the_full_gumbel_argmax() {
         let (mut p, noise, token) = (Distribution::default(), sampling.gumbel(0), |index: usize| stride * index as u32);
         p.fill(level, &logits, &sampling).unwrap();
         let score = |index: usize| p.probability(index) / Gumbel::exponential(noise.bits(token(index)));
-        assert_eq!(Some(p.race(level, noise, token)), (0..1500).max_by(|&a, &b| score(a).total_cmp(&score(b))));
+        assert_eq!(Some(p.gumbel_max(level, noise, token)), (0..1500).max_by(|&a, &b| score(a).total_cmp(&score(b))));
     }
 }
 

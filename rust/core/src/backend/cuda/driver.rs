@@ -31,7 +31,12 @@ impl From<DriverError> for Error {
                 "CUDA failed, perhaps in earlier work on this GPU; restart the process, with CUDA_LAUNCH_BLOCKING=1 to find where"
             }
         };
-        Self::Device(format!("{advice} ({code:?})"))
+        let message = format!("{advice} ({code:?})");
+        if code == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
+            Self::OutOfMemory(message.into())
+        } else {
+            Self::Device(message)
+        }
     }
 }
 

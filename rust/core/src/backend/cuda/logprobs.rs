@@ -4,7 +4,7 @@ use super::Cuda;
 use super::memory::Buffer;
 use super::records::{View, records};
 use crate::Result;
-use crate::backend::{Asked, Logprobs};
+use crate::backend::{LogprobRequest, Logprobs};
 
 records! {
     /// Its token's entry goes at `start`, and the likeliest tokens' follow.
@@ -19,9 +19,9 @@ pub(super) struct Scratch {
 }
 
 impl Scratch {
-    pub(super) fn find(&mut self, cuda: &Cuda, logits: View, asked: &[Asked]) -> Result<Vec<Logprobs>> {
+    pub(super) fn find(&mut self, cuda: &Cuda, logits: View, asked: &[LogprobRequest]) -> Result<Vec<Logprobs>> {
         let (mut questions, mut total) = (Vec::new(), 0);
-        for &Asked { row, token, count } in asked {
+        for &LogprobRequest { row, token, count } in asked {
             assert!(row < logits.rows as usize && token < logits.cols);
             let count = count.min(logits.cols as usize);
             questions.push(Question { row: row as u32, token, count: count as u32, start: total as u32 });

@@ -9,7 +9,7 @@ use super::Cuda;
 use super::libraries::Cublas;
 use super::memory::Buffer;
 use super::records::{Address, Kind, STRIP, View, records};
-use crate::backend::{Dtype, Finish, HostMatrix};
+use crate::backend::{Activation, Dtype, HostMatrix};
 use crate::{Error, Result};
 
 /// The most outputs for `multiply_thin`.
@@ -28,7 +28,7 @@ records! {
 pub struct Matrix {
     _weights: Buffer<u8>,
     bias: Buffer<f32>,
-    finish: Finish,
+    finish: Activation,
     dtype: Dtype,
     pub(super) view: View,
 }
@@ -42,7 +42,7 @@ pub(super) struct Scratch {
 }
 
 impl Matrix {
-    pub(super) fn pack(cuda: &Cuda, weights: &HostMatrix, bias: Option<&[f32]>, finish: Finish) -> Result<Self> {
+    pub(super) fn pack(cuda: &Cuda, weights: &HostMatrix, bias: Option<&[f32]>, finish: Activation) -> Result<Self> {
         let mut stored = Buffer::default();
         let view = View::contiguous(stored.upload(cuda, weights.bytes())?, weights.dtype, weights.rows, weights.cols);
         let mut matrix = Self { _weights: stored, bias: Buffer::default(), finish, dtype: weights.dtype, view };
@@ -54,7 +54,7 @@ impl Matrix {
     }
 
     /// A copy, without the bias, of the `count` rows listed at `ids`, or of all.
-    pub(super) fn select(&self, cuda: &Cuda, ids: Address, count: usize, finish: Finish) -> Result<Self> {
+    pub(super) fn select(&self, cuda: &Cuda, ids: Address, count: usize, finish: Activation) -> Result<Self> {
         let (mut weights, cols) = (Buffer::default(), self.view.cols as usize);
         let view = View::contiguous(weights.resize(cuda, count * cols * cuda.dtype.size())?, cuda.dtype, count, cols);
         cuda.copy_rows(self.view, ids, 1.0, view, 0)?;
@@ -69,11 +69,11 @@ impl Matrix {
     pub(super) fn multiply(&self, cuda: &Cuda, scratch: &mut Scratch, x: View, out: View, add: bool) -> Result<()> {
         assert!(x.cols == self.view.cols && x.rows == out.rows && self.outputs() <= out.cols as usize);
         let (finish, cap) = match self.finish {
-            Finish::Plain => (0, 0.0),
-            Finish::Silu => (1, 0.0),
-            Finish::Softcap(cap) => (2, cap),
-            Finish::GatedSilu => (3, 0.0),
-            Finish::GatedGelu => (4, 0.0),
+            Activation::Plain => (0, 0.0),
+            Activation::Silu => (1, 0.0),
+            Activation::Softcap(cap) => (2, cap),
+            Activation::GatedSilu => (3, 0.0),
+            Activation::GatedGelu => (4, 0.0),
         };
         let epilogue = Epilogue { bias: self.bias.address(), finish, cap, add: add.into(), unused: 0 };
         let (rows, sums) = (x.rows as usize, self.view.rows as usize);
@@ -85,7 +85,7 @@ impl Matrix {
         if is_few && has_steps && x.is_wide(Dtype::Bf16) && self.view.is_wide(Dtype::Bf16) {
             return cuda.device.launch("multiply_few", sums.div_ceil(16), &[&x, &self.view, &epilogue, &out]);
         }
-        if self.finish == Finish::Plain && epilogue.bias == 0 && out.kind == Kind::F32.code() {
+        if self.finish == Activation::Plain && epilogue.bias == 0 && out.kind == Kind::F32.code() {
             return self.gemm(cuda, scratch, x, out, add);
         }
         let (sums, outputs) = (self.sums(cuda, scratch, x)?, self.outputs() as u32);

@@ -31,10 +31,10 @@ use self::device::Device;
 use self::matrix::Matrix;
 use self::records::{Address, STRIP, THREADS, View};
 use super::{
-    Asked, AttentionArgs, Backend, COPY_FEATURES, Check, Copies, CopyText, Drafts, DrawArgs, Dtype, Finish, HostMatrix,
-    KvShape, Layout, Logprobs, Pick, Rows, Scores, Slot, Tensor, Vocabulary,
+    Activation, AttentionArgs, Backend, COPY_FEATURES, Check, Copies, CopyText, DraftToken, Drafts, DrawArgs, Dtype,
+    HostMatrix, KvShape, Layout, LogprobRequest, Logprobs, Rows, Scores, Slot, Tensor, Vocabulary,
 };
-use crate::sampling::Filters;
+use crate::backend::sampling::Filters;
 use crate::{Error, Result, ensure};
 
 /// A GPU, and the type that weights and the inputs of products are kept in. Clones share their working memory.
@@ -134,11 +134,11 @@ impl Backend for Cuda {
         (buffer.address() as _, buffer.len())
     }
 
-    fn pack(&self, weights: &HostMatrix, bias: Option<&[f32]>, finish: Finish) -> Result<Matrix> {
+    fn pack(&self, weights: &HostMatrix, bias: Option<&[f32]>, finish: Activation) -> Result<Matrix> {
         Matrix::pack(self, weights, bias, finish)
     }
 
-    fn select(&self, matrix: &Matrix, rows: &[u32], finish: Finish) -> Result<Matrix> {
+    fn select(&self, matrix: &Matrix, rows: &[u32], finish: Activation) -> Result<Matrix> {
         matrix.select(self, self.buffer(rows)?.address(), rows.len(), finish)
     }
 
@@ -241,7 +241,7 @@ impl Backend for Cuda {
         self.upload(&bounds, &mut out.bounds)
     }
 
-    fn find_copies(&self, texts: &Texts, picks: &Buffer<Pick>, slot: Slot, out: &mut Copies<Self>) -> Result<()> {
+    fn find_copies(&self, texts: &Texts, picks: &Buffer<DraftToken>, slot: Slot, out: &mut Copies<Self>) -> Result<()> {
         let requests = texts.bounds.len() - 1;
         let (tokens, bounds, index, width) =
             (texts.tokens.address(), texts.bounds.address(), slot.index as u32, slot.width as u32);
@@ -269,7 +269,7 @@ impl Backend for Cuda {
         &self,
         args: &DrawArgs<Self>,
         logits: &mut Tensor<Self>,
-        picks: &mut Buffer<Pick>,
+        picks: &mut Buffer<DraftToken>,
         drawn: &mut Buffer<u32>,
     ) -> Result<()> {
         self.workspace().draw(self, args, logits.record(), picks, drawn)
@@ -285,7 +285,7 @@ impl Backend for Cuda {
         self.workspace().sampling.verify(self, drafts, checks, logits.into(), out)
     }
 
-    fn logprobs(&self, logits: Rows<Self>, asked: &[Asked]) -> Result<Vec<Logprobs>> {
+    fn logprobs(&self, logits: Rows<Self>, asked: &[LogprobRequest]) -> Result<Vec<Logprobs>> {
         self.workspace().logprobs.find(self, logits.into(), asked)
     }
 }

@@ -6,8 +6,8 @@ use super::memory::Buffer;
 use super::records::{Address, CHUNK, THREADS, Values, View, records};
 use super::sampling::Vocabulary;
 use crate::Result;
-use crate::backend::{Check, Drafts, Dtype, Pick, Rows};
-use crate::sampling::{Filters, Sampling};
+use crate::backend::sampling::{Filters, Sampling};
+use crate::backend::{Check, DraftToken, Drafts, Dtype, Rows};
 
 records! {
     Options { shared: Sampling, each: Address, columns: [Values; 5], key: u64, seed_couples: u32, unused: u32 }
@@ -70,7 +70,7 @@ pub struct Submitted<'a> {
     pub tokens: Values,
     pub width: usize,
     /// For drafts of our own: what they were drawn with, and whether that includes their positions.
-    pub drawn: Option<(&'a Buffer<Pick>, &'a Buffer<Sampling>, bool)>,
+    pub drawn: Option<(&'a Buffer<DraftToken>, &'a Buffer<Sampling>, bool)>,
     /// The shape of the target's logits.
     pub logits: [usize; 2],
 }
@@ -83,7 +83,7 @@ pub struct Intake {
 }
 
 impl Intake {
-    /// `first_round` comes from [`crate::sampling::first_round`].
+    /// `first_round` comes from [`crate::backend::sampling::first_round`].
     pub fn new(first_round: u64) -> Self {
         Self { first_round, calls: Buffer::default(), each: Buffer::default() }
     }
@@ -131,7 +131,7 @@ impl Intake {
         cuda: &Cuda,
         requests: &Requests,
         drafts: &Submitted,
-        picks: &mut Buffer<Pick>,
+        picks: &mut Buffer<DraftToken>,
         checks: &mut Buffer<Check>,
     ) -> Result<()> {
         let ((options, calls), count) = (self.record(cuda, requests)?, requests.count);

@@ -4,8 +4,8 @@ use super::memory::Buffer;
 use super::records::{Address, CHUNK, THREADS, View, WARPS, records};
 use super::{Cuda, Workspace};
 use crate::Result;
-use crate::backend::{self, Check, Copies, DrawArgs, Pick, Scores, Slot};
-use crate::sampling::Filters;
+use crate::backend::sampling::Filters;
+use crate::backend::{self, Check, Copies, DraftToken, DrawArgs, Scores, Slot};
 
 records! {
     Vocabulary { tokens: Address, columns: u32, live: u32 }
@@ -94,7 +94,7 @@ impl Workspace {
         cuda: &Cuda,
         args: &DrawArgs<Cuda>,
         rows: View,
-        picks: &mut Buffer<Pick>,
+        picks: &mut Buffer<DraftToken>,
         drawn: &mut Buffer<u32>,
     ) -> Result<()> {
         let (requests, width) = (rows.rows as usize, args.slot.width as u32);

@@ -4,9 +4,9 @@ use super::Cuda;
 use super::memory::Buffer;
 use super::records::{Address, THREADS, Values, records};
 use super::requests::{Beginning, Intake, Requests};
+use crate::backend::sampling::first_round;
 use crate::backend::{Layout, PAGE};
 use crate::checkpoint::DrafterConfig;
-use crate::sampling::first_round;
 use crate::{Result, ensure};
 
 records! {

@@ -1,14 +1,14 @@
 // The per-slot work of drafting: the copy lookup, the gate's inputs, and the draw.
 
-struct Pick {
+struct DraftToken {
     u32 token, extra, matched;
     float confidence, peak, scale, total;
 };
 
-INLINE Pick certain(u32 token) { return {token, NO_TOKEN, 0, NOT_A_NUMBER, 0, 0, 0}; }
+INLINE DraftToken certain(u32 token) { return {token, NO_TOKEN, 0, NOT_A_NUMBER, 0, 0, 0}; }
 
 // A block for each request finds the latest of the longest matches, and then counts those as long.
-KERNEL find_copies(const u32* tokens, const u32* bounds, const Pick* picks, u32 slot, u32 width, Match* matches,
+KERNEL find_copies(const u32* tokens, const u32* bounds, const DraftToken* picks, u32 slot, u32 width, Match* matches,
                    u32* candidates) {
     u32 start = bounds[blockIdx.x], known = bounds[blockIdx.x + 1] - start, size = known + slot;
     auto text = [&](u32 at) { return at < known ? tokens[start + at] : picks[blockIdx.x * width + at - known].token; };
@@ -88,12 +88,12 @@ KERNEL describe_copies(Logits logits, u32 width, Match* matches, View out) {
 }
 
 // A block for each request draws its draft from the survey.
-KERNEL draw(Logits logits, u32 width, const float* confidence, const float* gates, Pick* picks, u32* drawn) {
+KERNEL draw(Logits logits, u32 width, const float* confidence, const float* gates, DraftToken* picks, u32* drawn) {
     u32 request = blockIdx.x;
     Located at = locate(logits, request);
     Distribution q = distribution_of(logits, request, at.sampling);
     Rule rule = rule_of(at.sampling);
-    Pick pick = certain(NO_TOKEN);
+    DraftToken pick = certain(NO_TOKEN);
     pick.extra = at.extra, pick.matched = logits.matches ? logits.matches[request].length : 0;
     if (q.is_usable()) {
         u32 column = rule == GREEDY    ? q.best

@@ -2,7 +2,7 @@
 // and only a row that rejects is read again, for its residual.
 
 struct Drafts {
-    const Pick* picks;
+    const DraftToken* picks;
     // For each slot, [R, columns + 1].
     const float* const* logits;
     // Or `q` by token id, with the sum of each chunk: NaN if an entry is negative.
@@ -24,7 +24,7 @@ struct Rejection {
 INLINE u32 draft_index(const Drafts& drafts, const Check& check, u32 slot) { return check.block * drafts.width + slot; }
 
 // The weight of a token in the distribution that a draft was drawn from.
-INLINE float draft_weight(const Drafts& drafts, const Check& check, u32 slot, const Pick& pick, u32 token) {
+INLINE float draft_weight(const Drafts& drafts, const Check& check, u32 slot, const DraftToken& pick, u32 token) {
     const View& given = drafts.probabilities;
     if (given.data) return token < given.cols ? load(given, draft_index(drafts, check, slot), token) : 0.0f;
     u32 column = column_of(drafts.vocabulary, token, pick.extra);
@@ -48,7 +48,7 @@ KERNEL sum_probabilities(Logits logits, Drafts drafts) {
 }
 
 // The sum of a draft's weights; 0 where it counts as certain, as it does if its row is no distribution.
-INLINE double draft_total(const Drafts& drafts, u32 index, const Pick& pick, float own) {
+INLINE double draft_total(const Drafts& drafts, u32 index, const DraftToken& pick, float own) {
     if (!drafts.probabilities.data) return pick.total;
     u32 count = div_ceil(drafts.probabilities.cols, CHUNK);
     double total = 0;
@@ -72,7 +72,7 @@ KERNEL judge(Logits logits, Drafts drafts, Rejection* rejections, int* results) 
             accepted = -1;
             break;
         }
-        Pick pick = slot < check.length ? drafts.picks[draft_index(drafts, check, slot)] : certain(NO_TOKEN);
+        DraftToken pick = slot < check.length ? drafts.picks[draft_index(drafts, check, slot)] : certain(NO_TOKEN);
         if (rule != REJECTION) {
             token = rule == GREEDY ? p.best : p.winner;
         } else if (pick.token == NO_TOKEN) {
@@ -98,7 +98,7 @@ KERNEL judge(Logits logits, Drafts drafts, Rejection* rejections, int* results) 
 }
 
 // A token's weight in max(p - q, 0). The rejected draft has none.
-INLINE float residual(const Drafts& drafts, const Check& check, const Rejection& at, const Pick& pick, u32 token,
+INLINE float residual(const Drafts& drafts, const Check& check, const Rejection& at, const DraftToken& pick, u32 token,
                       float logit) {
     if (token == pick.token || logit < at.floor) return 0;
     float weight = expf((logit - at.peak) * (1.0f / check.sampling.temperature));
@@ -111,7 +111,7 @@ KERNEL sum_residuals(Logits logits, Drafts drafts, const Rejection* rejections, 
     Rejection at = rejections[tile.row];
     if (at.slot == NO_TOKEN) return;
     const Check& check = logits.checks[tile.row];
-    Pick pick = drafts.picks[draft_index(drafts, check, at.slot)];
+    DraftToken pick = drafts.picks[draft_index(drafts, check, at.slot)];
     float values[EACH], sum = 0;
     load_chunk(logits.rows, check.row + at.slot - check.slots[0], tile, tile.end, values);
 #pragma unroll
@@ -124,7 +124,7 @@ KERNEL resample(Logits logits, Drafts drafts, const Rejection* rejections, const
     Rejection at = rejections[blockIdx.x];
     if (at.slot == NO_TOKEN) return;
     const Check& check = logits.checks[blockIdx.x];
-    Pick pick = drafts.picks[draft_index(drafts, check, at.slot)];
+    DraftToken pick = drafts.picks[draft_index(drafts, check, at.slot)];
     u32 count = div_ceil(logits.rows.cols, CHUNK), before = at.slot - check.slots[0], token;
     sums += (u64)blockIdx.x * count;
     double total = 0, noise = uniform(check.sampling, at.slot, RESAMPLE);

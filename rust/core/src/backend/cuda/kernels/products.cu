@@ -1,6 +1,6 @@
 // Matrix products of our own, for shapes at which cuBLAS's launches cost more than the work; and every epilogue.
 
-enum Finish : u32 { PLAIN, SILU, SOFTCAP, GATED_SILU, GATED_GELU };
+enum Activation : u32 { PLAIN, SILU, SOFTCAP, GATED_SILU, GATED_GELU };
 
 struct Epilogue {
     const float* bias;

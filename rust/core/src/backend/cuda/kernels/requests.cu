@@ -68,9 +68,9 @@ KERNEL start_head(Options options, u64* calls, Start start, Values positions) {
     }
 }
 
-INLINE u32 shown(const Pick& pick) { return pick.token == NO_TOKEN ? 0 : pick.token; }
+INLINE u32 shown(const DraftToken& pick) { return pick.token == NO_TOKEN ? 0 : pick.token; }
 
-KERNEL show_drafts(const Pick* picks, u32 count, u32 width, Values tokens, Values confidence) {
+KERNEL show_drafts(const DraftToken* picks, u32 count, u32 width, Values tokens, Values confidence) {
     u32 index = blockIdx.x * THREADS + threadIdx.x;
     if (index >= count) return;
     element<i64>(tokens, index / width, index % width) = shown(picks[index]);
@@ -78,7 +78,7 @@ KERNEL show_drafts(const Pick* picks, u32 count, u32 width, Values tokens, Value
 }
 
 // One slot's logits by token id, into `out`: [R · width, vocab]. A draft that was not drawn from its row is certain.
-KERNEL show_logits(View logits, Vocabulary vocabulary, const Pick* picks, const Sampling* sampling, u32 slot, u32 width,
+KERNEL show_logits(View logits, Vocabulary vocabulary, const DraftToken* picks, const Sampling* sampling, u32 slot, u32 width,
                    u32 vocab, Values out) {
     Tile tile = tile_of(vocab);
     u32 index = tile.row * width + slot;
@@ -94,7 +94,7 @@ struct Submission {
     Values lengths, positions, tokens;
     // What our own drafts were drawn with. If null, `picks` is filled from `tokens`.
     const Sampling* drawn;
-    Pick* picks;
+    DraftToken* picks;
     u32 requests, width, rows, vocab, knows_positions, unused;
 };
 
@@ -111,7 +111,7 @@ KERNEL make_checks(Options options, u64* calls, Submission in, Check* checks) {
         bool good = !has_failed(sampling) && asked == length && row + length < in.rows;
         for (u32 slot = 0; slot < in.width; slot++) {
             i64 token = integer(in.tokens, request, slot);
-            Pick& pick = in.picks[(u64)request * in.width + slot];
+            DraftToken& pick = in.picks[(u64)request * in.width + slot];
             if (!in.drawn) pick = certain(token);
             good &= (slot >= length || within(token, in.vocab)) && (!in.drawn || token == shown(pick));
         }

@@ -113,7 +113,7 @@ impl Distribution {
     ///
     /// That is the largest `weight / E`. Since `E > bits / 2³²`, a comparison rules out nearly every entry
     /// without a logarithm, and never the winner.
-    pub fn race(&self, level: Level, noise: Gumbel, token: impl Fn(usize) -> u32) -> usize {
+    pub fn gumbel_max(&self, level: Level, noise: Gumbel, token: impl Fn(usize) -> u32) -> usize {
         const SPAN: f64 = 4_294_967_296.0;
         let (mut winner, mut best) = (0, 0.0);
         let mut bits = [0; BLOCK];

@@ -2,9 +2,9 @@
 
 use super::{Engine, Segment};
 use crate::Result;
+use crate::backend::sampling::Sampling;
 use crate::backend::{Backend, CopyIndex, CopyText, PAGE};
 use crate::draft::Context;
-use crate::sampling::Sampling;
 use crate::schedule::CostLearner;
 
 /// No further step is begun that would take the probe past this many seconds.
@@ -20,7 +20,7 @@ impl<B: Backend> Engine<B> {
         self.pool.reserve(&mut pages, self.context.tokens.min(2 * PAGE));
         let learner = self.measure(&pages);
         self.pool.release(&mut pages);
-        self.target.release(PROBE_ID);
+        self.target.release(PROBE_ID)?;
         learner
     }
 
@@ -35,9 +35,9 @@ impl<B: Backend> Engine<B> {
                 break;
             }
             let start = clock();
-            let segment = Segment { request: PROBE_ID, pages, start: 0, tokens: vec![0; rows], logits: rows };
-            let logits = self.target.forward(&[segment], &self.layer_ids)?.logits;
-            self.backend.read(logits.slice(0..1))?;
+            let segment = Segment { request: PROBE_ID, pages, start: 0, tokens: vec![0; rows], logit_rows: rows };
+            let output = self.target.forward(&[segment], &self.layer_ids)?;
+            self.backend.read(output.logits().slice(0..1))?;
             steps.push((rows, clock() - start));
         }
         steps.sort_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
@@ -50,7 +50,16 @@ impl<B: Backend> Engine<B> {
             let sampling = Sampling { position: 1, ..Sampling::default() };
             let index = CopyIndex::default();
             let text = Some(CopyText { tokens: &[], anchor: 0, index: &index });
-            let context = || Context { pages, cells: 0, positions: None, text, anchor: 0, sampling };
+            let context = || Context {
+                request: PROBE_ID,
+                max_drafts: usize::MAX,
+                pages,
+                cells: 0,
+                positions: None,
+                text,
+                anchor: 0,
+                sampling,
+            };
             for which in [1, 0, 1, 0] {
                 let (contexts, start): (Vec<_>, _) =
                     (std::iter::repeat_with(context).take([1, BATCH][which]).collect(), clock());

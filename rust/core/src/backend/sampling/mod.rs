@@ -15,6 +15,11 @@ use crate::{Result, ensure};
 /// Below this temperature a request is greedy.
 pub(crate) const GREEDY_BELOW: f32 = 1e-5;
 
+/// Turns a logit into a probability.
+pub fn sigmoid(x: f32) -> f32 {
+    (1.0 + (-x).exp()).recip()
+}
+
 /// How drafts are judged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {

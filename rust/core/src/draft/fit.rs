@@ -1,0 +1,34 @@
+//! Whether a trained drafter suits a target.
+
+use crate::checkpoint::DrafterConfig;
+use crate::model::{TargetInfo, check_layers};
+use crate::{Result, ensure};
+
+/// Checks that a drafter suits a target whose tokenizer has `real_tokens`. Where the target's vocabulary is
+/// padded beyond those, the drafter's may be padded further.
+pub fn check_fit(drafter: &DrafterConfig, target: TargetInfo, real_tokens: usize) -> Result<()> {
+    const REMEDY: &str = "use a drafter trained for this model, or make one with `dspark train`";
+    const MAX_PADDING: usize = 1024;
+    let (hidden, vocab) = (drafter.shape.hidden, drafter.shape.vocab);
+    ensure!(
+        hidden == target.hidden,
+        Invalid,
+        "the drafter's hidden_size is {hidden}, and the model's is {}; {REMEDY}",
+        target.hidden
+    );
+    let padded = real_tokens < target.vocab && (target.vocab..target.vocab + MAX_PADDING).contains(&vocab);
+    ensure!(
+        vocab == target.vocab || padded,
+        Invalid,
+        "the drafter's vocab_size is {vocab}, and the model's is {}; {REMEDY}",
+        target.vocab
+    );
+    let layers = drafter.target_layers.unwrap_or(target.layers);
+    ensure!(
+        layers == target.layers,
+        Invalid,
+        "the drafter's num_target_layers is {layers}, and the model has {}; {REMEDY}",
+        target.layers
+    );
+    check_layers(&drafter.layer_ids, target.layers)
+}
