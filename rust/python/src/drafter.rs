@@ -223,7 +223,7 @@ impl PyDrafter {
 
     fn __repr__(&self) -> String {
         let config = &self.network.get().config;
-        let (layers, ids, head) = (config.shape.layers(), &config.layer_ids, self.head.get().__repr__());
+        let (layers, ids, head) = (config.shape.layers.len(), &config.layer_ids, self.head.get().__repr__());
         let place = match &self.state {
             PerBackend::Cpu((cpu, _)) => cpu.location(),
             PerBackend::Cuda((cuda, _)) => cuda.location(),

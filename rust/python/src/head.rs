@@ -107,7 +107,7 @@ impl PySequentialHead {
 
     pub fn __repr__(&self) -> String {
         let config = &self.network.get().config;
-        let (kind, rank) = match config.markov {
+        let (kind, rank) = match config.markov.map(|markov| (markov.kind, markov.rank)) {
             None => ("None", 0),
             Some((MarkovKind::Vanilla, rank)) => ("'vanilla'", rank),
             Some((MarkovKind::Gated, rank)) => ("'gated'", rank),

@@ -1,13 +1,28 @@
-//! Files: configs and weights are translated here, once, into explicit types.
+//! Reads configs and weights, and translates each format's conventions, once, into explicit types.
+//!
+//! A target's config becomes a [`TargetConfig`], and a drafter's a [`DrafterConfig`]. Each holds a [`ModelSpec`], which
+//! says what every layer computes, so that no module above this one knows a model's family. [`Weights`] hands out a
+//! checkpoint's tensors by name.
+//!
+//! - A new model family needs its `model_type` in `target.rs`, and a reader in `decoder.rs` that builds its spec.
+//! - A new layer type is a variant of [`MixerSpec`] or [`FeedForwardSpec`] in `spec.rs`, which `model/layer/` runs.
+//! - A new file format, such as GGUF, is a reader beside `weights.rs` that gives the same specs and named tensors. A
+//!   new encoding of the numbers, such as a quantised one, also needs kernels in `backend/`.
+//! - A new format of a drafter's config goes in `drafter/format.rs`.
 
+mod decoder;
 mod drafter;
 mod json;
 mod rope;
+mod spec;
 mod target;
 mod weights;
 
-pub use drafter::{DrafterConfig, MarkovKind};
+pub use drafter::{ConfidenceConfig, DrafterConfig, MarkovConfig, MarkovKind};
 pub use json::{Json, check_replaceable, check_version, write_json};
 pub use rope::Rope;
+pub use spec::{
+    AttentionSpec, FeedForwardSpec, GatedMlpSpec, LayerSpec, MixerSpec, ModelSpec, NormSpec, SharedAttentionSpec,
+};
 pub use target::TargetConfig;
 pub use weights::Weights;

@@ -13,13 +13,13 @@ const ORIGINAL: &str = "original_max_position_embeddings";
 pub struct Rope {
     pub frequencies: Vec<f32>,
     pub scale: f32,
-    /// How many positions it is meant for. Scaling may stretch them beyond `max_position_embeddings`.
-    pub max_positions: usize,
 }
 
 impl Rope {
     /// Reads `rope_parameters`, or the older `rope_scaling` with a top-level `rope_theta`.
-    pub fn read(config: &Json, head_dim: usize) -> Result<Self> {
+    ///
+    /// Also returns how many positions the model is meant for, which scaling may stretch.
+    pub(super) fn read(config: &Json, head_dim: usize) -> Result<(Self, usize)> {
         let given = [config.optional_child("rope_scaling")?, config.optional_child("rope_parameters")?];
         let given = given.into_iter().flatten().find(|settings| !settings.is_empty());
         let mut settings = given.unwrap_or_else(|| config.clone());
@@ -78,11 +78,8 @@ impl Rope {
             Checkpoint,
             "{place}: rope_theta and factor must be positive"
         );
-        Ok(Self {
-            frequencies: frequencies.into_iter().map(|x| x as f32).collect(),
-            scale: scale as f32,
-            max_positions: declared.max(stretched as usize).min(MAX_SIZE),
-        })
+        let rope = Self { frequencies: frequencies.into_iter().map(|x| x as f32).collect(), scale: scale as f32 };
+        Ok((rope, declared.max(stretched as usize).min(MAX_SIZE)))
     }
 }
 

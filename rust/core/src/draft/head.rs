@@ -8,7 +8,7 @@ use crate::backend::sampling::{Filters, Sampling};
 use crate::backend::{
     Activation, Backend, COPY_FEATURES, Copies, DrawArgs, HostMatrix, Rows, Scores, Slot, Tensor, Vocabulary,
 };
-use crate::checkpoint::{DrafterConfig, MarkovKind};
+use crate::checkpoint::{ConfidenceConfig, DrafterConfig, MarkovConfig, MarkovKind};
 use crate::model::Loader;
 
 /// The Markov, copy and confidence heads.
@@ -18,10 +18,21 @@ pub struct SequentialHead<B: Backend> {
     always_greedy: bool,
     vocabulary: Arc<Vocabulary<B>>,
     markov: Option<Markov<B>>,
-    /// The projection, and whether it reads the Markov embedding.
-    confidence: Option<(B::Matrix, bool)>,
-    /// A three-layer MLP.
-    copy: Option<[B::Matrix; 3]>,
+    confidence: Option<ConfidenceHead<B>>,
+    copy: Option<CopyHead<B>>,
+}
+
+/// Predicts the logit of the chance that a draft will be accepted.
+struct ConfidenceHead<B: Backend> {
+    projection: B::Matrix,
+    reads_markov: bool,
+}
+
+/// An MLP that decides how much weight the copy candidate gets.
+struct CopyHead<B: Backend> {
+    input: B::Matrix,
+    middle: B::Matrix,
+    output: B::Matrix,
 }
 
 /// Parts of a trained head to switch off, to see what they add.
@@ -90,9 +101,9 @@ impl<B: Backend> SequentialHead<B> {
         real_tokens: usize,
         without: Without,
     ) -> Result<Self> {
-        let (hidden, rank) = (config.shape.hidden, config.markov.map_or(0, |(_, rank)| rank));
+        let (hidden, rank) = (config.shape.hidden, config.markov.map_or(0, |markov| markov.rank));
         let mut markov = None;
-        if let Some((kind, rank)) = config.markov {
+        if let Some(MarkovConfig { kind, rank }) = config.markov {
             let w1 = match config.compact_markov {
                 true => expand_w1(loader, config, rank, embedding, tokens)?,
                 false => {
@@ -110,22 +121,23 @@ impl<B: Backend> SequentialHead<B> {
             };
             markov = Some(Markov { rank, w1, w2: linear("markov_w2", [tokens.len(), rank], false)?, mixer });
         }
-        let confidence = config.confidence.map(|with_markov| -> Result<_> {
-            let inputs = hidden + if with_markov { rank } else { 0 };
-            Ok((loader.linear("confidence_head.proj", [1, inputs], true, Activation::Plain)?, with_markov))
+        let confidence = config.confidence.map(|ConfidenceConfig { reads_markov }| -> Result<_> {
+            let inputs = hidden + if reads_markov { rank } else { 0 };
+            let projection = loader.linear("confidence_head.proj", [1, inputs], true, Activation::Plain)?;
+            Ok(ConfidenceHead { projection, reads_markov })
         });
         let confidence = confidence.transpose()?;
         let copy = config.copy_head.map(|width| -> Result<_> {
-            Ok([
-                loader.linear(
+            Ok(CopyHead {
+                input: loader.linear(
                     "copy_head.input_proj",
                     [width, hidden + 2 * rank + COPY_FEATURES],
                     true,
                     Activation::Silu,
                 )?,
-                loader.linear("copy_head.hidden_proj", [width, width], true, Activation::Silu)?,
-                loader.linear("copy_head.output_proj", [3, width], true, Activation::Plain)?,
-            ])
+                middle: loader.linear("copy_head.hidden_proj", [width, width], true, Activation::Silu)?,
+                output: loader.linear("copy_head.output_proj", [3, width], true, Activation::Plain)?,
+            })
         });
         let copy = copy.transpose()?.filter(|_| !without.copying);
         let vocabulary = Vocabulary {
@@ -193,11 +205,11 @@ impl<B: Backend> SequentialHead<B> {
             });
             let scores = Scores { base, bias };
 
-            if let Some((projection, with_markov)) = &self.confidence {
-                backend.concat(&[hidden, t.embedded.view()][..1 + usize::from(*with_markov)], &mut t.joined)?;
+            if let Some(ConfidenceHead { projection, reads_markov }) = &self.confidence {
+                backend.concat(&[hidden, t.embedded.view()][..1 + usize::from(*reads_markov)], &mut t.joined)?;
                 backend.linear(t.joined.view(), projection, &mut t.confidence)?;
             }
-            if let (Some([input, middle, output]), Some(markov)) = (&self.copy, &self.markov) {
+            if let (Some(CopyHead { input, middle, output }), Some(markov)) = (&self.copy, &self.markov) {
                 backend.find_copies(texts, &out.picks, slot, copies)?;
                 backend.lookup(&markov.w1, &copies.tokens, 1.0, &mut t.candidate)?;
                 backend.describe_copies(&scores, (&self.vocabulary, slot), logits, copies, &mut t.projected)?;

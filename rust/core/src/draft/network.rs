@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Context, Draft, Drafter, DrafterInfo, Extension, HeadScratch, SequentialHead, Without};
 use crate::backend::{Activation, Backend, Dtype, Rows, Tensor};
 use crate::checkpoint::{DrafterConfig, Weights};
-use crate::model::{Layer, Loader, Pass, Placement, Tables};
+use crate::model::{ContextSource, Layer, Loader, Pass, Placement, Tables};
 use crate::survival::Calibration;
 use crate::{Error, Result, ensure};
 
@@ -42,7 +42,7 @@ impl<B: Backend> Network<B> {
         without: Without,
     ) -> Result<Self> {
         let config = DrafterConfig::read(folder)?;
-        let shape = &config.shape;
+        let spec = &config.shape;
         let mut loader = Loader { backend, weights: Weights::open(folder)? };
         // SpecForge's earlier checkpoints keep their heads in this module.
         loader.weights.strip_prefix("logit_head.");
@@ -51,7 +51,7 @@ impl<B: Backend> Network<B> {
             let folder = folder.display();
             let tables = target
                 .ok_or_else(|| Error::Invalid(format!("{folder} borrows {name} from its target; pass target=")))?;
-            let (own, lent) = ([shape.vocab, shape.hidden], [tables.vocab, tables.hidden]);
+            let (own, lent) = ([spec.vocab, spec.hidden], [tables.vocab, tables.hidden]);
             ensure!(
                 own == lent,
                 Invalid,
@@ -60,24 +60,23 @@ impl<B: Backend> Network<B> {
             Ok::<_, Error>(tables)
         };
         let embedding = match loader.weights.has("embed_tokens.weight") {
-            true => Arc::new(loader.linear("embed_tokens", [shape.vocab, shape.hidden], false, Activation::Plain)?),
+            true => Arc::new(loader.linear("embed_tokens", [spec.vocab, spec.hidden], false, Activation::Plain)?),
             false => lender("embed_tokens")?.embedding.clone(),
         };
-        let fc = loader.linear("fc", [shape.hidden, config.feature_width()], false, Activation::Plain)?;
-        let layers = (0..shape.layers()).map(|index| Layer::load(&mut loader, "", index, shape, true));
-        let layers = layers.collect::<Result<_>>()?;
+        let fc = loader.linear("fc", [spec.hidden, config.feature_width()], false, Activation::Plain)?;
+        let layers = Layer::load_all(&mut loader, "", spec, ContextSource::Features)?;
         let finish = config.softcap.map_or(Activation::Plain, Activation::Softcap);
         let lm_head = if loader.weights.has("lm_head.weight") {
-            Arc::new(loader.linear("lm_head", [tokens.len(), shape.hidden], false, finish)?)
-        } else if tokens.len() == shape.vocab && finish == Activation::Plain {
+            Arc::new(loader.linear("lm_head", [tokens.len(), spec.hidden], false, finish)?)
+        } else if tokens.len() == spec.vocab && finish == Activation::Plain {
             lender("lm_head")?.head.clone()
         } else {
             Arc::new(backend.select(&lender("lm_head")?.head, &tokens, finish)?)
         };
-        let real_tokens = real_tokens.unwrap_or(usize::MAX).min(shape.vocab);
+        let real_tokens = real_tokens.unwrap_or(usize::MAX).min(spec.vocab);
         let head = SequentialHead::load(&mut loader, &config, &embedding, &tokens, real_tokens, without)?;
-        let hidden_norm = loader.norm("hidden_norm", shape.hidden)?;
-        let norm = loader.weights.vector("norm.weight", shape.hidden)?;
+        let hidden_norm = loader.norm("hidden_norm", spec.hidden)?;
+        let norm = loader.weights.vector("norm.weight", spec.hidden)?;
         let scaled: Vec<_> = norm.iter().map(|weight| weight * config.output_multiplier).collect();
         let scaled_norm = (config.output_multiplier != 1.0).then(|| backend.buffer(&scaled)).transpose()?;
         let norm = backend.buffer(&norm)?;
@@ -158,24 +157,24 @@ impl<B: Backend> NetworkDrafter<B> {
         self.features.reshape(backend, rows, features.cols())?;
         backend.gather(features, Some(&self.ids), &mut self.features, 0)?;
         backend.linear(self.features.view(), &network.fc, &mut pass.x)?;
-        backend.norm(&pass.x, &network.hidden_norm, network.config.shape.eps, &mut pass.normed)?;
-        network.layers.iter().try_for_each(|layer| layer.store_context(&network.config.shape, pass))
+        backend.norm(&pass.x, &network.hidden_norm, network.config.shape.norm_eps, &mut pass.normed)?;
+        network.layers.iter().try_for_each(|layer| layer.store_context(pass))
     }
 
     /// Runs the tokens in `ids` at the places in the layout, and then the head, which has been begun.
     pub(super) fn draft_blocks(&mut self, out: &mut Draft<B>) -> Result<()> {
         let (network, pass) = (&*self.network, &mut self.pass);
-        let shape = &network.config.shape;
+        let spec = &network.config.shape;
         pass.begin()?;
         pass.backend.lookup(&network.embedding, &self.ids, network.config.embedding_scale, &mut pass.x)?;
         for layer in &network.layers {
-            layer.forward(shape, pass)?;
+            layer.forward(pass)?;
         }
         let backend = &pass.backend;
-        backend.norm(&pass.x, &network.norm, shape.eps, &mut out.hidden)?;
+        backend.norm(&pass.x, &network.norm, spec.norm_eps, &mut out.hidden)?;
         let head_input = match &network.scaled_norm {
             Some(scaled_norm) => {
-                backend.norm(&pass.x, scaled_norm, shape.eps, &mut pass.normed).map(|()| &pass.normed)?
+                backend.norm(&pass.x, scaled_norm, spec.norm_eps, &mut pass.normed).map(|()| &pass.normed)?
             }
             None => &out.hidden,
         };
@@ -187,7 +186,7 @@ impl<B: Backend> NetworkDrafter<B> {
     fn place_block(config: &DrafterConfig, context: &Context, placement: &mut Placement) {
         let (start, end) = (context.cells, context.cells + config.block_size);
         let anchor_position = context.sampling.position as usize - 1;
-        let window = config.shape.window.unwrap_or(usize::MAX / 2);
+        let window = config.shape.window().unwrap_or(usize::MAX / 2);
         let cell_of = |position: usize| match context.positions {
             _ if position >= anchor_position => start + position - anchor_position,
             Some(positions) => positions.partition_point(|&earlier| (earlier as usize) < position),
@@ -213,7 +212,7 @@ impl<B: Backend> Drafter<B> for NetworkDrafter<B> {
             num_drafts: config.num_drafts(),
             block_size: config.block_size,
             max_positions: config.shape.max_positions,
-            page_bytes: config.shape.kv(self.kv_dtype).page_bytes(),
+            page_bytes: config.shape.kv_shape(self.kv_dtype).page_bytes(),
         }
     }
 

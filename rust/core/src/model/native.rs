@@ -3,22 +3,24 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Layer, Loader, OutputTensors, Pass, Placement, Segment, Shape, Tables, Target, TargetInfo, TargetOutput};
+use super::{
+    ContextSource, Layer, Loader, OutputTensors, Pass, Placement, Segment, Tables, Target, TargetInfo, TargetOutput,
+};
 use crate::Result;
 use crate::backend::{Backend, Dtype, Tensor};
-use crate::checkpoint::{TargetConfig, Weights};
+use crate::checkpoint::{ModelSpec, TargetConfig, Weights};
 
 /// A target's weights. Any number of [`NativeTarget`]s can share them.
 pub struct Model<B: Backend> {
     pub tables: Tables<B>,
-    shape: Shape,
+    spec: ModelSpec,
     layers: Vec<Layer<B>>,
     norm: B::Buffer<f32>,
 }
 
 impl<B: Backend> Model<B> {
     pub fn load(backend: &B, folder: &Path) -> Result<Self> {
-        let TargetConfig { shape, tied } = TargetConfig::read(folder)?;
+        let TargetConfig { spec, tied } = TargetConfig::read(folder)?;
         let mut loader = Loader { backend, weights: Weights::open(folder)? };
         // A model that was saved without its head, as `LlamaModel` saves it, has no prefix on its names.
         let prefix =
@@ -32,26 +34,25 @@ impl<B: Backend> Model<B> {
             if stored.is_empty() {
                 stored.push(&names[0]);
             }
-            let matrices = stored.iter().map(|name| weights.matrix(name, shape.vocab, shape.hidden));
+            let matrices = stored.iter().map(|name| weights.matrix(name, spec.vocab, spec.hidden));
             let matrices = matrices.collect::<Result<Vec<_>>>()?;
             Tables::new(backend, &matrices[0], matrices.get(1))?
         };
-        let layers = (0..shape.layers()).map(|index| Layer::load(&mut loader, prefix, index, &shape, false));
-        let layers = layers.collect::<Result<_>>()?;
-        let norm = loader.norm(&format!("{prefix}norm"), shape.hidden)?;
+        let layers = Layer::load_all(&mut loader, prefix, &spec, ContextSource::OwnRows)?;
+        let norm = loader.norm(&format!("{prefix}norm"), spec.hidden)?;
         loader.weights.ignore("rotary_emb.inv_freq");
         loader.weights.finish()?;
-        Ok(Self { tables, shape, layers, norm })
+        Ok(Self { tables, spec, layers, norm })
     }
 
     pub fn info(&self, kv_dtype: Dtype) -> TargetInfo {
-        let shape = &self.shape;
+        let spec = &self.spec;
         TargetInfo {
-            vocab: shape.vocab,
-            hidden: shape.hidden,
-            layers: shape.layers(),
-            max_positions: shape.max_positions,
-            page_bytes: shape.kv(kv_dtype).page_bytes(),
+            vocab: spec.vocab,
+            hidden: spec.hidden,
+            layers: spec.layers.len(),
+            max_positions: spec.max_positions,
+            page_bytes: spec.kv_shape(kv_dtype).page_bytes(),
             paged: true,
         }
     }
@@ -72,7 +73,7 @@ impl<B: Backend> NativeTarget<B> {
     pub fn new(backend: &B, model: Arc<Model<B>>, kv_dtype: Dtype) -> Result<Self> {
         Ok(Self {
             info: model.info(kv_dtype),
-            pass: Pass::new(backend, &model.shape, kv_dtype)?,
+            pass: Pass::new(backend, &model.spec, kv_dtype)?,
             model,
             tokens: Default::default(),
             wanted: Default::default(),
@@ -83,7 +84,7 @@ impl<B: Backend> NativeTarget<B> {
 
     fn place(&mut self, segments: &[Segment]) -> Result<()> {
         let (mut placement, mut tokens, mut wanted) = (Placement::default(), Vec::new(), Vec::new());
-        let window = self.model.shape.window.unwrap_or(usize::MAX);
+        let window = self.model.spec.window().unwrap_or(usize::MAX);
         for segment in segments {
             let end = segment.start + segment.tokens.len();
             placement.sequence(segment.pages, end);
@@ -115,18 +116,18 @@ impl<B: Backend> Target<B> for NativeTarget<B> {
         self.place(segments)?;
         let Self { model, pass, .. } = self;
         let OutputTensors { logits, features } = OutputTensors::recycle(&mut self.output);
-        let shape = &model.shape;
+        let spec = &model.spec;
         let backend = pass.backend.clone();
         backend.lookup(&model.tables.embedding, &self.tokens, 1.0, &mut pass.x)?;
-        features.reshape(&backend, pass.x.rows(), layer_ids.len() * shape.hidden)?;
+        features.reshape(&backend, pass.x.rows(), layer_ids.len() * spec.hidden)?;
         for (index, layer) in model.layers.iter().enumerate() {
             if let Some(tap) = layer_ids.iter().position(|&id| id + 1 == index as i32) {
-                backend.gather(pass.x.view(), None, features, tap * shape.hidden)?;
+                backend.gather(pass.x.view(), None, features, tap * spec.hidden)?;
             }
-            layer.forward(shape, pass)?;
+            layer.forward(pass)?;
         }
         backend.gather(pass.x.view(), Some(&self.wanted), &mut self.last, 0)?;
-        backend.norm(&self.last, &model.norm, shape.eps, &mut pass.normed)?;
+        backend.norm(&self.last, &model.norm, spec.norm_eps, &mut pass.normed)?;
         backend.linear(pass.normed.view(), &model.tables.head, logits)?;
         Ok(self.output.clone())
     }

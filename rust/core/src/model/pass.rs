@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::Shape;
 use crate::Result;
 use crate::backend::{Backend, Dtype, Layout, PAGE, Place, Tensor};
+use crate::checkpoint::ModelSpec;
 
 /// The places of a pass's rows, built on the host.
 #[derive(Default)]
@@ -34,8 +34,11 @@ pub struct Pass<B: Backend> {
     pub backend: B,
     /// The residual stream.
     pub x: Tensor<B>,
+    /// The input of the current branch.
     pub normed: Tensor<B>,
-    pub(super) qkv: Tensor<B>,
+    /// The f32 result of a product: queries, keys and values, or a branch's output before its post-norm.
+    pub(super) projected: Tensor<B>,
+    /// The input of the current branch's output projection.
     pub(super) inner: Tensor<B>,
     pub layout: Layout<B>,
     pub(super) rotary: Tensor<B>,
@@ -45,18 +48,18 @@ pub struct Pass<B: Backend> {
 }
 
 impl<B: Backend> Pass<B> {
-    pub fn new(backend: &B, shape: &Shape, kv_dtype: Dtype) -> Result<Self> {
+    pub fn new(backend: &B, spec: &ModelSpec, kv_dtype: Dtype) -> Result<Self> {
         Ok(Self {
             backend: backend.clone(),
             x: Tensor::default(),
             normed: Tensor::operand(backend),
-            qkv: Tensor::default(),
+            projected: Tensor::default(),
             inner: Tensor::operand(backend),
             layout: Layout::default(),
             rotary: Tensor::default(),
-            store: backend.kv_store(shape.kv(kv_dtype)),
-            frequencies: backend.buffer(&shape.rope.frequencies)?,
-            rope_scale: shape.rope.scale,
+            store: backend.kv_store(spec.kv_shape(kv_dtype)),
+            frequencies: backend.buffer(&spec.attention.rope.frequencies)?,
+            rope_scale: spec.attention.rope.scale,
         })
     }
 

@@ -140,7 +140,7 @@ impl Contexts {
             ids: inputs.ids.resize(cuda, rows)?,
             bounds: inputs.texts.bounds.resize(cuda, count + 1)?,
             mask_token: config.mask_token,
-            window: config.shape.window.unwrap_or(usize::MAX).min(1 << 30) as u32,
+            window: config.shape.window().unwrap_or(usize::MAX).min(1 << 30) as u32,
             window_moves: config.window_moves.into(),
             sees_later_slots: config.sees_later_slots.into(),
             is_causal: config.is_causal.into(),

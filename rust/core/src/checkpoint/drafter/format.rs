@@ -5,7 +5,7 @@ use serde::de::DeserializeOwned;
 use crate::checkpoint::Json;
 use crate::{Error, Result};
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Format {
     /// DeepSpec's `Qwen3DSparkModel`.
     Qwen3,

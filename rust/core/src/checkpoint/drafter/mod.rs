@@ -6,9 +6,8 @@ mod unknown;
 use std::path::Path;
 
 use self::format::{Format, Keys};
-use super::target::{read_qwen_sliding_layers, read_shape};
-use super::{Json, check_version};
-use crate::model::{Family, Shape};
+use super::decoder::DecoderConfig;
+use super::{FeedForwardSpec, Json, MixerSpec, ModelSpec, check_version};
 use crate::{Error, Result, ensure};
 
 /// The newest version of our additions to the DeepSpec format.
@@ -22,10 +21,27 @@ pub enum MarkovKind {
     Rnn,
 }
 
+/// The Markov head, which biases each draft's logits by the token drawn before it.
+#[derive(Clone, Copy, Debug)]
+pub struct MarkovConfig {
+    pub kind: MarkovKind,
+    /// The width of its token embedding.
+    pub rank: usize,
+}
+
+/// The confidence head, which predicts whether each draft will be accepted.
+#[derive(Clone, Copy, Debug)]
+pub struct ConfidenceConfig {
+    /// Whether it reads the Markov embedding beside the backbone's output.
+    pub reads_markov: bool,
+}
+
 /// A drafter, with every format's conventions made explicit.
 #[derive(Clone, Debug)]
 pub struct DrafterConfig {
-    pub shape: Shape,
+    format: Format,
+    /// The backbone.
+    pub shape: ModelSpec,
     /// In DeepSpec's numbering: i is what leaves target layer i, and −1 the embedding.
     pub layer_ids: Vec<i32>,
     pub target_layers: Option<usize>,
@@ -35,10 +51,8 @@ pub struct DrafterConfig {
     pub first_slot: usize,
     pub mask_token: u32,
     pub draft_vocab: usize,
-    /// The sequential head and its rank.
-    pub markov: Option<(MarkovKind, usize)>,
-    /// Whether there is a confidence head and, if so, whether it reads the Markov embedding.
-    pub confidence: Option<bool>,
+    pub markov: Option<MarkovConfig>,
+    pub confidence: Option<ConfidenceConfig>,
     /// Factors on the block's embeddings, and on the backbone's logits before their soft cap.
     pub embedding_scale: f32,
     pub output_multiplier: f32,
@@ -74,28 +88,35 @@ impl DrafterConfig {
             _ => {}
         }
         let keys = Keys::of(&config)?;
-        let mut shape = read_layers(&config, format)?;
+        let mut decoder = read_decoder(&config, format)?;
         let is_causal = keys.optional("is_causal")?.or(keys.optional("causal")?);
-        let sees_later_slots = if format.has_dflash_backbone() {
-            let is_causal_by_default = set_dflash_window(&config, &keys, &mut shape)?;
+        let mut sees_later_slots = if format.has_dflash_backbone() {
+            let is_causal_by_default = set_dflash_window(&config, &keys, &mut decoder)?;
             !is_causal.unwrap_or(is_causal_by_default)
         } else {
             is_causal != Some(true) && config.or("sliding_window_non_causal", false)?
         };
+        if let Some(ours) = ours.as_ref().filter(|ours| ours.has("context_window")) {
+            decoder.window = Some(ours.size("context_window")?);
+            decoder.sliding.fill(true);
+            sees_later_slots = true;
+        }
         let block_size = keys.size("block_size")?;
         let markov = read_markov(&keys)?;
         let has_confidence = keys.or("enable_confidence_head", keys.or("confidence_head_alpha", 0.0)? > 0.0)?;
         let confidence_reads_markov = keys.or("confidence_head_with_markov", format != Format::SpecForge)?;
-        let family_scale = if shape.family == Family::Llama { 1.0 } else { (shape.hidden as f32).sqrt() };
+        let family_scale = if format == Format::Gemma4 { (decoder.hidden as f32).sqrt() } else { 1.0 };
         let mut drafter = Self {
-            layer_ids: read_layer_ids(&keys, format, shape.layers())?,
+            format,
+            layer_ids: read_layer_ids(&keys, format, decoder.num_layers())?,
             target_layers: keys.optional("num_target_layers")?,
             block_size,
             first_slot: usize::from(!samples_from_anchor(&keys, format, block_size)?),
             mask_token: keys.required("mask_token_id")?,
-            draft_vocab: keys.holding("draft_vocab_size").size_or("draft_vocab_size", shape.vocab)?,
+            draft_vocab: keys.holding("draft_vocab_size").size_or("draft_vocab_size", decoder.vocab)?,
             markov,
-            confidence: has_confidence.then_some(confidence_reads_markov && markov.is_some()),
+            confidence: has_confidence
+                .then_some(ConfidenceConfig { reads_markov: confidence_reads_markov && markov.is_some() }),
             embedding_scale: family_scale * keys.or("input_embedding_scale", 1.0)?,
             output_multiplier: keys.or("output_multiplier", 1.0)?,
             softcap: keys.optional("final_logit_softcapping")?.filter(|&cap| cap > 0.0 || format != Format::DFlash),
@@ -107,7 +128,7 @@ impl DrafterConfig {
             copy_head: None,
             target_name: None,
             target_sample: None,
-            shape,
+            shape: decoder.into_spec(),
         };
         if !is_version_1 {
             unknown::refuse_unknown_keys(&config, drafter.first_slot == 0)?;
@@ -121,11 +142,6 @@ impl DrafterConfig {
         if let Some(ours) = ours {
             drafter.compact_markov = ours.or("compact_markov", false)?;
             drafter.copy_head = ours.has("copy_head_size").then(|| ours.size("copy_head_size")).transpose()?;
-            if ours.has("context_window") {
-                drafter.shape.window = Some(ours.size("context_window")?);
-                drafter.shape.sliding.fill(true);
-                drafter.sees_later_slots = true;
-            }
             (drafter.target_name, drafter.target_sample) = (ours.optional("target")?, ours.optional("target_sample")?);
         }
         drafter.validate(&config.place)?;
@@ -138,27 +154,31 @@ impl DrafterConfig {
 
     /// Its conventions by name, for code outside this crate that trains, rewrites or wraps a checkpoint.
     pub fn describe(&self) -> serde_json::Value {
-        let shape = &self.shape;
+        let spec = &self.shape;
+        // A drafter's layers differ only in their windows.
+        let MixerSpec::Attention(attention) = spec.layers[0].mixer;
+        let FeedForwardSpec::GatedMlp(mlp) = spec.layers[0].feed_forward;
+        let sliding: Vec<_> = spec.layers.iter().map(|layer| layer.window().is_some()).collect();
         serde_json::json!({
-            "is_gemma": shape.family != Family::Llama,
-            "keys_are_values": shape.family == Family::Gemma { keys_are_values: true },
-            "vocab": shape.vocab,
+            "is_gemma": self.format == Format::Gemma4,
+            "keys_are_values": attention.keys_are_values,
+            "vocab": spec.vocab,
             "draft_vocab": self.draft_vocab,
-            "hidden": shape.hidden,
-            "intermediate": shape.intermediate,
-            "heads": shape.heads,
-            "kv_heads": shape.kv_heads,
-            "head_dim": shape.head_dim,
-            "eps": shape.eps,
-            "attention_bias": shape.qkv_bias,
-            "mlp_bias": shape.mlp_bias,
-            "rope_frequencies": shape.rope.frequencies,
-            "rope_scale": shape.rope.scale,
+            "hidden": spec.hidden,
+            "intermediate": mlp.intermediate,
+            "heads": attention.query_heads,
+            "kv_heads": spec.attention.kv_heads,
+            "head_dim": spec.attention.head_dim,
+            "eps": spec.norm_eps,
+            "attention_bias": attention.qkv_bias,
+            "mlp_bias": mlp.bias,
+            "rope_frequencies": spec.attention.rope.frequencies,
+            "rope_scale": spec.attention.rope.scale,
             "embedding_scale": self.embedding_scale,
             "output_multiplier": self.output_multiplier,
             "softcap": self.softcap,
             "is_causal": self.is_causal,
-            "rank": self.markov.map_or(0, |(_, rank)| rank),
+            "rank": self.markov.map_or(0, |markov| markov.rank),
             "compact_markov": self.compact_markov,
             "copy_head": self.copy_head,
             "layer_ids": self.layer_ids,
@@ -166,10 +186,10 @@ impl DrafterConfig {
             "block_size": self.block_size,
             "num_drafts": self.num_drafts(),
             "mask_token": self.mask_token,
-            "head": self.markov.map(|(kind, _)| format!("{kind:?}").to_lowercase()),
-            "confidence_reads_markov": self.confidence,
-            "window": shape.window.filter(|_| shape.sliding.contains(&true)),
-            "sliding": shape.sliding,
+            "head": self.markov.map(|markov| format!("{:?}", markov.kind).to_lowercase()),
+            "confidence_reads_markov": self.confidence.map(|confidence| confidence.reads_markov),
+            "window": spec.window(),
+            "sliding": sliding,
             "window_moves": self.window_moves,
             "sees_later_slots": self.sees_later_slots,
             "always_greedy": self.always_greedy,
@@ -224,43 +244,43 @@ impl DrafterConfig {
     }
 }
 
-fn read_layers(config: &Json, format: Format) -> Result<Shape> {
+fn read_decoder(config: &Json, format: Format) -> Result<DecoderConfig> {
     let layers = if format == Format::Speculators { config.child("transformer_layer_config")? } else { config.clone() };
     let place = &layers.place;
     ensure!(!layers.or("enable_moe_block", false)?, Unsupported, "{place}: enable_moe_block is not supported");
-    let family = match format {
-        Format::Gemma4 => Family::Gemma { keys_are_values: layers.or("attention_k_eq_v", false)? },
-        _ => Family::Llama,
+    let mut decoder = match format {
+        Format::Gemma4 => DecoderConfig::read_gemma4(&layers)?,
+        _ => DecoderConfig::read_qwen3(&layers)?,
     };
-    let mut shape = read_shape(&layers, family)?;
     // DeepSpec's code has no windows, whatever its config inherits from the target's.
     if matches!(format, Format::Qwen3 | Format::Gemma4) {
-        shape.window = None;
+        decoder.window = None;
     }
-    let target_width = config.size_or("target_hidden_size", shape.hidden)?;
+    let target_width = config.size_or("target_hidden_size", decoder.hidden)?;
     ensure!(
-        target_width == shape.hidden,
+        target_width == decoder.hidden,
         Unsupported,
         "{place}: a target_hidden_size other than hidden_size is not supported"
     );
-    Ok(shape)
+    Ok(decoder)
 }
 
 /// Sets which layers slide and how far, as DFlash does.
 ///
 /// Returns whether those layers are causal by default. They are, unless only `use_swa` made them slide.
-fn set_dflash_window(config: &Json, keys: &Keys, shape: &mut Shape) -> Result<bool> {
+fn set_dflash_window(config: &Json, keys: &Keys, decoder: &mut DecoderConfig) -> Result<bool> {
     let (uses_window, uses_swa) = (config.or("use_sliding_window", false)?, keys.or("use_swa", false)?);
     if uses_window && !config.has("layer_types") {
-        shape.sliding = read_qwen_sliding_layers(config, shape.layers())?;
+        decoder.slide_upper_layers(config)?;
     }
-    let has_sliding_layers = shape.sliding.contains(&true);
+    let has_sliding_layers = decoder.sliding.contains(&true);
     if uses_swa && !has_sliding_layers {
-        shape.sliding.fill(true);
+        decoder.sliding.fill(true);
     }
-    let size = keys.optional("swa_window_size")?.or(shape.window).filter(|&size| size > 0 && (uses_window || uses_swa));
+    let size =
+        keys.optional("swa_window_size")?.or(decoder.window).filter(|&size| size > 0 && (uses_window || uses_swa));
     // With the window switched off, a sliding layer is still causal.
-    shape.window = Some(size.unwrap_or(usize::MAX).min(shape.max_positions + MAX_BLOCK));
+    decoder.window = Some(size.unwrap_or(usize::MAX).min(decoder.max_positions + MAX_BLOCK));
     Ok(has_sliding_layers)
 }
 
@@ -290,7 +310,7 @@ fn samples_from_anchor(keys: &Keys, format: Format, block_size: usize) -> Result
     Ok(format != Format::DFlash && drafts != Some(block_size as u64 - 1))
 }
 
-fn read_markov(keys: &Keys) -> Result<Option<(MarkovKind, usize)>> {
+fn read_markov(keys: &Keys) -> Result<Option<MarkovConfig>> {
     if keys.or::<usize>("markov_rank", 0)? == 0 {
         return Ok(None);
     }
@@ -305,5 +325,5 @@ fn read_markov(keys: &Keys) -> Result<Option<(MarkovKind, usize)>> {
             )));
         }
     };
-    Ok(Some((kind, keys.size("markov_rank")?)))
+    Ok(Some(MarkovConfig { kind, rank: keys.size("markov_rank")? }))
 }

@@ -1,0 +1,152 @@
+//! The config keys that describe a decoder's layers, which targets and drafters share.
+
+use super::{
+    AttentionSpec, FeedForwardSpec, GatedMlpSpec, Json, LayerSpec, MixerSpec, ModelSpec, NormSpec, Rope,
+    SharedAttentionSpec,
+};
+use crate::backend::Activation;
+use crate::{Result, ensure};
+
+const MAX_LAYERS: usize = 1024;
+const MAX_VOCAB: usize = 1 << 22;
+const MAX_HEAD_DIM: usize = 4096;
+
+/// A decoder as a config describes it: one kind of layer, repeated, in which only the window varies.
+///
+/// Each family has a reader here. A caller applies its own format's exceptions, and then calls [`Self::into_spec`].
+pub(super) struct DecoderConfig {
+    pub vocab: usize,
+    pub hidden: usize,
+    pub max_positions: usize,
+    norm_eps: f32,
+    shared: SharedAttentionSpec,
+    /// Its `window` is not read: `sliding` and `window` below give each layer's.
+    pub attention: AttentionSpec,
+    pub mlp: GatedMlpSpec,
+    norms: NormSpec,
+    /// This says for each layer whether `window` applies to it.
+    pub sliding: Vec<bool>,
+    pub window: Option<usize>,
+}
+
+impl DecoderConfig {
+    /// Reads Qwen3's layers. Llama's and Qwen2's differ from them only in their biases and in having no QK norm.
+    pub fn read_qwen3(config: &Json) -> Result<Self> {
+        check_activation(config, "hidden_act", "silu")?;
+        let kv_heads = config.size_or("num_key_value_heads", config.size("num_attention_heads")?)?;
+        Self::read_common(config, "head_dim", kv_heads)
+    }
+
+    /// Reads layers that are all like Gemma 4's global ones.
+    pub fn read_gemma4(config: &Json) -> Result<Self> {
+        check_activation(config, "hidden_activation", "gelu_pytorch_tanh")?;
+        let keys_are_values = config.or("attention_k_eq_v", false)?;
+        let kv_heads = match keys_are_values {
+            true => config.size("num_global_key_value_heads")?,
+            false => config.size_or("num_key_value_heads", config.size("num_attention_heads")?)?,
+        };
+        let common = Self::read_common(config, "global_head_dim", kv_heads)?;
+        Ok(Self {
+            attention: AttentionSpec { value_norm: true, keys_are_values, scale: 1.0, ..common.attention },
+            mlp: GatedMlpSpec { activation: Activation::GatedGelu, ..common.mlp },
+            norms: NormSpec::Sandwich,
+            ..common
+        })
+    }
+
+    /// Reads the keys that the families have in common, and wires the layers as Qwen3 does.
+    fn read_common(config: &Json, head_dim_key: &str, kv_heads: usize) -> Result<Self> {
+        let place = &config.place;
+        let (hidden, query_heads) = (config.size("hidden_size")?, config.size("num_attention_heads")?);
+        let layers = config.size("num_hidden_layers")?;
+        ensure!(layers <= MAX_LAYERS, Checkpoint, "{place}: num_hidden_layers is {layers}; the limit is {MAX_LAYERS}");
+        let head_dim = config.size_or(head_dim_key, hidden / query_heads)?;
+        ensure!(
+            (2..=MAX_HEAD_DIM).contains(&head_dim) && head_dim % 2 == 0,
+            Checkpoint,
+            "{place}: {head_dim_key} must be even and at most {MAX_HEAD_DIM}, got {head_dim}"
+        );
+        ensure!(
+            query_heads % kv_heads == 0,
+            Checkpoint,
+            "{place}: {query_heads} attention heads cannot share {kv_heads} key-value heads"
+        );
+        let sliding = read_sliding_layers(config, layers)?;
+        let (bias, vocab) = (config.or("attention_bias", false)?, config.size("vocab_size")?);
+        ensure!(vocab <= MAX_VOCAB, Checkpoint, "{place}: vocab_size is {vocab}; the limit is {MAX_VOCAB}");
+        let (rope, max_positions) = Rope::read(config, head_dim)?;
+        Ok(Self {
+            vocab,
+            hidden,
+            max_positions,
+            norm_eps: config.or("rms_norm_eps", 1e-6)?,
+            shared: SharedAttentionSpec { kv_heads, head_dim, rope },
+            attention: AttentionSpec {
+                query_heads,
+                qkv_bias: bias,
+                out_bias: bias,
+                qk_norm: true,
+                value_norm: false,
+                keys_are_values: false,
+                scale: (head_dim as f32).sqrt().recip(),
+                window: None,
+            },
+            mlp: GatedMlpSpec {
+                intermediate: config.size("intermediate_size")?,
+                activation: Activation::GatedSilu,
+                bias: config.or("mlp_bias", false)?,
+            },
+            norms: NormSpec::Pre,
+            sliding,
+            window: config.optional("sliding_window")?.filter(|&window| window > 0),
+        })
+    }
+
+    pub fn num_layers(&self) -> usize {
+        self.sliding.len()
+    }
+
+    /// Makes the layers from `max_window_layers` on slide, as a Qwen config without `layer_types` means.
+    pub fn slide_upper_layers(&mut self, config: &Json) -> Result<()> {
+        let first = config.or("max_window_layers", 28)?;
+        self.sliding = (0..self.num_layers()).map(|layer| layer >= first).collect();
+        Ok(())
+    }
+
+    pub fn into_spec(self) -> ModelSpec {
+        let layer = |&slides: &bool| LayerSpec {
+            mixer: MixerSpec::Attention(AttentionSpec { window: self.window.filter(|_| slides), ..self.attention }),
+            feed_forward: FeedForwardSpec::GatedMlp(self.mlp),
+            norms: self.norms,
+        };
+        ModelSpec {
+            vocab: self.vocab,
+            hidden: self.hidden,
+            max_positions: self.max_positions,
+            norm_eps: self.norm_eps,
+            layers: self.sliding.iter().map(layer).collect(),
+            attention: self.shared,
+        }
+    }
+}
+
+fn check_activation(config: &Json, key: &str, expected: &str) -> Result<()> {
+    let (place, activation) = (&config.place, config.or(key, expected.to_owned())?);
+    ensure!(activation == expected, Unsupported, "{place}: {key} {activation:?} is not supported, only {expected:?}");
+    Ok(())
+}
+
+/// Returns for each layer whether `layer_types` calls it sliding.
+fn read_sliding_layers(config: &Json, layers: usize) -> Result<Vec<bool>> {
+    let place = &config.place;
+    let types: Vec<String> = config.or("layer_types", vec!["full_attention".into(); layers])?;
+    ensure!(types.len() == layers, Checkpoint, "{place}: layer_types has {} entries for {layers} layers", types.len());
+    for kind in &types {
+        ensure!(
+            ["full_attention", "sliding_attention"].contains(&kind.as_str()),
+            Unsupported,
+            "{place}: layer type {kind:?} is not supported"
+        );
+    }
+    Ok(types.iter().map(|kind| kind == "sliding_attention").collect())
+}

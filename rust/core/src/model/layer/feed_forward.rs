@@ -1,0 +1,53 @@
+//! The feed-forward half of a layer.
+
+use super::residual::Residual;
+use crate::Result;
+use crate::backend::{Activation, Backend};
+use crate::checkpoint::{FeedForwardSpec, GatedMlpSpec, ModelSpec};
+use crate::model::loader::Projection;
+use crate::model::{Loader, Pass};
+
+pub(super) enum FeedForward<B: Backend> {
+    GatedMlp(GatedMlp<B>),
+}
+
+impl<B: Backend> FeedForward<B> {
+    /// Loads the feed-forward of the layer called `layer`.
+    pub fn load(loader: &mut Loader<B>, layer: &str, model: &ModelSpec, spec: FeedForwardSpec) -> Result<Self> {
+        match spec {
+            FeedForwardSpec::GatedMlp(spec) => GatedMlp::load(loader, layer, model.hidden, spec).map(Self::GatedMlp),
+        }
+    }
+
+    /// Transforms the rows in `pass.normed`, and adds the result to the residual stream.
+    pub fn forward(&self, pass: &mut Pass<B>, residual: &Residual<B>) -> Result<()> {
+        match self {
+            Self::GatedMlp(mlp) => mlp.forward(pass, residual),
+        }
+    }
+}
+
+pub(super) struct GatedMlp<B: Backend> {
+    /// The gate and up projections as one matrix, whose product also applies the activation and the gate.
+    gate_up: B::Matrix,
+    down: B::Matrix,
+}
+
+impl<B: Backend> GatedMlp<B> {
+    fn load(loader: &mut Loader<B>, layer: &str, hidden: usize, spec: GatedMlpSpec) -> Result<Self> {
+        let GatedMlpSpec { intermediate, activation, bias } = spec;
+        assert!(activation.is_gated());
+        let name = |part: &str| format!("{layer}.mlp.{part}");
+        let gate = loader.projection(&name("gate_proj"), [intermediate, hidden], bias)?;
+        let up = loader.projection(&name("up_proj"), [intermediate, hidden], bias)?;
+        Ok(Self {
+            gate_up: Projection::fuse(&[&gate, &up]).pack(loader.backend, activation)?,
+            down: loader.linear(&name("down_proj"), [hidden, intermediate], bias, Activation::Plain)?,
+        })
+    }
+
+    fn forward(&self, pass: &mut Pass<B>, residual: &Residual<B>) -> Result<()> {
+        pass.backend.linear(pass.normed.view(), &self.gate_up, &mut pass.inner)?;
+        residual.add(pass, &self.down)
+    }
+}
