@@ -4,6 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::{Context, Draft, Drafter, DrafterInfo, Extension, HeadScratch, SequentialHead, Without};
+use crate::backend::cuda::BlockSpec;
 use crate::backend::{Activation, Backend, Dtype, Rows, Tensor};
 use crate::checkpoint::{DrafterConfig, Weights};
 use crate::model::{ContextSource, Layer, Loader, Pass, Placement, Tables};
@@ -105,6 +106,22 @@ impl<B: Backend> Network<B> {
             scaled_norm,
             lm_head,
         })
+    }
+
+    /// Returns what a GPU needs in order to lay out this drafter's blocks without the host.
+    pub(super) fn block_spec(&self) -> BlockSpec {
+        let config = &self.config;
+        BlockSpec {
+            vocab: config.shape.vocab,
+            max_positions: config.shape.max_positions,
+            block_size: config.block_size,
+            mask_token: config.mask_token,
+            window: config.shape.window(),
+            window_moves: config.window_moves,
+            sees_later_slots: config.sees_later_slots,
+            is_causal: config.is_causal,
+            needs_texts: config.copy_head.is_some(),
+        }
     }
 }
 

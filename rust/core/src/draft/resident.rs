@@ -23,8 +23,9 @@ impl ResidentDrafter {
         let mut drafter = NetworkDrafter::new(cuda, network.clone(), cuda.operand_dtype())?;
         let (bytes, page_bytes) = (kv_bytes.unwrap_or(cuda.free_bytes()? / 10), drafter.info().page_bytes);
         ensure!(bytes >= page_bytes, Invalid, "kv_cache_bytes must be at least {page_bytes}, one page; got {bytes}");
-        let pages = (bytes / page_bytes).min(slots * Contexts::pages_for_one(&network.config));
-        let contexts = Contexts::new(cuda, &network.config, slots, pages, &mut drafter.pass.layout)?;
+        let spec = network.block_spec();
+        let pages = (bytes / page_bytes).min(slots * spec.max_pages());
+        let contexts = Contexts::new(cuda, spec, slots, pages, &mut drafter.pass.layout)?;
         drafter.pass.grow(pages)?;
         Ok(Self { drafter, contexts })
     }
@@ -35,8 +36,7 @@ impl ResidentDrafter {
         if appends.requests == 0 {
             return Ok(());
         }
-        let sizes = [features.rows(), network.config.shape.vocab];
-        let rows = self.contexts.extend(&pass.backend, appends, sizes, &mut pass.layout, ids)?;
+        let rows = self.contexts.extend(&pass.backend, appends, features.rows(), &mut pass.layout, ids)?;
         self.drafter.store_context(features, rows)
     }
 
@@ -48,7 +48,7 @@ impl ResidentDrafter {
         let (vocab, always_greedy) = (config.shape.vocab, config.always_greedy);
         let begin = Beginning { anchors, vocab, always_greedy, sampling: &mut out.sampling, previous };
         let inputs = BlockInputs { layout: &mut pass.layout, ids, texts };
-        self.contexts.open_blocks(&pass.backend, config, (requests, slots), begin, inputs)?;
+        self.contexts.open_blocks(&pass.backend, requests, slots, begin, inputs)?;
         self.drafter.draft_blocks(out)
     }
 

@@ -25,7 +25,7 @@ pub use memory::Buffer;
 pub use planning::Schedule;
 pub use records::{Kind, Values};
 pub use requests::{Beginning, Intake, Requests, Submitted};
-pub use slots::{Appends, BlockInputs, Contexts, Texts};
+pub use slots::{Appends, BlockInputs, BlockSpec, Contexts, Texts};
 
 use self::device::Device;
 use self::matrix::Matrix;

@@ -6,7 +6,6 @@ use super::records::{Address, THREADS, Values, records};
 use super::requests::{Beginning, Intake, Requests};
 use crate::backend::sampling::first_round;
 use crate::backend::{Layout, PAGE};
-use crate::checkpoint::DrafterConfig;
 use crate::{Result, ensure};
 
 records! {
@@ -52,8 +51,39 @@ pub struct BlockInputs<'a> {
     pub texts: &'a mut Texts,
 }
 
+/// What the kernels need to know about a drafter in order to keep its contexts and lay out its blocks.
+#[derive(Clone, Copy)]
+pub struct BlockSpec {
+    pub vocab: usize,
+    pub max_positions: usize,
+    /// The number of rows in a block, including the anchor's.
+    pub block_size: usize,
+    /// The input token of every row after the anchor's.
+    pub mask_token: u32,
+    /// The size of the sliding layers' window, if any layer slides.
+    pub window: Option<usize>,
+    /// Whether the window moves with each row, instead of staying where it is for the anchor.
+    pub window_moves: bool,
+    /// Whether, in sliding layers, a row attends to the later rows of its block.
+    pub sees_later_slots: bool,
+    /// Whether, in full layers too, a row attends to no later row.
+    pub is_causal: bool,
+    /// Whether the drafter copies, and so needs each request's text.
+    pub needs_texts: bool,
+}
+
+impl BlockSpec {
+    /// Returns the most pages that one context can need.
+    pub fn max_pages(&self) -> usize {
+        (self.max_positions + self.block_size).div_ceil(PAGE)
+    }
+}
+
+/// The context in each of a drafter's slots.
+///
 /// The page tables live in the [`Layout`] that it was made with, which every call must be given.
 pub struct Contexts {
+    spec: BlockSpec,
     slots: Slots,
     cells: usize,
     _sequences: Buffer<Sequence>,
@@ -63,19 +93,9 @@ pub struct Contexts {
 }
 
 impl Contexts {
-    /// The most pages that one context can need.
-    pub fn pages_for_one(config: &DrafterConfig) -> usize {
-        (config.shape.max_positions + config.block_size).div_ceil(PAGE)
-    }
-
-    pub fn new(
-        cuda: &Cuda,
-        config: &DrafterConfig,
-        count: usize,
-        pages: usize,
-        layout: &mut Layout<Cuda>,
-    ) -> Result<Self> {
-        let (table_width, cells) = (Self::pages_for_one(config).min(pages), pages * PAGE);
+    /// Makes `count` empty slots, which share `pages` pages.
+    pub fn new(cuda: &Cuda, spec: BlockSpec, count: usize, pages: usize, layout: &mut Layout<Cuda>) -> Result<Self> {
+        let (table_width, cells) = (spec.max_pages().min(pages), pages * PAGE);
         ensure!(
             (count * table_width).max(cells) < 1 << 30,
             Invalid,
@@ -91,11 +111,11 @@ impl Contexts {
             tokens: tokens.resize(cuda, cells)?,
             count: count as u32,
             table_width: table_width as u32,
-            max_positions: config.shape.max_positions as u32,
-            block: config.block_size as u32,
+            max_positions: spec.max_positions as u32,
+            block: spec.block_size as u32,
         };
         let (_arrays, spans, intake) = ([pool, positions, tokens], Buffer::default(), Intake::new(first_round()));
-        Ok(Self { slots, cells, _sequences: sequences, _arrays, spans, intake })
+        Ok(Self { spec, slots, cells, _sequences: sequences, _arrays, spans, intake })
     }
 
     /// Finds cells for the new rows, and lists in `ids` which of `rows` rows of features each is.
@@ -103,7 +123,7 @@ impl Contexts {
         &mut self,
         cuda: &Cuda,
         appends: &Appends,
-        [rows, vocab]: [usize; 2],
+        rows: usize,
         layout: &mut Layout<Cuda>,
         ids: &mut Buffer<u32>,
     ) -> Result<usize> {
@@ -115,7 +135,7 @@ impl Contexts {
             requests: appends.requests as u32,
             rows: rows as u32,
             capacity: capacity as u32,
-            vocab: vocab as u32,
+            vocab: self.spec.vocab as u32,
         };
         let (places, ids) = (layout.places.resize(cuda, capacity)?, ids.resize(cuda, capacity)?);
         cuda.device.launch("open_spans", 1, &[&self.slots, &extension])?;
@@ -127,27 +147,28 @@ impl Contexts {
     pub fn open_blocks(
         &mut self,
         cuda: &Cuda,
-        config: &DrafterConfig,
-        (requests, slots): (&Requests, Values),
+        requests: &Requests,
+        slots: Values,
         mut begin: Beginning,
         inputs: BlockInputs,
     ) -> Result<()> {
-        let (count, rows) = (requests.count, requests.count * config.block_size);
+        let spec = self.spec;
+        let (count, rows) = (requests.count, requests.count * spec.block_size);
         let ((options, calls), start) = (self.intake.record(cuda, requests)?, begin.record(cuda, count)?);
         let blocks = Blocks {
             slots,
             places: inputs.layout.places.resize(cuda, rows)?,
             ids: inputs.ids.resize(cuda, rows)?,
             bounds: inputs.texts.bounds.resize(cuda, count + 1)?,
-            mask_token: config.mask_token,
-            window: config.shape.window().unwrap_or(usize::MAX).min(1 << 30) as u32,
-            window_moves: config.window_moves.into(),
-            sees_later_slots: config.sees_later_slots.into(),
-            is_causal: config.is_causal.into(),
+            mask_token: spec.mask_token,
+            window: spec.window.unwrap_or(usize::MAX).min(1 << 30) as u32,
+            window_moves: spec.window_moves.into(),
+            sees_later_slots: spec.sees_later_slots.into(),
+            is_causal: spec.is_causal.into(),
             unused: 0,
         };
         cuda.device.launch("open_blocks", 1, &[&self.slots, &options, &calls, &start, &blocks])?;
-        if config.copy_head.is_some() {
+        if spec.needs_texts {
             let texts = inputs.texts.tokens.resize(cuda, self.cells + self.slots.count as usize)?;
             cuda.device.launch(
                 "gather_texts",
