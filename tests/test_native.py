@@ -119,6 +119,22 @@ def test_features_are_the_outputs_of_the_named_layers(tiny, tmp_path, runtime):
     assert (delta._features.reshape(2, 3, 48) == np.array([-1, 1, 3])[:, None]).all()
 
 
+@pytest.mark.parametrize(("runtime", "kind"), [("native", "llama"), ("torch", "llama"), ("torch", "gpt2")])
+def test_the_last_layer_is_tapped_after_the_final_norm(tiny, tmp_path, runtime, kind):
+    model, prompt = tiny(kind), PROMPT[:40]
+    model.save_pretrained(tmp_path)
+    with torch.no_grad():
+        states = model(torch.tensor([prompt]), output_hidden_states=True).hidden_states
+    last = model.config.num_hidden_layers - 1
+    llm = dspark.LLM(tmp_path, drafter=None, runtime=runtime, dtype="float32")
+    engine = llm._new_engine(None, layer_ids=[last - 1, last])
+    ((_, (delta,)),) = Mailbox(engine, keep_features=True).run([Request(prompt, greedy(1))], 1)
+    expected = torch.cat(states[-2:], -1)[0].numpy()
+    np.testing.assert_allclose(delta._features.reshape(expected.shape), expected, atol=1e-3)
+    with pytest.raises(dspark.Error, match=f"offers -1 to {last},"):
+        llm._new_engine(None, layer_ids=[last + 1])
+
+
 def knowing_drafter(folder, answers):
     """Proposes what followed each token in those answers, which is right often, but not always."""
     table = np.zeros((160, 160))

@@ -49,6 +49,9 @@ class Runner:
         modules = itertools.chain(self.inner.get_decoder().modules(), self.inner.modules())
         stacks = (module for module in modules if isinstance(module, torch.nn.ModuleList))
         self._layers = next((stack for stack in stacks if len(stack) == described.num_layers), None)
+        owners = (module for module in self.inner.modules() if self._layers in module.children())
+        self._decoder: Any = next(map(weakref.proxy, owners), None)
+        """The module that runs the layers, and then the final norm."""
 
     @contextmanager
     def borrowing(self) -> Iterator[None]:
@@ -95,13 +98,22 @@ class Runner:
 
     @contextmanager
     def _reading(self, layer_ids: Sequence[int]) -> Iterator[list[Tensor]]:
-        """Collects what leaves each of those layers, as it enters the next."""
+        """Collects what leaves each of those layers. The last layer's output is taken after the final norm."""
         states: list[Tensor] = []
 
-        def read(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        def read_input(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             state = args[0] if args else kwargs["hidden_states"]
             # Gemma 3n stacks several residual streams, of which the first goes through attention.
             states.append((state[0] if state.ndim == 4 else state).clone())
+
+        def read_final(_: Any, __: Any, output: Any) -> None:
+            state = getattr(output, "last_hidden_state", None)
+            if state is None:
+                raise Unsupported(
+                    f"cannot find the last hidden state of this {self.config.model_type} model; "
+                    "use a drafter that does not read the last layer"
+                )
+            states.append(state.clone())
 
         with ExitStack() as hooks:
             for layer_id in layer_ids:
@@ -109,7 +121,11 @@ class Runner:
                     raise Unsupported(
                         f"cannot find the layers of this {self.config.model_type} model; use drafter='copy'"
                     )
-                hooks.enter_context(self._layers[layer_id + 1].register_forward_pre_hook(read, with_kwargs=True))
+                if layer_id + 1 < len(self._layers):
+                    hook = self._layers[layer_id + 1].register_forward_pre_hook(read_input, with_kwargs=True)
+                else:
+                    hook = self._decoder.register_forward_hook(read_final)
+                hooks.enter_context(hook)
             yield states
 
 

@@ -64,8 +64,12 @@ pub struct NativeTarget<B: Backend> {
     info: TargetInfo,
     pass: Pass<B>,
     tokens: B::Buffer<u32>,
-    wanted: B::Buffer<u32>,
-    last: Tensor<B>,
+    /// The rows that need logits.
+    logit_rows: B::Buffer<u32>,
+    /// Those rows of the residual stream after the last layer.
+    logit_inputs: Tensor<B>,
+    /// Every row after the final norm. It is computed only if the last layer is tapped.
+    final_hidden: Tensor<B>,
     output: Arc<OutputTensors<B>>,
 }
 
@@ -76,14 +80,15 @@ impl<B: Backend> NativeTarget<B> {
             pass: Pass::new(backend, &model.spec, kv_dtype)?,
             model,
             tokens: Default::default(),
-            wanted: Default::default(),
-            last: Tensor::default(),
+            logit_rows: Default::default(),
+            logit_inputs: Tensor::default(),
+            final_hidden: Tensor::default(),
             output: Arc::default(),
         })
     }
 
     fn place(&mut self, segments: &[Segment]) -> Result<()> {
-        let (mut placement, mut tokens, mut wanted) = (Placement::default(), Vec::new(), Vec::new());
+        let (mut placement, mut tokens, mut logit_rows) = (Placement::default(), Vec::new(), Vec::new());
         let window = self.model.spec.window().unwrap_or(usize::MAX);
         for segment in segments {
             let end = segment.start + segment.tokens.len();
@@ -92,12 +97,12 @@ impl<B: Backend> NativeTarget<B> {
                 placement.row(cell, cell, [0..cell + 1, (cell + 1).saturating_sub(window)..cell + 1]);
             }
             tokens.extend(&segment.tokens);
-            wanted.extend((tokens.len() - segment.logit_rows) as u32..tokens.len() as u32);
+            logit_rows.extend((tokens.len() - segment.logit_rows) as u32..tokens.len() as u32);
         }
         let backend = &self.pass.backend;
         backend.upload(&tokens, &mut self.tokens)?;
-        backend.upload(&wanted, &mut self.wanted)?;
-        self.last.reshape(backend, wanted.len(), self.info.hidden)?;
+        backend.upload(&logit_rows, &mut self.logit_rows)?;
+        self.logit_inputs.reshape(backend, logit_rows.len(), self.info.hidden)?;
         self.pass.place(&placement)?;
         self.pass.begin()
     }
@@ -120,14 +125,21 @@ impl<B: Backend> Target<B> for NativeTarget<B> {
         let backend = pass.backend.clone();
         backend.lookup(&model.tables.embedding, &self.tokens, 1.0, &mut pass.x)?;
         features.reshape(&backend, pass.x.rows(), layer_ids.len() * spec.hidden)?;
+        // The hidden state that enters layer `index` has the id `index − 1`.
+        let feature_column =
+            |index| layer_ids.iter().position(|&id| id + 1 == index as i32).map(|tap| tap * spec.hidden);
         for (index, layer) in model.layers.iter().enumerate() {
-            if let Some(tap) = layer_ids.iter().position(|&id| id + 1 == index as i32) {
-                backend.gather(pass.x.view(), None, features, tap * spec.hidden)?;
+            if let Some(column) = feature_column(index) {
+                backend.gather(pass.x.view(), None, features, column)?;
             }
             layer.forward(pass)?;
         }
-        backend.gather(pass.x.view(), Some(&self.wanted), &mut self.last, 0)?;
-        backend.norm(&self.last, &model.norm, spec.norm_eps, &mut pass.normed)?;
+        if let Some(column) = feature_column(model.layers.len()) {
+            backend.norm(&pass.x, &model.norm, spec.norm_eps, &mut self.final_hidden)?;
+            backend.gather(self.final_hidden.view(), None, features, column)?;
+        }
+        backend.gather(pass.x.view(), Some(&self.logit_rows), &mut self.logit_inputs, 0)?;
+        backend.norm(&self.logit_inputs, &model.norm, spec.norm_eps, &mut pass.normed)?;
         backend.linear(pass.normed.view(), &model.tables.head, logits)?;
         Ok(self.output.clone())
     }

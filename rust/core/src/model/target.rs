@@ -60,7 +60,8 @@ pub trait Target<B: Backend>: Send {
         Ok(())
     }
 
-    /// Runs packed rows. Layer id `i` stands for the hidden state that leaves layer `i`, and −1 for the embedding.
+    /// Runs packed rows. Layer id `i` stands for the hidden state that leaves layer `i`, and −1 for the embedding. The
+    /// last layer's is taken after the final norm, as in transformers.
     ///
     /// The rows are provisional until `keep`. If this fails, or no `keep` follows, the same positions are run again.
     fn forward(&mut self, segments: &[Segment], layer_ids: &[i32]) -> Result<Arc<dyn TargetOutput<B>>>;
@@ -121,10 +122,10 @@ pub fn check_tokens(name: &str, tokens: &[u32], vocab: usize) -> Result<()> {
 /// Fails unless a target of that many layers has the hidden states that `layer_ids` name.
 pub fn check_layers(layer_ids: &[i32], layers: usize) -> Result<()> {
     ensure!(
-        layer_ids.iter().all(|&id| (-1..layers as i32 - 1).contains(&id)) && layer_ids.is_sorted_by(|a, b| a < b),
+        layer_ids.iter().all(|&id| (-1..layers as i32).contains(&id)) && layer_ids.is_sorted_by(|a, b| a < b),
         Invalid,
         "the drafter reads layers {layer_ids:?}, but a model of {layers} layers offers -1 to {}, in increasing order; use a drafter trained for this model",
-        layers as i64 - 2
+        layers as i64 - 1
     );
     Ok(())
 }
