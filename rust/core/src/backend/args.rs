@@ -42,27 +42,27 @@ impl KvShape {
 /// Where one packed row stands. A cell is an index into the row's own sequence of cached tokens.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Place {
-    /// Where the sequence's page numbers start in [`Layout::pages`].
-    pub table: u32,
+pub struct RowPlacement {
+    /// Where the sequence's page numbers start in [`BatchLayout::pages`].
+    pub page_table: u32,
     pub position: u32,
     /// The cell that takes this row's key and value.
     pub cell: u32,
     /// How many rows of its sequence come before it in the pass.
-    pub rank: u32,
+    pub row_in_sequence: u32,
     /// The cells that the row sees, as `[from, to)`: in a full layer, then in a sliding one.
-    pub sees: [[u32; 2]; 2],
+    pub visible: [[u32; 2]; 2],
 }
 
 /// The places of a pass's rows. A sequence's rows are adjacent.
-pub struct Layout<B: Backend> {
-    pub places: B::Buffer<Place>,
+pub struct BatchLayout<B: Backend> {
+    pub places: B::Buffer<RowPlacement>,
     pub pages: B::Buffer<u32>,
 }
 
 /// One layer's attention in one pass.
 pub struct AttentionArgs<'a, B: Backend> {
-    pub layout: &'a Layout<B>,
+    pub layout: &'a BatchLayout<B>,
     /// From [`Backend::rotary`].
     pub rotary: &'a Tensor<B>,
     pub layer: usize,
@@ -79,7 +79,7 @@ pub struct AttentionArgs<'a, B: Backend> {
 
 /// Draft `index` of a block of `width`.
 #[derive(Clone, Copy, Debug)]
-pub struct Slot {
+pub struct Depth {
     pub index: usize,
     pub width: usize,
 }
@@ -154,22 +154,22 @@ pub struct CopyText<'a> {
     pub index: &'a super::CopyIndex,
 }
 
-/// One slot's copy lookups.
+/// One depth's copy lookups.
 pub struct Copies<B: Backend> {
     pub matches: B::Buffer<Match>,
     /// The candidates again, 0 where there is none, for embedding lookups.
     pub tokens: B::Buffer<u32>,
 }
 
-/// One slot's logits, as the backbone's plus the product that is the Markov bias.
+/// One depth's logits, as the backbone's plus the product that is the Markov bias.
 pub struct Scores<'a, B: Backend> {
     pub base: Rows<'a, B>,
     pub bias: Option<(Rows<'a, B>, &'a B::Matrix)>,
 }
 
-/// What shapes one slot's draw.
+/// What shapes one depth's draw.
 pub struct DrawArgs<'a, B: Backend> {
-    pub slot: Slot,
+    pub depth: Depth,
     /// What to fill the logits from, unless they are filled already.
     pub scores: Option<&'a Scores<'a, B>>,
     pub sampling: &'a B::Buffer<Sampling>,
@@ -188,7 +188,7 @@ pub struct Drafts<'a, B: Backend> {
     pub width: usize,
     /// [R, width].
     pub picks: &'a B::Buffer<DraftToken>,
-    /// For each slot, [R, columns + 1]. Not read where a pick is certain.
+    /// For each depth, [R, columns + 1]. Not read where a draft is certain.
     pub logits: &'a [Tensor<B>],
     pub vocabulary: &'a Vocabulary<B>,
     /// For drafts sampled elsewhere, in place of all that: `q` by token id, [R · width, V], not necessarily
@@ -205,9 +205,9 @@ pub struct Check {
     pub block: u32,
     /// How many of its drafts are verified.
     pub length: u32,
-    /// The slots to judge in this call, as `[from, to)`. Slot `length` is the target's own token.
+    /// The depths to judge in this call, as `[from, to)`. Depth `length` is the target's own token.
     pub slots: [u32; 2],
-    /// The row of logits for the first of those slots.
+    /// The row of logits for the first of those depths.
     pub row: u64,
 }
 
@@ -222,7 +222,7 @@ pub struct LogprobRequest {
 /// (token, log-probability) under the target's raw logits: the asked token, then the likeliest.
 pub type Logprobs = Vec<(u32, f32)>;
 
-impl<B: Backend> Default for Layout<B> {
+impl<B: Backend> Default for BatchLayout<B> {
     fn default() -> Self {
         Self { places: Default::default(), pages: Default::default() }
     }

@@ -52,12 +52,12 @@ pub trait Backend: Clone + Send + Sync + 'static {
     fn address(buffer: &Self::Buffer<f32>) -> (*const u8, usize);
 
     /// Moves weights of shape [outputs, inputs] to the device.
-    fn pack(&self, weights: &HostMatrix, bias: Option<&[f32]>, finish: Activation) -> Result<Self::Matrix>;
+    fn pack(&self, weights: &HostMatrix, bias: Option<&[f32]>, activation: Activation) -> Result<Self::Matrix>;
     /// A matrix of the given rows of a plain one, without its bias.
-    fn select(&self, matrix: &Self::Matrix, rows: &[u32], finish: Activation) -> Result<Self::Matrix>;
+    fn select(&self, matrix: &Self::Matrix, rows: &[u32], activation: Activation) -> Result<Self::Matrix>;
     /// `out[i] = scale · matrix[ids[i]]`: an embedding lookup.
     fn lookup(&self, matrix: &Self::Matrix, ids: &Self::Buffer<u32>, scale: f32, out: &mut Tensor<Self>) -> Result<()>;
-    /// `out = finish(x · matrixᵀ + bias)`, for `x` a view of a [`Tensor`].
+    /// `out = activation(x · matrixᵀ + bias)`, for `x` a view of a [`Tensor`].
     fn linear(&self, x: Rows<Self>, matrix: &Self::Matrix, out: &mut Tensor<Self>) -> Result<()>;
     /// As [`Backend::linear`], added to the leading columns of `out`, which keeps its shape.
     fn linear_add(&self, x: Rows<Self>, matrix: &Self::Matrix, out: &mut Tensor<Self>) -> Result<()>;
@@ -82,7 +82,7 @@ pub trait Backend: Clone + Send + Sync + 'static {
     /// For each row, `scale · cos` and then `scale · sin` of its position times each frequency.
     fn rotary(
         &self,
-        layout: &Layout<Self>,
+        layout: &BatchLayout<Self>,
         frequencies: &Self::Buffer<f32>,
         scale: f32,
         out: &mut Tensor<Self>,
@@ -104,25 +104,26 @@ pub trait Backend: Clone + Send + Sync + 'static {
     fn recur(&self, joint: &Tensor<Self>, state: &mut Tensor<Self>, z: &mut Tensor<Self>) -> Result<()>;
     /// Takes each request's text, or `None` where it does not copy, for the lookups of one block.
     fn set_texts(&self, texts: &[Option<CopyText>], out: &mut Self::Texts) -> Result<()>;
-    /// Finds each request's copy candidate, given its text and the drafts before this slot.
+    /// Finds each request's copy candidate, given its text and the drafts before this depth.
     fn find_copies(
         &self,
         texts: &Self::Texts,
         picks: &Self::Buffer<DraftToken>,
-        slot: Slot,
+        depth: Depth,
         out: &mut Copies<Self>,
     ) -> Result<()>;
-    /// Fills one slot's `logits` from `scores`, writes the copy gate's scalar inputs, and notes each row's
+    /// Fills one depth's `logits` from `scores`, writes the copy gate's scalar inputs, and notes each row's
     /// log-normaliser in `copies`.
     fn describe_copies(
         &self,
         scores: &Scores<Self>,
-        place: (&Vocabulary<Self>, Slot),
+        vocabulary: &Vocabulary<Self>,
+        depth: Depth,
         logits: &mut Tensor<Self>,
         copies: &mut Copies<Self>,
         out: &mut Tensor<Self>,
     ) -> Result<()>;
-    /// Turns one slot's logits into those of `q`, in place, and draws a draft for each request.
+    /// Turns one depth's logits into those of `q`, in place, and draws a draft for each request.
     fn draw(
         &self,
         args: &DrawArgs<Self>,
@@ -140,7 +141,7 @@ pub trait Backend: Clone + Send + Sync + 'static {
         out: &mut Self::Buffer<i32>,
     ) -> Result<()>;
     /// Computes the requested log-probabilities. Blocks until the device is idle.
-    fn logprobs(&self, logits: Rows<Self>, asked: &[LogprobRequest]) -> Result<Vec<Logprobs>>;
+    fn logprobs(&self, logits: Rows<Self>, requests: &[LogprobRequest]) -> Result<Vec<Logprobs>>;
 
     /// A new buffer that holds `values`.
     fn buffer<T: Pod + Send + Sync>(&self, values: &[T]) -> Result<Self::Buffer<T>> {

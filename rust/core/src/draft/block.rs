@@ -11,12 +11,12 @@ pub struct Draft<B: Backend> {
     pub requests: usize,
     pub width: usize,
     pub has_confidence: bool,
-    /// The backbone's output, for every slot of every block.
+    /// The backbone's output, for every depth of every block.
     pub hidden: Tensor<B>,
     /// What each request was drawn with; empty for drafts made elsewhere.
     pub sampling: B::Buffer<Sampling>,
     pub(super) picks: B::Buffer<DraftToken>,
-    /// For each slot, the logits of `q` over the vocabulary's columns and the extra one.
+    /// For each depth, the logits of `q` over the vocabulary's columns and the extra one.
     pub(super) logits: Vec<Tensor<B>>,
     pub(super) vocabulary: Arc<Vocabulary<B>>,
 }
@@ -81,9 +81,9 @@ impl<B: Backend> Draft<B> {
             Some(tokens) => backend.download(tokens)?,
             None => (0..columns as u32).collect(),
         };
-        for (slot, logits) in self.logits.iter().enumerate() {
+        for (depth, logits) in self.logits.iter().enumerate() {
             for (request, row) in backend.download(logits.data())?.chunks_exact(columns + 1).enumerate() {
-                let index = request * self.width + slot;
+                let index = request * self.width + depth;
                 if picks[index].token == NO_TOKEN {
                     dense[index * vocab] = 0.0;
                     continue;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Context, Draft, Drafter, DrafterInfo, Extension, set_texts};
 use crate::Result;
 use crate::backend::sampling::Filters;
-use crate::backend::{Backend, Copies, DrawArgs, Rows, Slot, Vocabulary};
+use crate::backend::{Backend, Copies, Depth, DrawArgs, Rows, Vocabulary};
 
 const NUM_DRAFTS: usize = 7;
 
@@ -52,13 +52,13 @@ impl<B: Backend> Drafter<B> for CopyDrafter<B> {
         set_texts(backend, contexts, &mut self.texts)?;
         backend.upload(&contexts.iter().map(|context| context.sampling).collect::<Vec<_>>(), &mut out.sampling)?;
         for (index, logits) in out.logits.iter_mut().enumerate() {
-            let slot = Slot { index, width: NUM_DRAFTS };
-            backend.find_copies(&self.texts, &out.picks, slot, &mut self.copies)?;
+            let depth = Depth { index, width: NUM_DRAFTS };
+            backend.find_copies(&self.texts, &out.picks, depth, &mut self.copies)?;
             let (sampling, vocabulary, copies) = (&out.sampling, &*self.vocabulary, Some(&self.copies));
             // No filter changes a row with one candidate.
             let filters = Filters::default();
             let args =
-                DrawArgs { slot, scores: None, sampling, filters, vocabulary, confidence: None, copies, gate: None };
+                DrawArgs { depth, scores: None, sampling, filters, vocabulary, confidence: None, copies, gate: None };
             backend.draw(&args, logits, &mut out.picks, &mut self.drawn)?;
         }
         Ok(())

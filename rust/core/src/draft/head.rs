@@ -1,4 +1,4 @@
-//! The sequential head: it walks the block, and biases each slot's logits by the token drawn before it.
+//! The sequential head: it walks the block, and biases each depth's logits by the token drawn before it.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use super::{Context, Draft, set_texts};
 use crate::Result;
 use crate::backend::sampling::{Filters, Sampling};
 use crate::backend::{
-    Activation, Backend, COPY_FEATURES, Copies, DrawArgs, HostMatrix, Rows, Scores, Slot, Tensor, Vocabulary,
+    Activation, Backend, COPY_FEATURES, Copies, Depth, DrawArgs, HostMatrix, Rows, Scores, Tensor, Vocabulary,
 };
 use crate::checkpoint::{ConfidenceConfig, DrafterConfig, MarkovConfig, MarkovKind};
 use crate::model::Loader;
@@ -47,10 +47,10 @@ struct Markov<B: Backend> {
     rank: usize,
     w1: B::Matrix,
     w2: B::Matrix,
-    mixer: Mixer<B>,
+    update: MarkovUpdate<B>,
 }
 
-enum Mixer<B: Backend> {
+enum MarkovUpdate<B: Backend> {
     Vanilla,
     Gated(B::Matrix),
     Rnn(B::Matrix),
@@ -63,11 +63,11 @@ pub struct HeadScratch<B: Backend> {
     pub(super) previous: B::Buffer<u32>,
     pub(super) texts: B::Texts,
     copies: Copies<B>,
-    tensors: Activations<Tensor<B>>,
+    tensors: HeadTensors<Tensor<B>>,
 }
 
 #[derive(Default)]
-struct Activations<T> {
+struct HeadTensors<T> {
     embedded: T,
     candidate: T,
     joined: T,
@@ -86,7 +86,7 @@ impl<B: Backend> HeadScratch<B> {
             previous: Default::default(),
             texts: Default::default(),
             copies: Copies::default(),
-            tensors: Activations { embedded, joined, z, ..Activations::default() },
+            tensors: HeadTensors { embedded, joined, z, ..HeadTensors::default() },
         }
     }
 }
@@ -114,12 +114,12 @@ impl<B: Backend> SequentialHead<B> {
                 if without.sequential { average_rows(loader.backend, &w1, tokens, config.shape.vocab)? } else { w1 };
             let mut linear =
                 |name, shape, bias| loader.linear(&format!("markov_head.{name}"), shape, bias, Activation::Plain);
-            let mixer = match kind {
-                MarkovKind::Vanilla => Mixer::Vanilla,
-                MarkovKind::Gated => Mixer::Gated(linear("gate_proj", [rank, hidden + rank], true)?),
-                MarkovKind::Rnn => Mixer::Rnn(linear("joint_proj", [3 * rank, 2 * rank + hidden], true)?),
+            let update = match kind {
+                MarkovKind::Vanilla => MarkovUpdate::Vanilla,
+                MarkovKind::Gated => MarkovUpdate::Gated(linear("gate_proj", [rank, hidden + rank], true)?),
+                MarkovKind::Rnn => MarkovUpdate::Rnn(linear("joint_proj", [3 * rank, 2 * rank + hidden], true)?),
             };
-            markov = Some(Markov { rank, w1, w2: linear("markov_w2", [tokens.len(), rank], false)?, mixer });
+            markov = Some(Markov { rank, w1, w2: linear("markov_w2", [tokens.len(), rank], false)?, update });
         }
         let confidence = config.confidence.map(|ConfidenceConfig { reads_markov }| -> Result<_> {
             let inputs = hidden + if reads_markov { rank } else { 0 };
@@ -178,14 +178,14 @@ impl<B: Backend> SequentialHead<B> {
         Ok(())
     }
 
-    /// Draws a block for each request. `out.hidden` and `base` have a row for every slot of every block.
+    /// Draws a block for each request. `out.hidden` and `base` have a row for every depth of every block.
     pub fn walk(&self, backend: &B, base: Rows<B>, scratch: &mut HeadScratch<B>, out: &mut Draft<B>) -> Result<()> {
         let (requests, width) = (base.rows() / self.block_size, self.block_size - self.first_slot);
         out.prepare(backend, [requests, width], &self.vocabulary)?;
         out.has_confidence = self.confidence.is_some();
         let HeadScratch { filters, previous, texts, copies, tensors: t } = scratch;
         let filters = Filters { top_k: filters.top_k || self.always_greedy, ..*filters };
-        if let Some(markov @ Markov { mixer: Mixer::Rnn(_), .. }) = &self.markov {
+        if let Some(markov @ Markov { update: MarkovUpdate::Rnn(_), .. }) = &self.markov {
             t.state.reshape(backend, requests, markov.rank)?;
             backend.clear(&mut t.state)?;
             for unused in 0..self.first_slot {
@@ -193,14 +193,14 @@ impl<B: Backend> SequentialHead<B> {
             }
         }
         for (index, logits) in out.logits.iter_mut().enumerate() {
-            let slot = Slot { index, width };
+            let depth = Depth { index, width };
             let [hidden, base] =
                 [out.hidden.view(), base].map(|rows| rows.every(self.first_slot + index, self.block_size));
             if let Some(markov) = &self.markov {
                 markov.step(backend, hidden, previous, t)?;
             }
-            let bias = self.markov.as_ref().map(|markov| match markov.mixer {
-                Mixer::Vanilla => (t.embedded.view(), &markov.w2),
+            let bias = self.markov.as_ref().map(|markov| match markov.update {
+                MarkovUpdate::Vanilla => (t.embedded.view(), &markov.w2),
                 _ => (t.z.view(), &markov.w2),
             });
             let scores = Scores { base, bias };
@@ -210,16 +210,16 @@ impl<B: Backend> SequentialHead<B> {
                 backend.linear(t.joined.view(), projection, &mut t.confidence)?;
             }
             if let (Some(CopyHead { input, middle, output }), Some(markov)) = (&self.copy, &self.markov) {
-                backend.find_copies(texts, &out.picks, slot, copies)?;
+                backend.find_copies(texts, &out.picks, depth, copies)?;
                 backend.lookup(&markov.w1, &copies.tokens, 1.0, &mut t.candidate)?;
-                backend.describe_copies(&scores, (&self.vocabulary, slot), logits, copies, &mut t.projected)?;
+                backend.describe_copies(&scores, &self.vocabulary, depth, logits, copies, &mut t.projected)?;
                 backend.concat(&[hidden, t.embedded.view(), t.candidate.view(), t.projected.view()], &mut t.joined)?;
                 backend.linear(t.joined.view(), input, &mut t.projected)?;
                 backend.linear(t.projected.view(), middle, &mut t.joined)?;
                 backend.linear(t.joined.view(), output, &mut t.gate)?;
             }
             let args = DrawArgs {
-                slot,
+                depth,
                 scores: self.copy.is_none().then_some(&scores),
                 sampling: &out.sampling,
                 filters,
@@ -235,23 +235,23 @@ impl<B: Backend> SequentialHead<B> {
 }
 
 impl<B: Backend> Markov<B> {
-    /// Embeds the previous token. `w2` turns that into the bias, or `z` if there is a mixer.
+    /// Embeds the previous token. `w2` turns that into the bias, or `z` in a gated or RNN head.
     fn step(
         &self,
         backend: &B,
         hidden: Rows<B>,
         previous: &B::Buffer<u32>,
-        t: &mut Activations<Tensor<B>>,
+        t: &mut HeadTensors<Tensor<B>>,
     ) -> Result<()> {
         backend.lookup(&self.w1, previous, 1.0, &mut t.embedded)?;
-        match &self.mixer {
-            Mixer::Vanilla => Ok(()),
-            Mixer::Gated(gate) => {
+        match &self.update {
+            MarkovUpdate::Vanilla => Ok(()),
+            MarkovUpdate::Gated(gate) => {
                 backend.concat(&[hidden, t.embedded.view()], &mut t.joined)?;
                 backend.linear(t.joined.view(), gate, &mut t.projected)?;
                 backend.gate(&t.projected, &t.embedded, &mut t.z)
             }
-            Mixer::Rnn(joint) => {
+            MarkovUpdate::Rnn(joint) => {
                 backend.concat(&[t.state.view(), t.embedded.view(), hidden], &mut t.joined)?;
                 backend.linear(t.joined.view(), joint, &mut t.projected)?;
                 backend.recur(&t.projected, &mut t.state, &mut t.z)

@@ -7,7 +7,7 @@ use super::{Context, Draft, Drafter, DrafterInfo, Extension, HeadScratch, Sequen
 use crate::backend::cuda::BlockSpec;
 use crate::backend::{Activation, Backend, Dtype, Rows, Tensor};
 use crate::checkpoint::{DrafterConfig, Weights};
-use crate::model::{ContextSource, Layer, Loader, Pass, Placement, Tables};
+use crate::model::{ContextSource, Layer, LayoutBuilder, Loader, Pass, Tables};
 use crate::survival::Calibration;
 use crate::{Error, Result, ensure};
 
@@ -66,13 +66,13 @@ impl<B: Backend> Network<B> {
         };
         let fc = loader.linear("fc", [spec.hidden, config.feature_width()], false, Activation::Plain)?;
         let layers = Layer::load_all(&mut loader, "", spec, ContextSource::Features)?;
-        let finish = config.softcap.map_or(Activation::Plain, Activation::Softcap);
+        let activation = config.softcap.map_or(Activation::Plain, Activation::Softcap);
         let lm_head = if loader.weights.has("lm_head.weight") {
-            Arc::new(loader.linear("lm_head", [tokens.len(), spec.hidden], false, finish)?)
-        } else if tokens.len() == spec.vocab && finish == Activation::Plain {
+            Arc::new(loader.linear("lm_head", [tokens.len(), spec.hidden], false, activation)?)
+        } else if tokens.len() == spec.vocab && activation == Activation::Plain {
             lender("lm_head")?.head.clone()
         } else {
-            Arc::new(backend.select(&lender("lm_head")?.head, &tokens, finish)?)
+            Arc::new(backend.select(&lender("lm_head")?.head, &tokens, activation)?)
         };
         let real_tokens = real_tokens.unwrap_or(usize::MAX).min(spec.vocab);
         let head = SequentialHead::load(&mut loader, &config, &embedding, &tokens, real_tokens, without)?;
@@ -118,7 +118,7 @@ impl<B: Backend> Network<B> {
             mask_token: config.mask_token,
             window: config.shape.window(),
             window_moves: config.window_moves,
-            sees_later_slots: config.sees_later_slots,
+            attends_ahead: config.attends_ahead,
             is_causal: config.is_causal,
             needs_texts: config.copy_head.is_some(),
         }
@@ -200,7 +200,7 @@ impl<B: Backend> NetworkDrafter<B> {
     }
 
     /// A block's keys and values go in the cells after the context, where the next extension overwrites them.
-    fn place_block(config: &DrafterConfig, context: &Context, placement: &mut Placement) {
+    fn place_block(config: &DrafterConfig, context: &Context, layout: &mut LayoutBuilder) {
         let (start, end) = (context.cells, context.cells + config.block_size);
         let anchor_position = context.sampling.position as usize - 1;
         let window = config.shape.window().unwrap_or(usize::MAX / 2);
@@ -209,14 +209,14 @@ impl<B: Backend> NetworkDrafter<B> {
             Some(positions) => positions.partition_point(|&earlier| (earlier as usize) < position),
             None => position,
         };
-        placement.sequence(context.pages, end);
+        layout.start_sequence(context.pages, end);
         for (position, cell) in (anchor_position..).zip(start..end) {
             let (first, last) = match config.window_moves {
                 true => (cell_of((position + 1).saturating_sub(window)), end.min(cell + window)),
                 false => (cell_of(anchor_position.saturating_sub(window)), end),
             };
-            let sliding = first..if config.sees_later_slots { last } else { cell + 1 };
-            placement.row(position, cell, [0..if config.is_causal { cell + 1 } else { end }, sliding]);
+            let sliding = first..if config.attends_ahead { last } else { cell + 1 };
+            layout.add_row(position, cell, 0..if config.is_causal { cell + 1 } else { end }, sliding);
         }
     }
 }
@@ -238,27 +238,27 @@ impl<B: Backend> Drafter<B> for NetworkDrafter<B> {
     }
 
     fn extend(&mut self, features: Rows<B>, extensions: &[Extension]) -> Result<()> {
-        let (mut placement, mut rows) = (Placement::default(), Vec::new());
+        let (mut layout, mut rows) = (LayoutBuilder::default(), Vec::new());
         for extension in extensions.iter().filter(|extension| !extension.rows.is_empty()) {
-            placement.sequence(extension.pages, extension.cell + extension.rows.len());
+            layout.start_sequence(extension.pages, extension.cell + extension.rows.len());
             for (index, row) in extension.rows.clone().enumerate() {
-                placement.row(extension.position + index, extension.cell + index, [0..0, 0..0]);
+                layout.add_row(extension.position + index, extension.cell + index, 0..0, 0..0);
                 rows.push(row as u32);
             }
         }
-        self.pass.place(&placement)?;
+        self.pass.set_layout(&layout)?;
         self.pass.backend.upload(&rows, &mut self.ids)?;
         self.store_context(features, rows.len())
     }
 
     fn propose(&mut self, contexts: &[Context], out: &mut Draft<B>) -> Result<()> {
-        let (mut placement, mut tokens, config) = (Placement::default(), Vec::new(), &self.network.config);
+        let (mut layout, mut tokens, config) = (LayoutBuilder::default(), Vec::new(), &self.network.config);
         for context in contexts {
-            Self::place_block(config, context, &mut placement);
+            Self::place_block(config, context, &mut layout);
             tokens.push(context.anchor);
             tokens.extend(std::iter::repeat_n(config.mask_token, config.block_size - 1));
         }
-        self.pass.place(&placement)?;
+        self.pass.set_layout(&layout)?;
         self.pass.backend.upload(&tokens, &mut self.ids)?;
         self.network.head.begin(&self.pass.backend, contexts, &mut self.scratch, out)?;
         self.draft_blocks(out)

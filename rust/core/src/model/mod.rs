@@ -20,6 +20,6 @@ pub use layer::{ContextSource, Layer};
 pub use loader::Loader;
 pub use native::{Model, NativeTarget};
 pub use pages::PagePool;
-pub use pass::{Pass, Placement};
+pub use pass::{LayoutBuilder, Pass};
 pub use tables::Tables;
 pub use target::{KeptRows, OutputTensors, Segment, Target, TargetInfo, TargetOutput, check_layers, check_tokens};

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::{
-    ContextSource, Layer, Loader, OutputTensors, Pass, Placement, Segment, Tables, Target, TargetInfo, TargetOutput,
+    ContextSource, Layer, LayoutBuilder, Loader, OutputTensors, Pass, Segment, Tables, Target, TargetInfo, TargetOutput,
 };
 use crate::Result;
 use crate::backend::{Backend, Dtype, Tensor};
@@ -87,14 +87,14 @@ impl<B: Backend> NativeTarget<B> {
         })
     }
 
-    fn place(&mut self, segments: &[Segment]) -> Result<()> {
-        let (mut placement, mut tokens, mut logit_rows) = (Placement::default(), Vec::new(), Vec::new());
+    fn begin_pass(&mut self, segments: &[Segment]) -> Result<()> {
+        let (mut layout, mut tokens, mut logit_rows) = (LayoutBuilder::default(), Vec::new(), Vec::new());
         let window = self.model.spec.window().unwrap_or(usize::MAX);
         for segment in segments {
             let end = segment.start + segment.tokens.len();
-            placement.sequence(segment.pages, end);
+            layout.start_sequence(segment.pages, end);
             for cell in segment.start..end {
-                placement.row(cell, cell, [0..cell + 1, (cell + 1).saturating_sub(window)..cell + 1]);
+                layout.add_row(cell, cell, 0..cell + 1, (cell + 1).saturating_sub(window)..cell + 1);
             }
             tokens.extend(&segment.tokens);
             logit_rows.extend((tokens.len() - segment.logit_rows) as u32..tokens.len() as u32);
@@ -103,7 +103,7 @@ impl<B: Backend> NativeTarget<B> {
         backend.upload(&tokens, &mut self.tokens)?;
         backend.upload(&logit_rows, &mut self.logit_rows)?;
         self.logit_inputs.reshape(backend, logit_rows.len(), self.info.hidden)?;
-        self.pass.place(&placement)?;
+        self.pass.set_layout(&layout)?;
         self.pass.begin()
     }
 }
@@ -118,7 +118,7 @@ impl<B: Backend> Target<B> for NativeTarget<B> {
     }
 
     fn forward(&mut self, segments: &[Segment], layer_ids: &[i32]) -> Result<Arc<dyn TargetOutput<B>>> {
-        self.place(segments)?;
+        self.begin_pass(segments)?;
         let Self { model, pass, .. } = self;
         let OutputTensors { logits, features } = OutputTensors::recycle(&mut self.output);
         let spec = &model.spec;

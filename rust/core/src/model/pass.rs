@@ -3,29 +3,39 @@
 use std::ops::Range;
 
 use crate::Result;
-use crate::backend::{Backend, Dtype, Layout, PAGE, Place, Tensor};
+use crate::backend::{Backend, BatchLayout, Dtype, PAGE, RowPlacement, Tensor};
 use crate::checkpoint::ModelSpec;
 
 /// The places of a pass's rows, built on the host.
 #[derive(Default)]
-pub struct Placement {
-    places: Vec<Place>,
+pub struct LayoutBuilder {
+    places: Vec<RowPlacement>,
     pages: Vec<u32>,
-    table: u32,
+    page_table: u32,
 }
 
-impl Placement {
+impl LayoutBuilder {
     /// Starts the rows of a sequence that will then fill `cells` of its `pages`.
-    pub fn sequence(&mut self, pages: &[u32], cells: usize) {
-        self.table = self.pages.len() as u32;
+    pub fn start_sequence(&mut self, pages: &[u32], cells: usize) {
+        self.page_table = self.pages.len() as u32;
         self.pages.extend(&pages[..cells.div_ceil(PAGE)]);
     }
 
-    /// Adds a row, with the cells that it sees in full and in sliding layers.
-    pub fn row(&mut self, position: usize, cell: usize, sees: [Range<usize>; 2]) {
-        let sees = sees.map(|cells| [cells.start as u32, cells.end as u32]);
-        let rank = self.places.last().filter(|last| last.table == self.table).map_or(0, |last| last.rank + 1);
-        self.places.push(Place { table: self.table, position: position as u32, cell: cell as u32, rank, sees });
+    /// Adds a row, with the cells that it attends to in full layers and in sliding ones.
+    pub fn add_row(&mut self, position: usize, cell: usize, full: Range<usize>, sliding: Range<usize>) {
+        let visible = [full, sliding].map(|cells| [cells.start as u32, cells.end as u32]);
+        let row_in_sequence = self
+            .places
+            .last()
+            .filter(|last| last.page_table == self.page_table)
+            .map_or(0, |last| last.row_in_sequence + 1);
+        self.places.push(RowPlacement {
+            page_table: self.page_table,
+            position: position as u32,
+            cell: cell as u32,
+            row_in_sequence,
+            visible,
+        });
     }
 }
 
@@ -40,7 +50,7 @@ pub struct Pass<B: Backend> {
     pub(super) projected: Tensor<B>,
     /// The input of the current branch's output projection.
     pub(super) inner: Tensor<B>,
-    pub layout: Layout<B>,
+    pub layout: BatchLayout<B>,
     pub(super) rotary: Tensor<B>,
     pub(super) store: B::KvStore,
     frequencies: B::Buffer<f32>,
@@ -55,7 +65,7 @@ impl<B: Backend> Pass<B> {
             normed: Tensor::operand(backend),
             projected: Tensor::default(),
             inner: Tensor::operand(backend),
-            layout: Layout::default(),
+            layout: BatchLayout::default(),
             rotary: Tensor::default(),
             store: backend.kv_store(spec.kv_shape(kv_dtype)),
             frequencies: backend.buffer(&spec.attention.rope.frequencies)?,
@@ -64,10 +74,10 @@ impl<B: Backend> Pass<B> {
     }
 
     /// Sends the rows' places to the device, and makes sure that their pages exist.
-    pub fn place(&mut self, placement: &Placement) -> Result<()> {
-        self.grow(placement.pages.iter().max().map_or(0, |&last| last as usize + 1))?;
-        self.backend.upload(&placement.places, &mut self.layout.places)?;
-        self.backend.upload(&placement.pages, &mut self.layout.pages)
+    pub fn set_layout(&mut self, builder: &LayoutBuilder) -> Result<()> {
+        self.grow(builder.pages.iter().max().map_or(0, |&last| last as usize + 1))?;
+        self.backend.upload(&builder.places, &mut self.layout.places)?;
+        self.backend.upload(&builder.pages, &mut self.layout.pages)
     }
 
     pub fn grow(&mut self, pages: usize) -> Result<()> {

@@ -5,10 +5,10 @@ use std::cell::RefCell;
 use super::memory::{Arena, Block};
 use super::pool::Disjoint;
 use super::simd::{Isa, dispatch, lanes};
-use super::tile::{Ahead, Element, Inputs, accumulate, even_runs, with_element, with_rows};
+use super::tile::{Element, Inputs, Prefetch, accumulate, even_runs, with_element, with_rows};
 use super::{Cpu, vector};
 use crate::Result;
-use crate::backend::{AttentionArgs, KvShape, LARGEST_VALUE, PAGE, Place, Tensor};
+use crate::backend::{AttentionArgs, KvShape, LARGEST_VALUE, PAGE, RowPlacement, Tensor};
 
 /// For each layer and head, a page holds panels of keys (a column for each token) and then panels of values
 /// (a line for each token), so that both halves of attention are the tile kernel.
@@ -50,7 +50,7 @@ impl KvStore {
         for (head, (key, value)) in keys.chunks_exact(dim).zip(values.chunks_exact(dim)).enumerate() {
             let (keys_at, values_at) = (self.keys_at(layer, head), self.values_at(layer, head));
             let data = self.pages[page].as_mut_slice::<E>();
-            let place = E::place(token % line, lanes);
+            let place = E::offset(token % line, lanes);
             let is_finite = value.iter().fold(true, |all, x| all & (x.abs() <= LARGEST_VALUE));
             for (to, &x) in data[keys_at + token / line * dim * line..].chunks_exact_mut(line).zip(key) {
                 to[place] = E::narrow(if is_finite { x } else { f32::NAN });
@@ -58,7 +58,7 @@ impl KvStore {
             for (panel, part) in value.chunks(line).enumerate() {
                 let to = &mut data[values_at + (panel * PAGE + token) * line..][..line];
                 for (column, &x) in part.iter().enumerate() {
-                    to[E::place(column, lanes)] = E::narrow(if is_finite { x } else { 0.0 });
+                    to[E::offset(column, lanes)] = E::narrow(if is_finite { x } else { 0.0 });
                 }
             }
         }
@@ -90,7 +90,7 @@ pub(super) fn store_kv(cpu: &Cpu, qkv: &mut Tensor<Cpu>, args: &AttentionArgs<Cp
     for (row, place) in qkv.data.chunks_exact(width).zip(&args.layout.places) {
         let (keys, values) = row[args.query_heads * dim..].split_at(heads * dim);
         let cell = place.cell as usize;
-        let page = args.layout.pages[place.table as usize + cell / PAGE] as usize;
+        let page = args.layout.pages[place.page_table as usize + cell / PAGE] as usize;
         with_element!(dtype, |E| store.write::<E>((page, cell % PAGE), args.layer, keys, values));
     }
 }
@@ -119,7 +119,7 @@ pub(super) fn attend(cpu: &Cpu, qkv: &Tensor<Cpu>, args: &AttentionArgs<Cpu>, st
     assert_eq!(lanes, store.lanes);
     let group = args.query_heads / store.shape.heads;
     let (mut tasks, mut row) = (Vec::new(), 0);
-    for run in args.layout.places.chunk_by(|a, b| a.table == b.table) {
+    for run in args.layout.places.chunk_by(|a, b| a.page_table == b.page_table) {
         for head in 0..store.shape.heads {
             let tiles = even_runs(run.len() * group, tile_rows);
             tasks.extend(tiles.map(|(start, queries)| Task { head, first: row * group + start, queries }));
@@ -155,12 +155,13 @@ impl Attention<'_> {
     fn tile<S: Isa, E: Element, const ROWS: usize>(&self, s: S, task: Task, scratch: &mut Vec<f32>) {
         let Self { args, store, .. } = *self;
         let (dim, line) = (store.shape.head_dim, 2 * S::F32_LANES);
-        let places: [&Place; ROWS] = std::array::from_fn(|query| &args.layout.places[self.locate(task, query).0]);
-        let sees = places.map(|place| place.sees[usize::from(args.sliding)].map(|cell| cell as usize));
-        let first_page = sees.iter().fold(usize::MAX, |least, [from, _]| least.min(*from)) / PAGE;
+        let places: [&RowPlacement; ROWS] =
+            std::array::from_fn(|query| &args.layout.places[self.locate(task, query).0]);
+        let visible = places.map(|place| place.visible[usize::from(args.sliding)].map(|cell| cell as usize));
+        let first_page = visible.iter().fold(usize::MAX, |least, [from, _]| least.min(*from)) / PAGE;
         let base = first_page * PAGE;
-        let cells = sees.iter().fold(0, |most, [_, to]| most.max(*to)) - base;
-        let pages = &args.layout.pages[places[0].table as usize + first_page..][..cells.div_ceil(PAGE)];
+        let cells = visible.iter().fold(0, |most, [_, to]| most.max(*to)) - base;
+        let pages = &args.layout.pages[places[0].page_table as usize + first_page..][..cells.div_ceil(PAGE)];
         let page = |index: usize| store.pages[pages[index] as usize].as_slice::<E>();
         let span = pages.len() * PAGE;
 
@@ -182,7 +183,7 @@ impl Attention<'_> {
             let next = if index + 1 < pages.len() { &page(index + 1)[keys_at..] } else { &page(0)[values_at..] };
             for token in (0..PAGE).step_by(line) {
                 let panel = &page(index)[keys_at + token * dim..][..dim * line];
-                let ahead = Ahead { start: next[token * dim..].as_ptr().cast(), step };
+                let ahead = Prefetch { start: next[token * dim..].as_ptr().cast(), step };
                 // SAFETY: `queries` has ROWS rows of `dim`, and the panel was just sliced to `dim` lines.
                 let sums = unsafe { accumulate::<S, E, ROWS, 1>(s, zeros, x, panel.as_ptr(), dim, ahead) };
                 for (query, [sums]) in sums.iter().enumerate() {
@@ -194,8 +195,8 @@ impl Attention<'_> {
         // Unseen cells weigh exactly zero, so they leave every sum as it would be without them.
         let mut totals = [0.0; ROWS];
         for (query, row) in scores.chunks_exact_mut(span).enumerate() {
-            row[..sees[query][0] - base].fill(f32::NEG_INFINITY);
-            row[sees[query][1] - base..].fill(f32::NEG_INFINITY);
+            row[..visible[query][0] - base].fill(f32::NEG_INFINITY);
+            row[visible[query][1] - base..].fill(f32::NEG_INFINITY);
             totals[query] = exponentiate(s, S::as_mut_simd_f32s(row).0);
         }
 
@@ -203,16 +204,23 @@ impl Attention<'_> {
             let at = values_at + column * PAGE;
             let mut sums = zeros;
             for index in 0..pages.len() {
-                let depth = (cells - index * PAGE).min(PAGE);
-                let panel = &page(index)[at..][..depth * line];
+                let line_count = (cells - index * PAGE).min(PAGE);
+                let panel = &page(index)[at..][..line_count * line];
                 let x = Inputs { start: scores[index * PAGE..].as_ptr(), stride: span };
                 let next = match index + 2 < pages.len() {
                     true => page(index + 2)[at..].as_ptr(),
                     false => page((index + 2) % pages.len())[at..].as_ptr().wrapping_add(line * PAGE),
                 };
-                // SAFETY: each of the ROWS rows of scores covers this page, and the panel has `depth` lines.
+                // SAFETY: each of the ROWS rows of scores covers this page, and the panel has `line_count` lines.
                 sums = unsafe {
-                    accumulate::<S, E, ROWS, 1>(s, sums, x, panel.as_ptr(), depth, Ahead { start: next.cast(), step })
+                    accumulate::<S, E, ROWS, 1>(
+                        s,
+                        sums,
+                        x,
+                        panel.as_ptr(),
+                        line_count,
+                        Prefetch { start: next.cast(), step },
+                    )
                 };
             }
             for (query, [halves]) in sums.iter().enumerate() {

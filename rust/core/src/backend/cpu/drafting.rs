@@ -1,4 +1,4 @@
-//! The per-slot work of drafting: the copy lookup, the gate's inputs, and the draw.
+//! The per-depth work of drafting: the copy lookup, the gate's inputs, and the draw.
 
 use bytemuck::Zeroable;
 
@@ -8,8 +8,8 @@ use crate::Result;
 use crate::backend::sampling::sigmoid;
 use crate::backend::sampling::{self, Distribution, Purpose, Rule};
 use crate::backend::{
-    Backend, COPY_FEATURES, Copies, CopyIndex, CopyText, DraftToken, DrawArgs, LOG_FLOOR, MAX_MATCH, Match, NO_TOKEN,
-    Scores, Slot, Tensor, Vocabulary,
+    Backend, COPY_FEATURES, Copies, CopyIndex, CopyText, Depth, DraftToken, DrawArgs, LOG_FLOOR, MAX_MATCH, Match,
+    NO_TOKEN, Scores, Tensor, Vocabulary,
 };
 
 impl Vocabulary<Cpu> {
@@ -46,14 +46,14 @@ impl IndexedText {
     }
 
     fn find(&self, drafts: &[DraftToken]) -> Option<Match> {
-        let tail: Vec<u32> = std::iter::once(self.anchor).chain(drafts.iter().map(|pick| pick.token)).collect();
+        let tail: Vec<u32> = std::iter::once(self.anchor).chain(drafts.iter().map(|draft| draft.token)).collect();
         Some(self.index.find(&tail)).filter(|found| found.token != NO_TOKEN && tail.last() != Some(&NO_TOKEN))
     }
 }
 
-pub(super) fn find_copies(texts: &[Option<IndexedText>], picks: &[DraftToken], slot: Slot, out: &mut Copies<Cpu>) {
+pub(super) fn find_copies(texts: &[Option<IndexedText>], picks: &[DraftToken], depth: Depth, out: &mut Copies<Cpu>) {
     let found =
-        texts.iter().zip(picks.chunks(slot.width)).map(|(text, block)| text.as_ref()?.find(&block[..slot.index]));
+        texts.iter().zip(picks.chunks(depth.width)).map(|(text, block)| text.as_ref()?.find(&block[..depth.index]));
     out.matches.clear();
     out.matches.extend(found.map(|found| found.unwrap_or(Match::zeroed())));
     out.tokens.clear();
@@ -69,7 +69,7 @@ pub(super) fn describe_copies(
     cpu: &Cpu,
     logits: &Tensor<Cpu>,
     vocabulary: &Vocabulary<Cpu>,
-    slot: Slot,
+    depth: Depth,
     copies: &mut Copies<Cpu>,
     out: &mut Tensor<Cpu>,
 ) -> Result<()> {
@@ -84,7 +84,7 @@ pub(super) fn describe_copies(
         let best = peak - found.log_total;
         features.fill(0.0);
         let (lengths, scalars) = features.split_at_mut(MAX_MATCH);
-        scalars[..3].copy_from_slice(&[slot.index as f32 / slot.width as f32, best / 2.0, best.exp()]);
+        scalars[..3].copy_from_slice(&[depth.index as f32 / depth.width as f32, best / 2.0, best.exp()]);
         if found.length > 0 {
             lengths[found.length as usize - 1] = 1.0;
             let column = vocabulary.column(found.token);
@@ -110,29 +110,29 @@ pub(super) fn draw(
     picks: &mut [DraftToken],
     drawn: &mut Vec<u32>,
 ) {
-    let (slot, width, work) = (args.slot, logits.cols(), logits.data.len());
+    let (depth, width, work) = (args.depth, logits.cols(), logits.data.len());
     assert_eq!(width, args.vocabulary.columns + 1);
     let shared = Disjoint::new(picks);
     cpu.pool.rows(&mut logits.data, width, work, |request, row| {
         // SAFETY: each request belongs to one task.
-        let pick = unsafe { shared.slice(request * slot.width + slot.index, 1) };
-        pick[0] = draw_one(cpu.level, args, request, row);
+        let draft = unsafe { shared.slice(request * depth.width + depth.index, 1) };
+        draft[0] = draw_one(cpu.level, args, request, row);
     });
     drawn.clear();
-    let tokens = picks.chunks_exact(slot.width).map(|block| block[slot.index].token);
+    let tokens = picks.chunks_exact(depth.width).map(|block| block[depth.index].token);
     drawn.extend(tokens.map(|token| if token == NO_TOKEN { 0 } else { token }));
 }
 
 fn draw_one(level: Level, args: &DrawArgs<Cpu>, request: usize, row: &mut [f32]) -> DraftToken {
-    let (vocabulary, sampling, slot) = (args.vocabulary, &args.sampling[request], args.slot.index);
+    let (vocabulary, sampling, depth) = (args.vocabulary, &args.sampling[request], args.depth.index);
     let gate = args.gate.map(|gate| &gate.data[3 * request..][..3]);
-    let mut pick = DraftToken::certain(NO_TOKEN);
+    let mut draft = DraftToken::certain(NO_TOKEN);
     row[vocabulary.live..].fill(f32::NEG_INFINITY);
 
     if let Some(found) = args.copies.map(|copies| copies.matches[request]).filter(|found| found.length > 0) {
-        pick.matched = found.length;
+        draft.matched = found.length;
         let column = vocabulary.column(found.token).unwrap_or_else(|| {
-            pick.extra = found.token;
+            draft.extra = found.token;
             vocabulary.columns
         });
         // Adding odds(g) times the row's mass to one entry makes q = (1 − g)·network + g·candidate.
@@ -142,30 +142,30 @@ fn draw_one(level: Level, args: &DrawArgs<Cpu>, request: usize, row: &mut [f32])
     if let Some(confidence) = args.confidence {
         let correction = gate.map_or(0.0, |gate| gate[if sampling.rule() == Rule::Greedy { 1 } else { 2 }]);
         let value = sigmoid(confidence.data[request] + correction);
-        pick.confidence = if value.is_nan() { 0.0 } else { value };
+        draft.confidence = if value.is_nan() { 0.0 } else { value };
     }
 
     let column = match sampling.rule() {
         Rule::Greedy => sampling::argmax(level, row),
         rule => Distribution::with(|q| {
             q.fill(level, row, sampling)?;
-            (pick.peak, pick.scale, pick.total) = (q.peak, sampling.scale(), q.total as f32);
+            (draft.peak, draft.scale, draft.total) = (q.peak, sampling.scale(), q.total as f32);
             if q.floor > f32::NEG_INFINITY {
                 row.iter_mut().for_each(|logit| *logit = if *logit < q.floor { f32::NEG_INFINITY } else { *logit });
             }
             Some(match rule {
                 Rule::Coupled => {
-                    let token = |column| vocabulary.token(column, pick.extra);
-                    q.gumbel_max(level, sampling.gumbel(slot), token)
+                    let token = |column| vocabulary.token(column, draft.extra);
+                    q.gumbel_max(level, sampling.gumbel(depth), token)
                 }
-                _ => q.invert(sampling.uniform(slot, Purpose::Draft)),
+                _ => q.invert(sampling.uniform(depth, Purpose::Draft)),
             })
         }),
     };
     match column {
-        Some(column) => pick.token = vocabulary.token(column, pick.extra),
-        None if args.confidence.is_some() => pick.confidence = 0.0,
+        Some(column) => draft.token = vocabulary.token(column, draft.extra),
+        None if args.confidence.is_some() => draft.confidence = 0.0,
         None => {}
     }
-    pick
+    draft
 }

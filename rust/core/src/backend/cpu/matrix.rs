@@ -5,7 +5,7 @@ use half::bf16;
 use super::memory::Block;
 use super::pool::Disjoint;
 use super::simd::{Isa, dispatch, lanes};
-use super::tile::{Ahead, Element, Inputs, Operand, Pair, accumulate, even_runs, with_element, with_rows};
+use super::tile::{Element, Inputs, Operand, Pair, Prefetch, accumulate, even_runs, with_element, with_rows};
 use super::{Cpu, vector};
 use crate::Result;
 use crate::backend::{Activation, Dtype, HostMatrix, Rows, Tensor};
@@ -22,77 +22,77 @@ pub struct Matrix {
     /// In panel order.
     bias: Option<Vec<f32>>,
     dtype: Dtype,
-    finish: Activation,
-    order: Order,
+    activation: Activation,
+    layout: PanelLayout,
     pub(super) outputs: usize,
 }
 
 /// Where weights stand in a panel.
 #[derive(Clone, Copy)]
-struct Order {
+struct PanelLayout {
     lanes: usize,
     inputs: usize,
     /// Whether its operands are [`Pair`]s, the last padded with a zero.
     paired: bool,
 }
 
-impl Order {
+impl PanelLayout {
     /// Lines in a panel.
     #[inline(always)]
-    fn depth(self) -> usize {
+    fn line_count(self) -> usize {
         if self.paired { self.inputs.div_ceil(2) } else { self.inputs }
     }
 
     fn panel_len(self) -> usize {
-        (2 * self.lanes * self.depth()) << usize::from(self.paired)
+        (2 * self.lanes * self.line_count()) << usize::from(self.paired)
     }
 
     /// A column's weights, input by input.
-    fn places<E: Element>(self, column: usize) -> impl Iterator<Item = usize> {
-        let (first, odd) = if self.paired { (2 * column, 1) } else { (E::place(column, self.lanes), 0) };
+    fn offsets<E: Element>(self, column: usize) -> impl Iterator<Item = usize> {
+        let (first, odd) = if self.paired { (2 * column, 1) } else { (E::offset(column, self.lanes), 0) };
         (0..self.inputs).map(move |input| first + (input & !odd) * 2 * self.lanes + (input & odd))
     }
 }
 
 impl Matrix {
-    pub(super) fn pack(cpu: &Cpu, weights: &HostMatrix, bias: Option<&[f32]>, finish: Activation) -> Result<Self> {
+    pub(super) fn pack(cpu: &Cpu, weights: &HostMatrix, bias: Option<&[f32]>, activation: Activation) -> Result<Self> {
         let (lanes, inputs) = (cpu.level.shape().0, weights.cols);
-        let order = Order { lanes, inputs, paired: cpu.dots && weights.dtype == Dtype::Bf16 };
+        let layout = PanelLayout { lanes, inputs, paired: cpu.dots && weights.dtype == Dtype::Bf16 };
         let line = 2 * lanes;
-        let outputs = if finish.is_gated() { weights.rows / 2 } else { weights.rows };
-        let columns = (if finish.is_gated() { 2 * outputs } else { outputs }).next_multiple_of(2 * line);
+        let outputs = if activation.is_gated() { weights.rows / 2 } else { weights.rows };
+        let columns = (if activation.is_gated() { 2 * outputs } else { outputs }).next_multiple_of(2 * line);
         let source = |column: usize| {
-            let (output, half) = match finish.is_gated() {
+            let (output, half) = match activation.is_gated() {
                 true => (column / line * lanes + column % lanes, column % line / lanes),
                 false => (column, 0),
             };
             (output < outputs).then_some(half * outputs + output)
         };
-        let mut panels = cpu.allocate(columns / line * order.panel_len() * weights.dtype.size())?;
+        let mut panels = cpu.allocate(columns / line * layout.panel_len() * weights.dtype.size())?;
         with_element!(weights.dtype, |E| {
             let values: &[E] = bytemuck::cast_slice(weights.bytes());
-            cpu.pool.rows(panels.as_mut_slice::<E>(), order.panel_len(), values.len(), |index, panel| {
+            cpu.pool.rows(panels.as_mut_slice::<E>(), layout.panel_len(), values.len(), |index, panel| {
                 for column in 0..line {
                     let Some(row) = source(index * line + column) else { continue };
-                    for (place, value) in order.places::<E>(column).zip(&values[row * inputs..]) {
+                    for (place, value) in layout.offsets::<E>(column).zip(&values[row * inputs..]) {
                         panel[place] = *value;
                     }
                 }
             });
         });
         let bias = bias.map(|bias| (0..columns).map(|column| source(column).map_or(0.0, |row| bias[row])).collect());
-        Ok(Self { panels, bias, dtype: weights.dtype, finish, order, outputs })
+        Ok(Self { panels, bias, dtype: weights.dtype, activation, layout, outputs })
     }
 
     pub(super) fn inputs(&self) -> usize {
-        self.order.inputs
+        self.layout.inputs
     }
 
     fn row<E: Element>(&self, row: u32) -> impl Iterator<Item = E> {
-        let (row, line, len) = (row as usize, 2 * self.order.lanes, self.order.panel_len());
-        assert!(row < self.outputs && !self.finish.is_gated());
+        let (row, line, len) = (row as usize, 2 * self.layout.lanes, self.layout.panel_len());
+        assert!(row < self.outputs && !self.activation.is_gated());
         let panel = &self.panels.as_slice::<E>()[row / line * len..][..len];
-        self.order.places::<E>(row % line).map(|place| panel[place])
+        self.layout.offsets::<E>(row % line).map(|place| panel[place])
     }
 
     pub(super) fn read_row(&self, row: u32, scale: f32, out: &mut [f32]) {
@@ -114,10 +114,10 @@ impl Matrix {
     /// Writes or adds the product to the leading columns of `out`, whose rows are `stride` long.
     pub(super) fn multiply(&self, cpu: &Cpu, x: Rows<Cpu>, out: &mut [f32], stride: usize, add: bool) -> Result<()> {
         let (lanes, tile_rows) = cpu.level.shape();
-        assert!(x.dtype() == Dtype::F32 && x.cols() == self.inputs() && lanes == self.order.lanes);
-        assert!(!self.order.paired || cpu.level.has_dots());
+        assert!(x.dtype() == Dtype::F32 && x.cols() == self.inputs() && lanes == self.layout.lanes);
+        assert!(!self.layout.paired || cpu.level.has_dots());
         assert!(self.outputs <= stride && out.len() == x.rows() * stride);
-        let rounded = self.order.paired.then(|| round_to_pairs(cpu, x)).transpose()?;
+        let rounded = self.layout.paired.then(|| round_to_pairs(cpu, x)).transpose()?;
         let x = rounded.as_ref().map_or(x, Tensor::view);
         // Tiles of one or two rows take panels in pairs. Single panels divide more evenly between threads.
         let unit = if x.rows() <= 2 { 2 } else { 1 };
@@ -130,7 +130,7 @@ impl Matrix {
             let (block, group) = (task / groups, task % groups);
             let rows = even_runs(x.rows(), block_rows).nth(block).expect("a block for each task");
             let panels = units * group / groups * unit..units * (group + 1) / groups * unit;
-            if self.order.paired {
+            if self.layout.paired {
                 dispatch!(cpu.level, |s| product.run::<_, Pair>(s, rows, panels));
             } else {
                 with_element!(self.dtype, |E| dispatch!(cpu.level, |s| product.run::<_, E>(s, rows, panels)));
@@ -141,7 +141,7 @@ impl Matrix {
 
     #[inline(always)]
     fn panel_outputs(&self) -> usize {
-        if self.finish.is_gated() { self.order.lanes } else { 2 * self.order.lanes }
+        if self.activation.is_gated() { self.layout.lanes } else { 2 * self.layout.lanes }
     }
 }
 
@@ -205,26 +205,27 @@ impl Product<'_> {
         panel: usize,
         (pass, passes): (usize, usize),
     ) {
-        let (depth, line) = (self.matrix.order.depth(), 2 * S::F32_LANES);
-        let panels = &self.matrix.panels.as_slice::<E>()[panel * depth * line..][..PANELS * depth * line];
+        let (line_count, line) = (self.matrix.layout.line_count(), 2 * S::F32_LANES);
+        let panels = &self.matrix.panels.as_slice::<E>()[panel * line_count * line..][..PANELS * line_count * line];
         let step = (2 * line * size_of::<E>()).div_ceil(passes);
         let distance = match passes {
             1 => FETCH_AHEAD_BYTES / PANELS,
-            _ => size_of_val(panels) + pass * step * (depth / 2),
+            _ => size_of_val(panels) + pass * step * (line_count / 2),
         };
         let start = panels.as_ptr().cast::<u8>().wrapping_add(distance);
         let x = self.x.slice(row..row + ROWS);
         let x = Inputs { start: x.address(0).cast(), stride: x.stride() };
         let zeros = [[[s.splat_f32s(0.0); 2]; PANELS]; ROWS];
         // SAFETY: both operands were just sliced to the tile's extent, and `multiply` has checked for dot products.
-        let sums =
-            unsafe { accumulate::<S, E, ROWS, PANELS>(s, zeros, x, panels.as_ptr(), depth, Ahead { start, step }) };
-        self.finish(s, sums.as_flattened(), row, panel, PANELS);
+        let sums = unsafe {
+            accumulate::<S, E, ROWS, PANELS>(s, zeros, x, panels.as_ptr(), line_count, Prefetch { start, step })
+        };
+        self.apply_epilogue(s, sums.as_flattened(), row, panel, PANELS);
     }
 
     #[inline(always)]
-    fn finish<S: Isa>(&self, s: S, sums: &[[S::f32s; 2]], row: usize, first_panel: usize, panels: usize) {
-        let Matrix { bias, finish, .. } = self.matrix;
+    fn apply_epilogue<S: Isa>(&self, s: S, sums: &[[S::f32s; 2]], row: usize, first_panel: usize, panels: usize) {
+        let Matrix { bias, activation, .. } = self.matrix;
         for (index, &[mut a, mut b]) in sums.iter().enumerate() {
             let (row, panel) = (row + index / panels, first_panel + index % panels);
             if let Some(bias) = bias {
@@ -232,11 +233,11 @@ impl Product<'_> {
                 (a, b) = (s.add_f32s(a, bias[2 * panel]), s.add_f32s(b, bias[2 * panel + 1]));
             }
             let column = panel * self.matrix.panel_outputs();
-            if finish.is_gated() {
-                self.emit(s, row, column, s.mul_f32s(activate(s, *finish, a), b));
+            if activation.is_gated() {
+                self.emit(s, row, column, s.mul_f32s(activate(s, *activation, a), b));
             } else {
-                self.emit(s, row, column, activate(s, *finish, a));
-                self.emit(s, row, column + S::F32_LANES, activate(s, *finish, b));
+                self.emit(s, row, column, activate(s, *activation, a));
+                self.emit(s, row, column + S::F32_LANES, activate(s, *activation, b));
             }
         }
     }
@@ -261,8 +262,8 @@ impl Product<'_> {
 }
 
 #[inline(always)]
-fn activate<S: Isa>(s: S, finish: Activation, x: S::f32s) -> S::f32s {
-    match finish {
+fn activate<S: Isa>(s: S, activation: Activation, x: S::f32s) -> S::f32s {
+    match activation {
         Activation::Plain => x,
         Activation::Silu | Activation::GatedSilu => s.times_sigmoid(x, x),
         // Both of these use tanh(y) = 2σ(2y) − 1.

@@ -3,7 +3,6 @@
 
 mod attention;
 mod drafting;
-mod judging;
 mod limits;
 mod matrix;
 mod memory;
@@ -13,6 +12,7 @@ mod simd;
 mod tests;
 mod tile;
 pub(crate) mod vector;
+mod verify;
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -21,8 +21,8 @@ use bytemuck::Pod;
 pub use simd::Level;
 
 use super::{
-    Activation, AttentionArgs, Backend, Check, Copies, CopyText, DraftToken, Drafts, DrawArgs, Dtype, HostMatrix,
-    KvShape, Layout, LogprobRequest, Logprobs, Rows, Scores, Slot, Tensor, Vocabulary,
+    Activation, AttentionArgs, Backend, BatchLayout, Check, Copies, CopyText, Depth, DraftToken, Drafts, DrawArgs,
+    Dtype, HostMatrix, KvShape, LogprobRequest, Logprobs, Rows, Scores, Tensor, Vocabulary,
 };
 use crate::backend::sampling::sigmoid;
 use crate::backend::sampling::{self, Filters};
@@ -143,12 +143,12 @@ impl Backend for Cpu {
         (buffer.as_ptr().cast(), buffer.len())
     }
 
-    fn pack(&self, weights: &HostMatrix, bias: Option<&[f32]>, finish: Activation) -> Result<Self::Matrix> {
-        Self::Matrix::pack(self, weights, bias, finish)
+    fn pack(&self, weights: &HostMatrix, bias: Option<&[f32]>, activation: Activation) -> Result<Self::Matrix> {
+        Self::Matrix::pack(self, weights, bias, activation)
     }
 
-    fn select(&self, matrix: &Self::Matrix, rows: &[u32], finish: Activation) -> Result<Self::Matrix> {
-        self.pack(&matrix.select(rows), None, finish)
+    fn select(&self, matrix: &Self::Matrix, rows: &[u32], activation: Activation) -> Result<Self::Matrix> {
+        self.pack(&matrix.select(rows), None, activation)
     }
 
     fn lookup(&self, matrix: &Self::Matrix, ids: &Vec<u32>, scale: f32, out: &mut Tensor<Self>) -> Result<()> {
@@ -201,7 +201,13 @@ impl Backend for Cpu {
         store.grow(pages)
     }
 
-    fn rotary(&self, layout: &Layout<Self>, frequencies: &Vec<f32>, scale: f32, out: &mut Tensor<Self>) -> Result<()> {
+    fn rotary(
+        &self,
+        layout: &BatchLayout<Self>,
+        frequencies: &Vec<f32>,
+        scale: f32,
+        out: &mut Tensor<Self>,
+    ) -> Result<()> {
         let places = &layout.places;
         out.reshape(self, places.len(), 2 * frequencies.len())?;
         let work = 16 * out.data.len();
@@ -259,23 +265,24 @@ impl Backend for Cpu {
         &self,
         texts: &Self::Texts,
         picks: &Vec<DraftToken>,
-        slot: Slot,
+        depth: Depth,
         out: &mut Copies<Self>,
     ) -> Result<()> {
-        drafting::find_copies(texts, picks, slot, out);
+        drafting::find_copies(texts, picks, depth, out);
         Ok(())
     }
 
     fn describe_copies(
         &self,
         scores: &Scores<Self>,
-        (vocabulary, slot): (&Vocabulary<Self>, Slot),
+        vocabulary: &Vocabulary<Self>,
+        depth: Depth,
         logits: &mut Tensor<Self>,
         copies: &mut Copies<Self>,
         out: &mut Tensor<Self>,
     ) -> Result<()> {
         drafting::score(self, scores, logits)?;
-        drafting::describe_copies(self, logits, vocabulary, slot, copies, out)
+        drafting::describe_copies(self, logits, vocabulary, depth, copies, out)
     }
 
     fn draw(
@@ -298,14 +305,14 @@ impl Backend for Cpu {
         out: &mut Vec<i32>,
     ) -> Result<()> {
         self.resize(out, checks.len() * (drafts.width + 2))?;
-        judging::verify(self, drafts, checks, logits, out);
+        verify::verify(self, drafts, checks, logits, out);
         Ok(())
     }
 
-    fn logprobs(&self, logits: Rows<Self>, asked: &[LogprobRequest]) -> Result<Vec<Logprobs>> {
+    fn logprobs(&self, logits: Rows<Self>, requests: &[LogprobRequest]) -> Result<Vec<Logprobs>> {
         let answer = |&LogprobRequest { row, token, count }| {
             Ok(sampling::logprobs(self.level, &self.read(logits.slice(row..row + 1))?, token, count))
         };
-        asked.iter().map(answer).collect()
+        requests.iter().map(answer).collect()
     }
 }

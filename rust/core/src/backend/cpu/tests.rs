@@ -7,7 +7,7 @@ use fastrand::Rng;
 use super::tile::{Element, with_element};
 use super::*;
 use crate::backend::sampling::{self, Distribution, Gumbel, Sampling};
-use crate::backend::{PAGE, Place};
+use crate::backend::{PAGE, RowPlacement};
 
 const DTYPES: [Dtype; 3] = [Dtype::F32, Dtype::F16, Dtype::Bf16];
 
@@ -44,9 +44,9 @@ fn tensor(cpu: &Cpu, values: &[f32], cols: usize) -> Tensor<Cpu> {
     tensor
 }
 
-fn product(cpu: &Cpu, x: &[f32], weights: &HostMatrix, bias: Option<&[f32]>, finish: Activation) -> Vec<f32> {
+fn product(cpu: &Cpu, x: &[f32], weights: &HostMatrix, bias: Option<&[f32]>, activation: Activation) -> Vec<f32> {
     let mut out = Tensor::default();
-    cpu.linear(tensor(cpu, x, weights.cols).view(), &cpu.pack(weights, bias, finish).unwrap(), &mut out).unwrap();
+    cpu.linear(tensor(cpu, x, weights.cols).view(), &cpu.pack(weights, bias, activation).unwrap(), &mut out).unwrap();
     out.data
 }
 
@@ -77,7 +77,7 @@ fn products_match_at_awkward_sizes() {
     let silu = |x: f64| x / (1.0 + (-x).exp());
     let gelu = |x: f64| 0.5 * x * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh());
     for (cpu, dtype) in multipliers(2).flat_map(|cpu| DTYPES.map(|dtype| (cpu.clone(), dtype))) {
-        for finish in [
+        for activation in [
             Activation::Plain,
             Activation::Silu,
             Activation::Softcap(3.0),
@@ -92,16 +92,18 @@ fn products_match_at_awkward_sizes() {
                 let seen = stored(&x, if cpu.dots && dtype == Dtype::Bf16 { dtype } else { Dtype::F32 }, inputs);
                 for row in seen.to_f32().chunks(inputs) {
                     let sum = |output: usize| dot(row, &exact[output * inputs..]) + f64::from(bias[output]);
-                    expected.extend((0..if finish.is_gated() { outputs / 2 } else { outputs }).map(|i| match finish {
-                        Activation::Plain => sum(i),
-                        Activation::Silu => silu(sum(i)),
-                        Activation::Softcap(_) => 3.0 * (sum(i) / 3.0).tanh(),
-                        Activation::GatedSilu => silu(sum(i)) * sum(outputs / 2 + i),
-                        Activation::GatedGelu => gelu(sum(i)) * sum(outputs / 2 + i),
+                    expected.extend((0..if activation.is_gated() { outputs / 2 } else { outputs }).map(|i| {
+                        match activation {
+                            Activation::Plain => sum(i),
+                            Activation::Silu => silu(sum(i)),
+                            Activation::Softcap(_) => 3.0 * (sum(i) / 3.0).tanh(),
+                            Activation::GatedSilu => silu(sum(i)) * sum(outputs / 2 + i),
+                            Activation::GatedGelu => gelu(sum(i)) * sum(outputs / 2 + i),
+                        }
                     }));
                 }
-                let case = (cpu.level, cpu.dots, dtype, finish);
-                assert_close(&product(&cpu, &x, &weights, Some(&bias), finish), &expected, case);
+                let case = (cpu.level, cpu.dots, dtype, activation);
+                assert_close(&product(&cpu, &x, &weights, Some(&bias), activation), &expected, case);
             }
         }
     }
@@ -155,15 +157,17 @@ fn attention(cpu: &Cpu, shape: KvShape, heads: usize, window: usize, qkv: &[f32]
     cpu.grow(&mut store, 7).unwrap();
     let width = qkv.len() / CELLS;
     for &rows in passes {
-        let place = |cell: u32| Place {
-            table: 0,
+        let place = |cell: u32| RowPlacement {
+            page_table: 0,
             position: 0,
             cell,
-            rank: cell - start as u32,
-            sees: [[(cell + 1).saturating_sub(window as u32), cell + 1]; 2],
+            row_in_sequence: cell - start as u32,
+            visible: [[(cell + 1).saturating_sub(window as u32), cell + 1]; 2],
         };
-        let layout =
-            Layout { places: (start as u32..(start + rows) as u32).map(place).collect(), pages: vec![4, 0, 6, 2, 5] };
+        let layout = BatchLayout {
+            places: (start as u32..(start + rows) as u32).map(place).collect(),
+            pages: vec![4, 0, 6, 2, 5],
+        };
         let (mut rotary, mut out) = (Tensor::default(), Tensor::default());
         cpu.rotary(&layout, &vec![0.0; shape.head_dim / 2], 1.0, &mut rotary).unwrap();
         let args = AttentionArgs {
@@ -281,7 +285,7 @@ fn the_pruned_race_is_the_full_gumbel_argmax() {
 
 #[test]
 fn a_uniform_of_zero_never_gives_an_impossible_token() {
-    assert!(!judging::accepts(0.0, 0.0, 1.0));
+    assert!(!verify::accepts(0.0, 0.0, 1.0));
     let mut p = Distribution::default();
     p.fill(Level::Portable, &[f32::NEG_INFINITY, 0.0, f32::NEG_INFINITY], &Sampling::default()).unwrap();
     assert_eq!([p.invert(0.0), p.invert(1.0f64.next_down())], [1, 1]);

@@ -37,7 +37,7 @@ pub(super) trait Element: Operand {
 
     /// Where `column` stands in a line of two vectors of `lanes`.
     #[inline(always)]
-    fn place(column: usize, _lanes: usize) -> usize {
+    fn offset(column: usize, _lanes: usize) -> usize {
         column
     }
 }
@@ -91,7 +91,7 @@ impl Element for bf16 {
 
     /// The two vectors are interleaved, so that a shift widens one and a mask the other.
     #[inline(always)]
-    fn place(column: usize, lanes: usize) -> usize {
+    fn offset(column: usize, lanes: usize) -> usize {
         if column < lanes { 2 * column } else { 2 * (column - lanes) + 1 }
     }
 }
@@ -155,17 +155,17 @@ pub(super) struct Inputs {
 /// Memory to fetch in the background: `step` bytes for every two inputs. With several panels there is a stream for
 /// each, and they lie a panel apart.
 #[derive(Clone, Copy)]
-pub(super) struct Ahead {
+pub(super) struct Prefetch {
     pub start: *const u8,
     pub step: usize,
 }
 
 pub(super) type Sums<S, const ROWS: usize, const PANELS: usize> = [[[<S as pulp::Simd>::f32s; 2]; PANELS]; ROWS];
 
-/// Adds `x · panels` to `sums`, for `PANELS` adjacent panels of `depth` lines each.
+/// Adds `x · panels` to `sums`, for `PANELS` adjacent panels of `line_count` lines each.
 ///
 /// # Safety
-/// `x` has `ROWS` readable rows of `depth` values, and `panels` points to `PANELS · depth` readable lines.
+/// `x` has `ROWS` readable rows of `line_count` values, and `panels` points to `PANELS · line_count` readable lines.
 /// What [`Operand::madd`] requires holds.
 #[inline(always)]
 pub(super) unsafe fn accumulate<S: Isa, E: Operand, const ROWS: usize, const PANELS: usize>(
@@ -173,8 +173,8 @@ pub(super) unsafe fn accumulate<S: Isa, E: Operand, const ROWS: usize, const PAN
     mut sums: Sums<S, ROWS, PANELS>,
     x: Inputs,
     panels: *const E,
-    depth: usize,
-    ahead: Ahead,
+    line_count: usize,
+    ahead: Prefetch,
 ) -> Sums<S, ROWS, PANELS> {
     let line = 2 * S::F32_LANES;
     // A macro, because a closure would not inherit the caller's target features.
@@ -182,7 +182,7 @@ pub(super) unsafe fn accumulate<S: Isa, E: Operand, const ROWS: usize, const PAN
         ($input:expr) => {
             for panel in 0..PANELS {
                 // SAFETY: the line is within the panels, as the caller promises.
-                let weights = unsafe { E::load(s, panels.add((panel * depth + $input) * line)) };
+                let weights = unsafe { E::load(s, panels.add((panel * line_count + $input) * line)) };
                 for row in 0..ROWS {
                     // SAFETY: the value is within `x`, as the caller promises.
                     let value = s.splat_f32s(unsafe { x.start.add(row * x.stride + $input).read() });
@@ -196,18 +196,18 @@ pub(super) unsafe fn accumulate<S: Isa, E: Operand, const ROWS: usize, const PAN
     }
     let line_bytes = line * size_of::<E>();
     let mut wanted = ahead.start;
-    for pair in 0..depth / 2 {
+    for pair in 0..line_count / 2 {
         for panel in 0..PANELS {
             for fetch in 0..(2 * line_bytes).div_ceil(64) {
-                prefetch(wanted.wrapping_add(panel * depth * line_bytes + 64 * fetch));
+                prefetch(wanted.wrapping_add(panel * line_count * line_bytes + 64 * fetch));
             }
         }
         wanted = wanted.wrapping_add(ahead.step);
         add_input!(2 * pair);
         add_input!(2 * pair + 1);
     }
-    if depth % 2 == 1 {
-        add_input!(depth - 1);
+    if line_count % 2 == 1 {
+        add_input!(line_count - 1);
     }
     sums
 }

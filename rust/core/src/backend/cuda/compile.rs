@@ -12,7 +12,7 @@ use super::libraries::Nvrtc;
 use super::records::{self, CHUNK, PAYLOAD_WORDS, STRIP, THREADS};
 use super::{attention, logprobs, matrix, planning, requests, sampling, slots};
 use crate::backend::sampling::{GREEDY_BELOW, Sampling};
-use crate::backend::{Check, DraftToken, LARGEST_VALUE, LOG_FLOOR, MAX_MATCH, Match, NO_TOKEN, PAGE, Place};
+use crate::backend::{Check, DraftToken, LARGEST_VALUE, LOG_FLOOR, MAX_MATCH, Match, NO_TOKEN, PAGE, RowPlacement};
 use crate::{Error, Replacement, Result, ensure};
 
 macro_rules! files {
@@ -30,7 +30,7 @@ const KERNELS: &str = files!(
     "noise",
     "distribution",
     "drafting",
-    "judging",
+    "verify",
     "logprobs",
     "requests",
     "slots",
@@ -51,12 +51,12 @@ static SOURCE: LazyLock<String> = LazyLock::new(|| {
         defines!("u": THREADS, CHUNK, STRIP, PAYLOAD_WORDS, PAGE, MAX_MATCH, NO_TOKEN, MAX_CANDIDATES),
         defines!("f": GREEDY_BELOW, LARGEST_VALUE, LOG_FLOOR),
         KERNELS.into(),
-        sizes!([Check], [Match], [DraftToken], [Place], [Sampling], records::[View], records::[Values], matrix::[Epilogue]),
+        sizes!([Check], [Match], [DraftToken], [RowPlacement], [Sampling], records::[View], records::[Values], matrix::[Epilogue]),
         sizes!(attention::[Cache], attention::[Attention], sampling::[Vocabulary], sampling::[Logits], sampling::[Chunk]),
         sizes!(sampling::[Cut], sampling::[Search], sampling::[Drafts], sampling::[Rejection], requests::[Options]),
         sizes!(requests::[Start], requests::[Submission], slots::[Sequence], slots::[Slots], slots::[Span]),
         sizes!(slots::[Extension], slots::[Blocks], planning::[Candidates], planning::[Cost], planning::[History]),
-        sizes!(logprobs::[Question], logprobs::[Logprob]),
+        sizes!(logprobs::[LogprobQuery], logprobs::[Logprob]),
     ]
     .concat()
 });

@@ -8,33 +8,33 @@ use crate::backend::{LogprobRequest, Logprobs};
 
 records! {
     /// Its token's entry goes at `start`, and the likeliest tokens' follow.
-    Question { row: u32, token: u32, count: u32, start: u32 }
+    LogprobQuery { row: u32, token: u32, count: u32, start: u32 }
     Logprob { token: u32, value: f32 }
 }
 
 #[derive(Default)]
 pub(super) struct Scratch {
-    questions: Buffer<Question>,
+    queries: Buffer<LogprobQuery>,
     entries: Buffer<Logprob>,
 }
 
 impl Scratch {
-    pub(super) fn find(&mut self, cuda: &Cuda, logits: View, asked: &[LogprobRequest]) -> Result<Vec<Logprobs>> {
-        let (mut questions, mut total) = (Vec::new(), 0);
-        for &LogprobRequest { row, token, count } in asked {
+    pub(super) fn find(&mut self, cuda: &Cuda, logits: View, requests: &[LogprobRequest]) -> Result<Vec<Logprobs>> {
+        let (mut queries, mut total) = (Vec::new(), 0);
+        for &LogprobRequest { row, token, count } in requests {
             assert!(row < logits.rows as usize && token < logits.cols);
             let count = count.min(logits.cols as usize);
-            questions.push(Question { row: row as u32, token, count: count as u32, start: total as u32 });
+            queries.push(LogprobQuery { row: row as u32, token, count: count as u32, start: total as u32 });
             total += 1 + count;
         }
-        let (uploaded, out) = (self.questions.upload(cuda, &questions)?, self.entries.resize(cuda, total)?);
-        cuda.device.launch("find_logprobs", questions.len(), &[&logits, &uploaded, &out])?;
+        let (uploaded, out) = (self.queries.upload(cuda, &queries)?, self.entries.resize(cuda, total)?);
+        cuda.device.launch("find_logprobs", queries.len(), &[&logits, &uploaded, &out])?;
         let entries = self.entries.download(cuda, total)?;
-        let answer = |question: &Question| {
-            let own = &entries[question.start as usize..][..=question.count as usize];
-            let others = own[1..].iter().filter(|other| other.token != question.token);
+        let answer = |query: &LogprobQuery| {
+            let own = &entries[query.start as usize..][..=query.count as usize];
+            let others = own[1..].iter().filter(|other| other.token != query.token);
             own[..1].iter().chain(others).map(|entry| (entry.token, entry.value)).collect()
         };
-        Ok(questions.iter().map(answer).collect())
+        Ok(queries.iter().map(answer).collect())
     }
 }

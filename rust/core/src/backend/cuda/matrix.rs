@@ -21,14 +21,14 @@ const FEW_LEAST_INPUTS: u32 = 512;
 const FEW_MOST_OUTPUTS: usize = 32_768;
 
 records! {
-    Epilogue { bias: Address, finish: u32, cap: f32, add: u32, unused: u32 }
+    Epilogue { bias: Address, activation: u32, cap: f32, add: u32, unused: u32 }
 }
 
 /// Row-major weights, [outputs, inputs], in the type of the backend that made them.
 pub struct Matrix {
     _weights: Buffer<u8>,
     bias: Buffer<f32>,
-    finish: Activation,
+    activation: Activation,
     dtype: Dtype,
     pub(super) view: View,
 }
@@ -42,42 +42,47 @@ pub(super) struct Scratch {
 }
 
 impl Matrix {
-    pub(super) fn pack(cuda: &Cuda, weights: &HostMatrix, bias: Option<&[f32]>, finish: Activation) -> Result<Self> {
+    pub(super) fn pack(
+        cuda: &Cuda,
+        weights: &HostMatrix,
+        bias: Option<&[f32]>,
+        activation: Activation,
+    ) -> Result<Self> {
         let mut stored = Buffer::default();
         let view = View::contiguous(stored.upload(cuda, weights.bytes())?, weights.dtype, weights.rows, weights.cols);
-        let mut matrix = Self { _weights: stored, bias: Buffer::default(), finish, dtype: weights.dtype, view };
+        let mut matrix = Self { _weights: stored, bias: Buffer::default(), activation, dtype: weights.dtype, view };
         if weights.dtype != cuda.dtype {
-            matrix = matrix.select(cuda, 0, weights.rows, finish)?;
+            matrix = matrix.select(cuda, 0, weights.rows, activation)?;
         }
         matrix.bias.upload(cuda, bias.unwrap_or_default())?;
         Ok(matrix)
     }
 
     /// A copy, without the bias, of the `count` rows listed at `ids`, or of all.
-    pub(super) fn select(&self, cuda: &Cuda, ids: Address, count: usize, finish: Activation) -> Result<Self> {
+    pub(super) fn select(&self, cuda: &Cuda, ids: Address, count: usize, activation: Activation) -> Result<Self> {
         let (mut weights, cols) = (Buffer::default(), self.view.cols as usize);
         let view = View::contiguous(weights.resize(cuda, count * cols * cuda.dtype.size())?, cuda.dtype, count, cols);
         cuda.copy_rows(self.view, ids, 1.0, view, 0)?;
-        Ok(Self { _weights: weights, bias: Buffer::default(), finish, dtype: cuda.dtype, view })
+        Ok(Self { _weights: weights, bias: Buffer::default(), activation, dtype: cuda.dtype, view })
     }
 
     pub(super) fn outputs(&self) -> usize {
-        self.view.rows as usize / if self.finish.is_gated() { 2 } else { 1 }
+        self.view.rows as usize / if self.activation.is_gated() { 2 } else { 1 }
     }
 
     /// Writes the product to the leading columns of `out`, or adds it to them.
     pub(super) fn multiply(&self, cuda: &Cuda, scratch: &mut Scratch, x: View, out: View, add: bool) -> Result<()> {
         assert!(x.cols == self.view.cols && x.rows == out.rows && self.outputs() <= out.cols as usize);
-        let (finish, cap) = match self.finish {
+        let (activation, cap) = match self.activation {
             Activation::Plain => (0, 0.0),
             Activation::Silu => (1, 0.0),
             Activation::Softcap(cap) => (2, cap),
             Activation::GatedSilu => (3, 0.0),
             Activation::GatedGelu => (4, 0.0),
         };
-        let epilogue = Epilogue { bias: self.bias.address(), finish, cap, add: add.into(), unused: 0 };
+        let epilogue = Epilogue { bias: self.bias.address(), activation, cap, add: add.into(), unused: 0 };
         let (rows, sums) = (x.rows as usize, self.view.rows as usize);
-        if sums <= THIN && !self.finish.is_gated() {
+        if sums <= THIN && !self.activation.is_gated() {
             return cuda.device.launch("multiply_thin", rows * sums, &[&x, &self.view, &epilogue, &out]);
         }
         let is_few = (1..=FEW_ROWS).contains(&x.rows) && self.outputs() <= FEW_MOST_OUTPUTS;
@@ -85,11 +90,15 @@ impl Matrix {
         if is_few && has_steps && x.is_wide(Dtype::Bf16) && self.view.is_wide(Dtype::Bf16) {
             return cuda.device.launch("multiply_few", sums.div_ceil(16), &[&x, &self.view, &epilogue, &out]);
         }
-        if self.finish == Activation::Plain && epilogue.bias == 0 && out.kind == Kind::F32.code() {
+        if self.activation == Activation::Plain && epilogue.bias == 0 && out.kind == Kind::F32.code() {
             return self.gemm(cuda, scratch, x, out, add);
         }
         let (sums, outputs) = (self.sums(cuda, scratch, x)?, self.outputs() as u32);
-        cuda.device.launch("finish", View { cols: outputs, ..out }.tiles(STRIP), &[&sums, &epilogue, &outputs, &out])
+        cuda.device.launch(
+            "apply_epilogue",
+            View { cols: outputs, ..out }.tiles(STRIP),
+            &[&sums, &epilogue, &outputs, &out],
+        )
     }
 
     /// The bare product, which lasts until `scratch` is next used.

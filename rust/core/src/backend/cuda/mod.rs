@@ -31,8 +31,8 @@ use self::device::Device;
 use self::matrix::Matrix;
 use self::records::{Address, STRIP, THREADS, View};
 use super::{
-    Activation, AttentionArgs, Backend, COPY_FEATURES, Check, Copies, CopyText, DraftToken, Drafts, DrawArgs, Dtype,
-    HostMatrix, KvShape, Layout, LogprobRequest, Logprobs, Rows, Scores, Slot, Tensor, Vocabulary,
+    Activation, AttentionArgs, Backend, BatchLayout, COPY_FEATURES, Check, Copies, CopyText, Depth, DraftToken, Drafts,
+    DrawArgs, Dtype, HostMatrix, KvShape, LogprobRequest, Logprobs, Rows, Scores, Tensor, Vocabulary,
 };
 use crate::backend::sampling::Filters;
 use crate::{Error, Result, ensure};
@@ -134,12 +134,12 @@ impl Backend for Cuda {
         (buffer.address() as _, buffer.len())
     }
 
-    fn pack(&self, weights: &HostMatrix, bias: Option<&[f32]>, finish: Activation) -> Result<Matrix> {
-        Matrix::pack(self, weights, bias, finish)
+    fn pack(&self, weights: &HostMatrix, bias: Option<&[f32]>, activation: Activation) -> Result<Matrix> {
+        Matrix::pack(self, weights, bias, activation)
     }
 
-    fn select(&self, matrix: &Matrix, rows: &[u32], finish: Activation) -> Result<Matrix> {
-        matrix.select(self, self.buffer(rows)?.address(), rows.len(), finish)
+    fn select(&self, matrix: &Matrix, rows: &[u32], activation: Activation) -> Result<Matrix> {
+        matrix.select(self, self.buffer(rows)?.address(), rows.len(), activation)
     }
 
     fn lookup(&self, matrix: &Matrix, ids: &Buffer<u32>, scale: f32, out: &mut Tensor<Self>) -> Result<()> {
@@ -190,7 +190,7 @@ impl Backend for Cuda {
 
     fn rotary(
         &self,
-        layout: &Layout<Self>,
+        layout: &BatchLayout<Self>,
         frequencies: &Buffer<f32>,
         scale: f32,
         out: &mut Tensor<Self>,
@@ -241,10 +241,16 @@ impl Backend for Cuda {
         self.upload(&bounds, &mut out.bounds)
     }
 
-    fn find_copies(&self, texts: &Texts, picks: &Buffer<DraftToken>, slot: Slot, out: &mut Copies<Self>) -> Result<()> {
+    fn find_copies(
+        &self,
+        texts: &Texts,
+        picks: &Buffer<DraftToken>,
+        depth: Depth,
+        out: &mut Copies<Self>,
+    ) -> Result<()> {
         let requests = texts.bounds.len() - 1;
         let (tokens, bounds, index, width) =
-            (texts.tokens.address(), texts.bounds.address(), slot.index as u32, slot.width as u32);
+            (texts.tokens.address(), texts.bounds.address(), depth.index as u32, depth.width as u32);
         let (matches, candidates) = (out.matches.resize(self, requests)?, out.tokens.resize(self, requests)?);
         self.device.launch(
             "find_copies",
@@ -256,13 +262,14 @@ impl Backend for Cuda {
     fn describe_copies(
         &self,
         scores: &Scores<Self>,
-        (vocabulary, slot): (&Vocabulary<Self>, Slot),
+        vocabulary: &Vocabulary<Self>,
+        depth: Depth,
         logits: &mut Tensor<Self>,
         copies: &mut Copies<Self>,
         out: &mut Tensor<Self>,
     ) -> Result<()> {
         out.reshape(self, logits.rows(), COPY_FEATURES)?;
-        self.workspace().describe_copies(self, (scores, vocabulary, slot), logits.record(), copies, out.record())
+        self.workspace().describe_copies(self, scores, vocabulary, depth, logits.record(), copies, out.record())
     }
 
     fn draw(
@@ -285,7 +292,7 @@ impl Backend for Cuda {
         self.workspace().sampling.verify(self, drafts, checks, logits.into(), out)
     }
 
-    fn logprobs(&self, logits: Rows<Self>, asked: &[LogprobRequest]) -> Result<Vec<Logprobs>> {
-        self.workspace().logprobs.find(self, logits.into(), asked)
+    fn logprobs(&self, logits: Rows<Self>, requests: &[LogprobRequest]) -> Result<Vec<Logprobs>> {
+        self.workspace().logprobs.find(self, logits.into(), requests)
     }
 }

@@ -125,7 +125,7 @@ impl Intake {
         cuda.device.launch("start_head", 1, &[&options, &calls, &start, &positions])
     }
 
-    /// Fills `checks`, and for drafts made elsewhere `picks`. A request with bad input gets no slots to judge.
+    /// Fills `checks`, and for drafts made elsewhere `picks`. A request with bad input gets no depths to judge.
     pub fn make_checks(
         &mut self,
         cuda: &Cuda,
@@ -177,12 +177,12 @@ impl Cuda {
     ) -> Result<()> {
         let (vocabulary, picks) = (Vocabulary::from(drafts.vocabulary), drafts.picks.address());
         let (width, vocab) = (drafts.width as u32, vocab as u32);
-        drafts.logits.iter().zip(0u32..).try_for_each(|(logits, slot)| {
+        drafts.logits.iter().zip(0u32..).try_for_each(|(logits, depth)| {
             let blocks = View { cols: vocab, ..logits.record() }.tiles(CHUNK);
             self.device.launch(
                 "show_logits",
                 blocks,
-                &[&logits.record(), &vocabulary, &picks, &sampling.address(), &slot, &width, &vocab, &out],
+                &[&logits.record(), &vocabulary, &picks, &sampling.address(), &depth, &width, &vocab, &out],
             )
         })
     }

@@ -5,14 +5,14 @@ use super::records::{Address, CHUNK, THREADS, View, WARPS, records};
 use super::{Cuda, Workspace};
 use crate::Result;
 use crate::backend::sampling::Filters;
-use crate::backend::{self, Check, Copies, DraftToken, DrawArgs, Scores, Slot};
+use crate::backend::{self, Check, Copies, Depth, DraftToken, DrawArgs, Scores};
 
 records! {
     Vocabulary { tokens: Address, columns: u32, live: u32 }
     Chunk { best: u64, winner: u64, sum: f32, floor: f32 }
     Logits {
         rows: View, chunks: Address, checks: Address, sampling: Address, matches: Address, vocabulary: Vocabulary,
-        slots: u32, slot: u32,
+        depths: u32, depth: u32,
     }
     Cut { needed: u64, prefix: u32, floor: f32 }
     Search { cuts: Address, histograms: Address, previous: i32, step: i32, turn: i32, unused: i32 }
@@ -20,7 +20,7 @@ records! {
         picks: Address, logits: Address, probabilities: View, sums: Address, vocabulary: Vocabulary, width: u32,
         unused: u32,
     }
-    Rejection { slot: u32, ratio: f32, peak: f32, floor: f32 }
+    Rejection { depth: u32, ratio: f32, peak: f32, floor: f32 }
 }
 
 impl From<&backend::Vocabulary<Cuda>> for Vocabulary {
@@ -35,7 +35,7 @@ pub(super) struct Scratch {
     chunks: Buffer<Chunk>,
     cuts: Buffer<Cut>,
     histograms: Buffer<u64>,
-    slots: Buffer<Address>,
+    draft_logits: Buffer<Address>,
     sums: Buffer<f32>,
     residuals: Buffer<f32>,
     rejections: Buffer<Rejection>,
@@ -62,7 +62,7 @@ impl Scratch {
 }
 
 impl Workspace {
-    /// Fills and surveys one slot's rows.
+    /// Fills and surveys one depth's rows.
     fn score(&mut self, cuda: &Cuda, scores: Option<&Scores<Cuda>>, logits: Logits, gates: Address) -> Result<Logits> {
         assert_eq!(logits.rows.cols, logits.vocabulary.columns + 1);
         let base = scores.map_or(View::default(), |scores| scores.base.into());
@@ -78,14 +78,16 @@ impl Workspace {
     pub(super) fn describe_copies(
         &mut self,
         cuda: &Cuda,
-        (scores, vocabulary, slot): (&Scores<Cuda>, &backend::Vocabulary<Cuda>, Slot),
+        scores: &Scores<Cuda>,
+        vocabulary: &backend::Vocabulary<Cuda>,
+        depth: Depth,
         rows: View,
         copies: &mut Copies<Cuda>,
         out: View,
     ) -> Result<()> {
-        let logits = Logits { rows, vocabulary: vocabulary.into(), slot: slot.index as u32, ..Logits::default() };
+        let logits = Logits { rows, vocabulary: vocabulary.into(), depth: depth.index as u32, ..Logits::default() };
         let logits = self.score(cuda, Some(scores), logits, 0)?;
-        let (blocks, width) = ((rows.rows as usize).div_ceil(WARPS), slot.width as u32);
+        let (blocks, width) = ((rows.rows as usize).div_ceil(WARPS), depth.width as u32);
         cuda.device.launch("describe_copies", blocks, &[&logits, &width, &copies.matches.address(), &out])
     }
 
@@ -97,15 +99,15 @@ impl Workspace {
         picks: &mut Buffer<DraftToken>,
         drawn: &mut Buffer<u32>,
     ) -> Result<()> {
-        let (requests, width) = (rows.rows as usize, args.slot.width as u32);
-        assert!(picks.len() == requests * args.slot.width && args.sampling.len() == requests);
+        let (requests, width) = (rows.rows as usize, args.depth.width as u32);
+        assert!(picks.len() == requests * args.depth.width && args.sampling.len() == requests);
         let [confidence, gates] = [args.confidence, args.gate].map(|tensor| tensor.map_or(0, |t| t.data().address()));
         let logits = Logits {
             rows,
             sampling: args.sampling.address(),
             matches: args.copies.map_or(0, |copies| copies.matches.address()),
             vocabulary: args.vocabulary.into(),
-            slot: args.slot.index as u32,
+            depth: args.depth.index as u32,
             ..Logits::default()
         };
         let logits = self.score(cuda, args.scores, logits, gates)?;
@@ -124,24 +126,24 @@ impl Scratch {
         rows: View,
         out: &mut Buffer<i32>,
     ) -> Result<()> {
-        let (device, requests, slots) = (cuda.device, checks.len(), drafts.width + 1);
-        let (results, chunks) = (out.resize(cuda, requests * (slots + 1))?, (rows.cols as usize).div_ceil(CHUNK));
+        let (device, requests, depths) = (cuda.device, checks.len(), drafts.width + 1);
+        let (results, chunks) = (out.resize(cuda, requests * (depths + 1))?, (rows.cols as usize).div_ceil(CHUNK));
         let logits = Logits {
             rows,
-            chunks: self.chunks.resize(cuda, requests * slots * chunks)?,
+            chunks: self.chunks.resize(cuda, requests * depths * chunks)?,
             checks: checks.address(),
-            slots: slots as u32,
+            depths: depths as u32,
             ..Logits::default()
         };
-        device.launch("survey", requests * slots * chunks, &[&logits])?;
-        self.filter(cuda, logits, requests * slots, filters)?;
+        device.launch("survey", requests * depths * chunks, &[&logits])?;
+        self.filter(cuda, logits, requests * depths, filters)?;
 
         let probabilities = drafts.probabilities.map_or(View::default(), View::from);
-        let given_chunks = requests * slots * (probabilities.cols as usize).div_ceil(CHUNK);
-        let addresses: Vec<_> = drafts.logits.iter().map(|slot| slot.data().address()).collect();
+        let given_chunks = requests * depths * (probabilities.cols as usize).div_ceil(CHUNK);
+        let addresses: Vec<_> = drafts.logits.iter().map(|logits| logits.data().address()).collect();
         let drafts = Drafts {
             picks: drafts.picks.address(),
-            logits: self.slots.upload(cuda, &addresses)?,
+            logits: self.draft_logits.upload(cuda, &addresses)?,
             probabilities,
             sums: self.sums.resize(cuda, given_chunks)?,
             vocabulary: drafts.vocabulary.into(),
@@ -151,7 +153,7 @@ impl Scratch {
         device.launch("sum_probabilities", given_chunks, &[&logits, &drafts])?;
         let (rejections, residuals) =
             (self.rejections.resize(cuda, requests)?, self.residuals.resize(cuda, requests * chunks)?);
-        device.launch("judge", requests, &[&logits, &drafts, &rejections, &results])?;
+        device.launch("accept_drafts", requests, &[&logits, &drafts, &rejections, &results])?;
         device.launch("sum_residuals", requests * chunks, &[&logits, &drafts, &rejections, &residuals])?;
         device.launch("resample", requests, &[&logits, &drafts, &rejections, &residuals, &results])
     }

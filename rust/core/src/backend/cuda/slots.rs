@@ -5,7 +5,7 @@ use super::memory::Buffer;
 use super::records::{Address, THREADS, Values, records};
 use super::requests::{Beginning, Intake, Requests};
 use crate::backend::sampling::first_round;
-use crate::backend::{Layout, PAGE};
+use crate::backend::{BatchLayout, PAGE};
 use crate::{Result, ensure};
 
 records! {
@@ -18,7 +18,7 @@ records! {
     Extension { inputs: [Values; 5], spans: Address, requests: u32, rows: u32, capacity: u32, vocab: u32 }
     Blocks {
         slots: Values, places: Address, ids: Address, bounds: Address, mask_token: u32, window: u32, window_moves: u32,
-        sees_later_slots: u32, is_causal: u32, unused: u32,
+        attends_ahead: u32, is_causal: u32, unused: u32,
     }
 }
 
@@ -46,7 +46,7 @@ pub struct Texts {
 
 /// Where a block's inputs are put.
 pub struct BlockInputs<'a> {
-    pub layout: &'a mut Layout<Cuda>,
+    pub layout: &'a mut BatchLayout<Cuda>,
     pub ids: &'a mut Buffer<u32>,
     pub texts: &'a mut Texts,
 }
@@ -65,7 +65,7 @@ pub struct BlockSpec {
     /// Whether the window moves with each row, instead of staying where it is for the anchor.
     pub window_moves: bool,
     /// Whether, in sliding layers, a row attends to the later rows of its block.
-    pub sees_later_slots: bool,
+    pub attends_ahead: bool,
     /// Whether, in full layers too, a row attends to no later row.
     pub is_causal: bool,
     /// Whether the drafter copies, and so needs each request's text.
@@ -81,7 +81,7 @@ impl BlockSpec {
 
 /// The context in each of a drafter's slots.
 ///
-/// The page tables live in the [`Layout`] that it was made with, which every call must be given.
+/// The page tables live in the [`BatchLayout`] that it was made with, which every call must be given.
 pub struct Contexts {
     spec: BlockSpec,
     slots: Slots,
@@ -94,7 +94,13 @@ pub struct Contexts {
 
 impl Contexts {
     /// Makes `count` empty slots, which share `pages` pages.
-    pub fn new(cuda: &Cuda, spec: BlockSpec, count: usize, pages: usize, layout: &mut Layout<Cuda>) -> Result<Self> {
+    pub fn new(
+        cuda: &Cuda,
+        spec: BlockSpec,
+        count: usize,
+        pages: usize,
+        layout: &mut BatchLayout<Cuda>,
+    ) -> Result<Self> {
         let (table_width, cells) = (spec.max_pages().min(pages), pages * PAGE);
         ensure!(
             (count * table_width).max(cells) < 1 << 30,
@@ -124,7 +130,7 @@ impl Contexts {
         cuda: &Cuda,
         appends: &Appends,
         rows: usize,
-        layout: &mut Layout<Cuda>,
+        layout: &mut BatchLayout<Cuda>,
         ids: &mut Buffer<u32>,
     ) -> Result<usize> {
         let capacity = appends.total.unwrap_or(rows);
@@ -163,7 +169,7 @@ impl Contexts {
             mask_token: spec.mask_token,
             window: spec.window.unwrap_or(usize::MAX).min(1 << 30) as u32,
             window_moves: spec.window_moves.into(),
-            sees_later_slots: spec.sees_later_slots.into(),
+            attends_ahead: spec.attends_ahead.into(),
             is_causal: spec.is_causal.into(),
             unused: 0,
         };

@@ -61,14 +61,14 @@ impl Gumbel {
 
 impl Sampling {
     /// A uniform in [0, 1) that is fresh in each round.
-    pub fn uniform(&self, slot: usize, purpose: Purpose) -> f64 {
-        let bits = mix(mix(self.key, self.round), (slot as u64) << 2 | purpose as u64);
+    pub fn uniform(&self, depth: usize, purpose: Purpose) -> f64 {
+        let bits = mix(mix(self.key, self.round), (depth as u64) << 2 | purpose as u64);
         (bits >> 11) as f64 / (1u64 << 53) as f64
     }
 
-    /// Noise that depends only on the key and on the position of `slot`.
-    pub fn gumbel(&self, slot: usize) -> Gumbel {
-        let bits = mix(mix(self.key, u64::from(self.position) + slot as u64), 0);
+    /// Noise that depends only on the key and on the position of `depth`.
+    pub fn gumbel(&self, depth: usize) -> Gumbel {
+        let bits = mix(mix(self.key, u64::from(self.position) + depth as u64), 0);
         Gumbel([bits as u32, (bits >> 32) as u32])
     }
 }

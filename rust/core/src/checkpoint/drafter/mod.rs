@@ -60,7 +60,7 @@ pub struct DrafterConfig {
     /// Whether, in full layers too, a slot sees no later slot.
     pub is_causal: bool,
     /// In sliding layers: whether a slot sees later slots, and whether the window moves with the slot.
-    pub sees_later_slots: bool,
+    pub attends_ahead: bool,
     pub window_moves: bool,
     pub always_greedy: bool,
     /// Whether `markov_w1` is stored as a projection of the embedding, plus rows for the draft vocabulary.
@@ -90,7 +90,7 @@ impl DrafterConfig {
         let keys = Keys::of(&config)?;
         let mut decoder = read_decoder(&config, format)?;
         let is_causal = keys.optional("is_causal")?.or(keys.optional("causal")?);
-        let mut sees_later_slots = if format.has_dflash_backbone() {
+        let mut attends_ahead = if format.has_dflash_backbone() {
             let is_causal_by_default = set_dflash_window(&config, &keys, &mut decoder)?;
             !is_causal.unwrap_or(is_causal_by_default)
         } else {
@@ -99,7 +99,7 @@ impl DrafterConfig {
         if let Some(ours) = ours.as_ref().filter(|ours| ours.has("context_window")) {
             decoder.window = Some(ours.size("context_window")?);
             decoder.sliding.fill(true);
-            sees_later_slots = true;
+            attends_ahead = true;
         }
         let block_size = keys.size("block_size")?;
         let markov = read_markov(&keys)?;
@@ -121,7 +121,7 @@ impl DrafterConfig {
             output_multiplier: keys.or("output_multiplier", 1.0)?,
             softcap: keys.optional("final_logit_softcapping")?.filter(|&cap| cap > 0.0 || format != Format::DFlash),
             is_causal: is_causal == Some(true),
-            sees_later_slots,
+            attends_ahead,
             window_moves: format.has_dflash_backbone(),
             always_greedy: format == Format::DFlash,
             compact_markov: false,
@@ -191,7 +191,7 @@ impl DrafterConfig {
             "window": spec.window(),
             "sliding": sliding,
             "window_moves": self.window_moves,
-            "sees_later_slots": self.sees_later_slots,
+            "sees_later_slots": self.attends_ahead,
             "always_greedy": self.always_greedy,
         })
     }

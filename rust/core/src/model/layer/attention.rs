@@ -2,7 +2,7 @@
 
 use super::ContextSource;
 use super::residual::Residual;
-use crate::backend::{Activation, AttentionArgs, Backend, Layout, Tensor};
+use crate::backend::{Activation, AttentionArgs, Backend, BatchLayout, Tensor};
 use crate::checkpoint::{AttentionSpec, ModelSpec};
 use crate::model::loader::Projection;
 use crate::model::{Loader, Pass};
@@ -70,7 +70,7 @@ impl<B: Backend> Attention<B> {
         pass.backend.store_kv(&mut pass.projected, &args, &mut pass.store)
     }
 
-    fn args<'a>(&'a self, layout: &'a Layout<B>, rotary: &'a Tensor<B>) -> AttentionArgs<'a, B> {
+    fn args<'a>(&'a self, layout: &'a BatchLayout<B>, rotary: &'a Tensor<B>) -> AttentionArgs<'a, B> {
         AttentionArgs {
             layout,
             rotary,

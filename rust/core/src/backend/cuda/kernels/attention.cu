@@ -17,34 +17,34 @@ struct Query {
 };
 
 // A warp's queries. Every row has warps, and those of a row in which no run of queries begins are idle.
-struct Share {
-    u32 row, head, split, group, rank, table, first;
+struct WarpQueries {
+    u32 row, head, split, group, row_in_sequence, page_table, first;
     bool is_idle;
 };
 
-INLINE Share share_of(u32 queries, u32 rows, const Cache& cache, const Attention& args) {
+INLINE WarpQueries share_of(u32 queries, u32 rows, const Cache& cache, const Attention& args) {
     u32 group = args.query_heads / cache.heads, unit = blockIdx.x * WARPS + WARP, starts = div_ceil(group, queries);
     u32 head = unit % cache.heads, split = unit / cache.heads % args.splits;
     unit /= cache.heads * args.splits;
-    u32 row = least(unit / starts, rows - 1), rank = cache.places[row].rank;
-    u32 first = (div_ceil(rank * group, queries) + unit % starts) * queries - rank * group;
-    return {row, head, split, group, rank, cache.places[row].table, first, unit / starts >= rows || first >= group};
+    u32 row = least(unit / starts, rows - 1), row_in_sequence = cache.places[row].row_in_sequence;
+    u32 first = (div_ceil(row_in_sequence * group, queries) + unit % starts) * queries - row_in_sequence * group;
+    return {row, head, split, group, row_in_sequence, cache.places[row].page_table, first, unit / starts >= rows || first >= group};
 }
 
-INLINE Query query_of(const Share& share, u32 index, u32 rows, const Cache& cache, const Attention& args) {
+INLINE Query query_of(const WarpQueries& share, u32 index, u32 rows, const Cache& cache, const Attention& args) {
     u32 ahead = (share.first + index) / share.group, head = share.head * share.group + (share.first + index) % share.group;
-    const Place& place = cache.places[least(share.row + ahead, rows - 1)];
-    u32 from = place.sees[args.sliding][0], to = place.sees[args.sliding][1];
-    bool exists = share.row + ahead < rows && place.rank == share.rank + ahead;
+    const RowPlacement& place = cache.places[least(share.row + ahead, rows - 1)];
+    u32 from = place.visible[args.sliding][0], to = place.visible[args.sliding][1];
+    bool exists = share.row + ahead < rows && place.row_in_sequence == share.row_in_sequence + ahead;
     return {share.row + ahead, head, exists && from < to ? from : NO_CELL, exists && from < to ? to : 0, exists};
 }
 
 // The cells that any of a warp's queries sees, and its split of their pages.
-struct Seen {
+struct VisibleCells {
     u32 low, high, page, end;
 };
 
-INLINE Seen seen_by(u32 low, u32 high, const Share& share, const Attention& args) {
+INLINE VisibleCells visible_cells(u32 low, u32 high, const WarpQueries& share, const Attention& args) {
     low = least(low, high);
     u32 end = div_ceil(high, PAGE), each = div_ceil(end - low / PAGE, args.splits), page = low / PAGE + share.split * each;
     return {low, high, page, least(end, page + each)};
@@ -65,7 +65,7 @@ INLINE void store_four(const View& out, u32 row, u32 head, u32 dim, u32 four, co
 template <int QUERIES, int WIDTH, class Stored>
 INLINE void attend_as(const View& qkv, const Cache& cache, const Attention& args, const View& out, Four* queries,
                       float* weights) {
-    Share share = share_of(QUERIES, qkv.rows, cache, args);
+    WarpQueries share = share_of(QUERIES, qkv.rows, cache, args);
     if (share.is_idle) return;
     u32 fours = fours_of(cache), from[QUERIES], to[QUERIES], low = NO_CELL, high = 0;
 #pragma unroll
@@ -83,9 +83,9 @@ INLINE void attend_as(const View& qkv, const Cache& cache, const Attention& args
     Four sums[QUERIES][WIDTH] = {};
 #pragma unroll
     for (int query = 0; query < QUERIES; query++) peak[query] = -INF;
-    Seen cells = seen_by(low, high, share, args);
+    VisibleCells cells = visible_cells(low, high, share, args);
     for (u32 page = cells.page; page < cells.end; page++) {
-        const Stored* keys = (const Stored*)keys_of(cache, share.table, page, share.head);
+        const Stored* keys = (const Stored*)keys_of(cache, share.page_table, page, share.head);
         float scores[QUERIES] = {};
 #pragma unroll 4
         for (u32 four = 0; four < fours; four++) {
@@ -158,12 +158,12 @@ KERNEL attend_512(View qkv, Cache cache, Attention args, View out) { attend<2, 4
 // half page the lane scores tokens 4t to 4t + 3, and of each 64 columns it sums 16t to 16t + 15.
 template <int DIM> INLINE void attend_in_tiles(const View& qkv, const Cache& cache, const Attention& args, const View& out) {
     __shared__ Eight queries[DIM / 16][THREADS];
-    Share share = share_of(16, qkv.rows, cache, args);
+    WarpQueries share = share_of(16, qkv.rows, cache, args);
     if (share.is_idle) return;
     u32 g = LANE / 4, t = LANE % 4;
     Query own[2] = {query_of(share, g, qkv.rows, cache, args), query_of(share, g + 8, qkv.rows, cache, args)};
     u32 low = warp_reduce(least(own[0].from, own[1].from), Least()), high = warp_reduce(most(own[0].to, own[1].to), Most());
-    Seen cells = seen_by(low, high, share, args);
+    VisibleCells cells = visible_cells(low, high, share, args);
     if (cells.page < cells.end) {
         auto start = [&](const Query& query) {
             return (const Four*)((const float*)qkv.data + least(query.row, qkv.rows - 1) * qkv.stride + query.head * DIM) + t;
@@ -179,7 +179,7 @@ template <int DIM> INLINE void attend_in_tiles(const View& qkv, const Cache& cac
     u64 pages = 0;
     for (u32 page = cells.page; page < cells.end; page++) {
         u32 turn = (page - cells.page) % 32;
-        if (turn == 0 && page + LANE < cells.end) pages = (u64)keys_of(cache, share.table, page + LANE, share.head);
+        if (turn == 0 && page + LANE < cells.end) pages = (u64)keys_of(cache, share.page_table, page + LANE, share.head);
         const Eight* stored = (const Eight*)__shfl_sync(WHOLE_WARP, pages, turn);
         Eight keys[DIM / 16][2], values[2][DIM / 64][4] = {};
 #pragma unroll

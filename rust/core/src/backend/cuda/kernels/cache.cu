@@ -3,8 +3,8 @@
 #define NO_CELL 0xffffffffu
 
 // A row whose cell is NO_CELL belongs to no request.
-struct Place {
-    u32 table, position, cell, rank, sees[2][2];
+struct RowPlacement {
+    u32 page_table, position, cell, row_in_sequence, visible[2][2];
 };
 
 // One layer of a store. For each head a page holds keys as [dim / 4][PAGE][4], so that a lane reads a token, and
@@ -12,7 +12,7 @@ struct Place {
 struct Cache {
     char* const* pages;
     const u32* tables;
-    const Place* places;
+    const RowPlacement* places;
     u32 heads, dim, layer, kind;
 };
 
@@ -29,12 +29,12 @@ INLINE Four widen(NarrowFour four) {
 
 INLINE u32 fours_of(const Cache& cache) { return div_ceil(cache.dim, 4); }
 
-INLINE char* keys_of(const Cache& cache, u32 table, u32 page, u32 head) {
+INLINE char* keys_of(const Cache& cache, u32 page_table, u32 page, u32 head) {
     u64 bytes = 2 * PAGE * fours_of(cache) * (cache.kind == F32 ? sizeof(Four) : sizeof(NarrowFour));
-    return cache.pages[cache.tables[table + page]] + (cache.layer * cache.heads + head) * bytes;
+    return cache.pages[cache.tables[page_table + page]] + (cache.layer * cache.heads + head) * bytes;
 }
 
-KERNEL rotary(const Place* places, const float* frequencies, float scale, View out) {
+KERNEL rotary(const RowPlacement* places, const float* frequencies, float scale, View out) {
     for (u32 pair = threadIdx.x; pair < out.cols / 2; pair += THREADS) {
         // In half turns, whose range is reduced exactly and with no stack.
         double turns = (double)((float)places[blockIdx.x].position * frequencies[pair]) * 0.15915494309189535;
@@ -72,7 +72,7 @@ KERNEL store_kv(View qkv, View angles, Cache cache, u32 query_heads, const float
         for (u32 column = LANE; column < cache.dim; column += 32) bad += !(fabsf(values[column]) <= LARGEST_VALUE);
         is_finite = warp_reduce(bad, Sum()) == 0;
     }
-    char* page = is_query ? nullptr : keys_of(cache, cache.places[row].table, cell / PAGE, (head - query_heads) % cache.heads);
+    char* page = is_query ? nullptr : keys_of(cache, cache.places[row].page_table, cell / PAGE, (head - query_heads) % cache.heads);
     auto write = [&](u32 column, float value) {
         if (is_query) x[column] = value;
         else if (is_value) store(page, cache.kind, (PAGE + token) * padded + column, is_finite ? value : 0.0f);

@@ -6,7 +6,7 @@
 
 struct Check {
     Sampling sampling;
-    u32 block, length, slots[2];
+    u32 block, length, depths[2];
     u64 row;
 };
 
@@ -28,7 +28,7 @@ struct Chunk {
     float sum, floor;
 };
 
-// The rows of a launch: with `checks`, `slots` of the target's for each; else one slot's drafts.
+// The rows of a launch: with `checks`, `depths` of the target's for each; else one depth's drafts.
 struct Logits {
     View rows;
     Chunk* chunks;
@@ -37,13 +37,13 @@ struct Logits {
     const Sampling* sampling;
     const Match* matches;
     Vocabulary vocabulary;
-    u32 slots, slot;
+    u32 depths, depth;
 };
 
-struct Located {
+struct LogitsRow {
     Sampling sampling;
     u64 row;
-    u32 slot, extra;
+    u32 depth, extra;
     bool exists;
 };
 
@@ -63,13 +63,13 @@ INLINE u32 token_of(const Vocabulary& vocabulary, u32 column, u32 extra) {
     return column == vocabulary.columns ? extra : vocabulary.tokens ? vocabulary.tokens[column] : column;
 }
 
-INLINE Located locate(const Logits& logits, u32 index) {
+INLINE LogitsRow locate(const Logits& logits, u32 index) {
     if (logits.checks) {
-        const Check& check = logits.checks[index / logits.slots];
-        u32 slot = check.slots[0] + index % logits.slots;
-        return {check.sampling, check.row + index % logits.slots, slot, NO_TOKEN, slot < check.slots[1]};
+        const Check& check = logits.checks[index / logits.depths];
+        u32 depth = check.depths[0] + index % logits.depths;
+        return {check.sampling, check.row + index % logits.depths, depth, NO_TOKEN, depth < check.depths[1]};
     }
-    Located at = {{0, 0, 0, 0, 1.0f, 0, 1.0f, 0.0f}, index, logits.slot, NO_TOKEN, true};
+    LogitsRow at = {{0, 0, 0, 0, 1.0f, 0, 1.0f, 0.0f}, index, logits.depth, NO_TOKEN, true};
     if (logits.sampling) at.sampling = logits.sampling[index];
     if (logits.matches && logits.matches[index].length > 0) {
         u32 token = logits.matches[index].token;
@@ -109,7 +109,7 @@ INLINE u64 best_own(const float (&values)[EACH], u32 first) {
 }
 
 // Writes a chunk's sum and winner, over its logits from `floor` up.
-INLINE void weigh_chunk(const Logits& logits, const Located& at, const Tile& tile, const float (&values)[EACH],
+INLINE void weigh_chunk(const Logits& logits, const LogitsRow& at, const Tile& tile, const float (&values)[EACH],
                         float peak, float floor) {
     float sum = 0, scale = 1.0f / at.sampling.temperature;
     u64 winner = 0;
@@ -120,7 +120,7 @@ INLINE void weigh_chunk(const Logits& logits, const Located& at, const Tile& til
         sum = block_reduce(sum, Sum());
     }
     if (rule == COUPLED && is_finite(peak)) {
-        u64 key = gumbel_key(at.sampling, at.slot);
+        u64 key = gumbel_key(at.sampling, at.depth);
 #pragma unroll
         for (int i = 0; i < EACH; i++) {
             float score = (values[i] - peak) * scale;
@@ -135,7 +135,7 @@ INLINE void weigh_chunk(const Logits& logits, const Located& at, const Tile& til
     if (threadIdx.x == 0) chunk.sum = sum, chunk.winner = winner, chunk.floor = floor;
 }
 
-INLINE void survey_chunk(const Logits& logits, const Located& at, const Tile& tile, const float (&values)[EACH]) {
+INLINE void survey_chunk(const Logits& logits, const LogitsRow& at, const Tile& tile, const float (&values)[EACH]) {
     u64 best = block_reduce(best_own(values, tile.first), Most());
     if (threadIdx.x == 0) logits.chunks[blockIdx.x].best = best;
     weigh_chunk(logits, at, tile, values, ranked_value(best), -INF);
@@ -143,7 +143,7 @@ INLINE void survey_chunk(const Logits& logits, const Located& at, const Tile& ti
 
 KERNEL survey(Logits logits) {
     Tile tile = tile_of(logits.rows.cols);
-    Located at = locate(logits, tile.row);
+    LogitsRow at = locate(logits, tile.row);
     if (!at.exists) return;
     float values[EACH];
     load_chunk(logits.rows, at.row, tile, tile.end, values);
@@ -252,7 +252,7 @@ INLINE bool applies(const Sampling& sampling, int step, u32 cols) {
     return step < 4 ? sampling.top_k > 0 && sampling.top_k < cols : sampling.top_p < 1;
 }
 
-INLINE bool is_filtered(const Located& at, u32 cols) {
+INLINE bool is_filtered(const LogitsRow& at, u32 cols) {
     const Sampling& sampling = at.sampling;
     bool any = applies(sampling, 0, cols) || applies(sampling, 4, cols) || sampling.min_p > 0;
     return at.exists && rule_of(sampling) != GREEDY && any;
@@ -281,7 +281,7 @@ KERNEL narrow(Logits logits, Search search) {
     static_assert(CHUNK <= 1 << 12, "a chunk's low halves, of 20 bits, must add up in 32");
     __shared__ u32 low[BINS], high[BINS];
     Tile tile = tile_of(logits.rows.cols);
-    Located at = locate(logits, tile.row);
+    LogitsRow at = locate(logits, tile.row);
     if (!is_filtered(at, logits.rows.cols)) return;
     float peak = ranked_value(best_of(logits.chunks + (u64)tile.row * tile.chunks, tile.chunks));
     if (!is_finite(peak)) return;
@@ -312,7 +312,7 @@ KERNEL narrow(Logits logits, Search search) {
 // Surveys filtered rows again, above their floor. A draft's logits below it become -inf, so that they give `q`.
 KERNEL survey_filtered(Logits logits, Search search) {
     Tile tile = tile_of(logits.rows.cols);
-    Located at = locate(logits, tile.row);
+    LogitsRow at = locate(logits, tile.row);
     if (!is_filtered(at, logits.rows.cols)) return;
     float peak = ranked_value(best_of(logits.chunks + (u64)tile.row * tile.chunks, tile.chunks)), values[EACH];
     if (!is_finite(peak)) return;

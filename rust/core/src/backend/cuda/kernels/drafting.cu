@@ -1,4 +1,4 @@
-// The per-slot work of drafting: the copy lookup, the gate's inputs, and the draw.
+// The per-depth work of drafting: the copy lookup, the gate's inputs, and the draw.
 
 struct DraftToken {
     u32 token, extra, matched;
@@ -8,10 +8,10 @@ struct DraftToken {
 INLINE DraftToken certain(u32 token) { return {token, NO_TOKEN, 0, NOT_A_NUMBER, 0, 0, 0}; }
 
 // A block for each request finds the latest of the longest matches, and then counts those as long.
-KERNEL find_copies(const u32* tokens, const u32* bounds, const DraftToken* picks, u32 slot, u32 width, Match* matches,
+KERNEL find_copies(const u32* tokens, const u32* bounds, const DraftToken* draft_tokens, u32 depth, u32 width, Match* matches,
                    u32* candidates) {
-    u32 start = bounds[blockIdx.x], known = bounds[blockIdx.x + 1] - start, size = known + slot;
-    auto text = [&](u32 at) { return at < known ? tokens[start + at] : picks[blockIdx.x * width + at - known].token; };
+    u32 start = bounds[blockIdx.x], known = bounds[blockIdx.x + 1] - start, size = known + depth;
+    auto text = [&](u32 at) { return at < known ? tokens[start + at] : draft_tokens[blockIdx.x * width + at - known].token; };
     auto match_length = [&](u32 end) {
         u32 length = 0;
         while (length < MAX_MATCH && length <= end && text(end - length) == text(size - 1 - length)) length++;
@@ -34,11 +34,11 @@ KERNEL find_copies(const u32* tokens, const u32* bounds, const DraftToken* picks
     if (threadIdx.x == 0) matches[blockIdx.x] = found, candidates[blockIdx.x] = found.token;
 }
 
-// In one pass over a slot's row: adds the Markov bias to the backbone's logits (without `base`, the row is taken
+// In one pass over a depth's row: adds the Markov bias to the backbone's logits (without `base`, the row is taken
 // as it stands), masks the ids that the target lacks, mixes in the copy candidate, and surveys the result.
 KERNEL score(Logits logits, View base, View bias, const float* gates) {
     Tile tile = tile_of(logits.rows.cols);
-    Located at = locate(logits, tile.row);
+    LogitsRow at = locate(logits, tile.row);
     float values[EACH], biases[EACH] = {};
     u32 live = least(tile.end, logits.vocabulary.live), copied = NO_TOKEN;
     if (bias.data) load_own(bias, at.row, tile.first, live, 0, biases);
@@ -72,7 +72,7 @@ KERNEL describe_copies(Logits logits, u32 width, Match* matches, View out) {
     matches[request].log_total = log_total;
     for (u32 feature = 0; feature < out.cols; feature++) store(out, request, feature, feature + 1 == found.length);
     auto scalar = [&](u32 index, float value) { store(out, request, MAX_MATCH + index, value); };
-    scalar(0, (float)logits.slot / width);
+    scalar(0, (float)logits.depth / width);
     scalar(1, best / 2);
     scalar(2, expf(best));
     if (found.length == 0) return;
@@ -88,23 +88,23 @@ KERNEL describe_copies(Logits logits, u32 width, Match* matches, View out) {
 }
 
 // A block for each request draws its draft from the survey.
-KERNEL draw(Logits logits, u32 width, const float* confidence, const float* gates, DraftToken* picks, u32* drawn) {
+KERNEL draw(Logits logits, u32 width, const float* confidence, const float* gates, DraftToken* draft_tokens, u32* drawn) {
     u32 request = blockIdx.x;
-    Located at = locate(logits, request);
+    LogitsRow at = locate(logits, request);
     Distribution q = distribution_of(logits, request, at.sampling);
     Rule rule = rule_of(at.sampling);
-    DraftToken pick = certain(NO_TOKEN);
-    pick.extra = at.extra, pick.matched = logits.matches ? logits.matches[request].length : 0;
+    DraftToken draft = certain(NO_TOKEN);
+    draft.extra = at.extra, draft.matched = logits.matches ? logits.matches[request].length : 0;
     if (q.is_usable()) {
         u32 column = rule == GREEDY    ? q.best
                      : rule == COUPLED ? q.winner
-                                       : draw_column(q, logits.rows, request, uniform(at.sampling, at.slot, DRAFT));
-        pick.token = token_of(logits.vocabulary, column, at.extra);
-        if (rule != GREEDY) pick.peak = q.peak, pick.scale = q.scale, pick.total = q.total;
+                                       : draw_column(q, logits.rows, request, uniform(at.sampling, at.depth, DRAFT));
+        draft.token = token_of(logits.vocabulary, column, at.extra);
+        if (rule != GREEDY) draft.peak = q.peak, draft.scale = q.scale, draft.total = q.total;
     }
     if (confidence) {
         float value = sigmoid(confidence[request] + (gates ? gates[3 * request + (rule == GREEDY ? 1 : 2)] : 0.0f));
-        pick.confidence = value != value || !q.is_usable() || at.sampling.temperature < 0 ? 0.0f : value;
+        draft.confidence = value != value || !q.is_usable() || at.sampling.temperature < 0 ? 0.0f : value;
     }
-    if (threadIdx.x == 0) picks[request * width + at.slot] = pick, drawn[request] = q.is_usable() ? pick.token : 0;
+    if (threadIdx.x == 0) draft_tokens[request * width + at.depth] = draft, drawn[request] = q.is_usable() ? draft.token : 0;
 }

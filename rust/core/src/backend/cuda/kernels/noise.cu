@@ -33,12 +33,12 @@ INLINE u64 mix(u64 key, u64 counter) {
     return scramble(scramble(key + golden) + counter * golden);
 }
 
-INLINE double uniform(const Sampling& sampling, u32 slot, Purpose purpose) {
-    return (mix(mix(sampling.key, sampling.round), (u64)slot << 2 | purpose) >> 11) * 0x1p-53;
+INLINE double uniform(const Sampling& sampling, u32 depth, Purpose purpose) {
+    return (mix(mix(sampling.key, sampling.round), (u64)depth << 2 | purpose) >> 11) * 0x1p-53;
 }
 
-INLINE u64 gumbel_key(const Sampling& sampling, u32 slot) {
-    return mix(mix(sampling.key, (u64)sampling.position + slot), 0);
+INLINE u64 gumbel_key(const Sampling& sampling, u32 depth) {
+    return mix(mix(sampling.key, (u64)sampling.position + depth), 0);
 }
 
 // A token's Gumbel variate. Each half of the range takes the form that keeps its precision in f32.

@@ -4,10 +4,10 @@
 KERNEL survive(Values confidence, const __grid_constant__ Payload temperatures, u32 requests, u32 width, Values out) {
     u32 request = blockIdx.x * THREADS + threadIdx.x;
     float product = 1;
-    for (u32 slot = 0; request < requests && slot < width; slot++) {
-        float own = real(confidence, request, slot), temperature = __uint_as_float(temperatures.words[slot]);
+    for (u32 depth = 0; request < requests && depth < width; depth++) {
+        float own = real(confidence, request, depth), temperature = __uint_as_float(temperatures.words[depth]);
         product *= !(own >= 0 && own <= 1) ? 0.0f : temperature == 1 ? own : sigmoid(logf(own / (1 - own)) / temperature);
-        element<float>(out, request, slot) = product;
+        element<float>(out, request, depth) = product;
     }
 }
 
@@ -32,15 +32,15 @@ KERNEL plan_by_rule(Candidates in, u32 count, float threshold, Values lengths) {
     element<i64>(lengths, request) = length;
 }
 
-// Keys that sort by falling survival, then by slot, then by request. From where a row stops falling, or passes its
+// Keys that sort by falling survival, then by depth, then by request. From where a row stops falling, or passes its
 // limit, it counts as 0.
 KERNEL list_candidates(Candidates in, u64* keys) {
     u32 request = blockIdx.x * THREADS + threadIdx.x;
     float before = 1;
-    for (u32 slot = 0; request < in.requests && slot < in.width; slot++) {
-        float survival = real(in.survival, request, slot);
-        before = slot < in.limit(request) && survival > 0 && survival <= before ? survival : 0.0f;
-        keys[request * in.width + slot] = (u64)~__float_as_uint(before) << 32 | slot << 22 | request;
+    for (u32 depth = 0; request < in.requests && depth < in.width; depth++) {
+        float survival = real(in.survival, request, depth);
+        before = depth < in.limit(request) && survival > 0 && survival <= before ? survival : 0.0f;
+        keys[request * in.width + depth] = (u64)~__float_as_uint(before) << 32 | depth << 22 | request;
     }
 }
 

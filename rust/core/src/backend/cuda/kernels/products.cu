@@ -4,15 +4,15 @@ enum Activation : u32 { PLAIN, SILU, SOFTCAP, GATED_SILU, GATED_GELU };
 
 struct Epilogue {
     const float* bias;
-    u32 finish;
+    u32 activation;
     float cap;
     u32 add, unused;
 };
 
-INLINE bool is_gated(const Epilogue& epilogue) { return epilogue.finish >= GATED_SILU; }
+INLINE bool is_gated(const Epilogue& epilogue) { return epilogue.activation >= GATED_SILU; }
 
 INLINE float activate(const Epilogue& epilogue, float x) {
-    switch (epilogue.finish) {
+    switch (epilogue.activation) {
         case PLAIN: return x;
         case SOFTCAP: return epilogue.cap * tanhf(x / epilogue.cap);
         case GATED_GELU: return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x));
@@ -28,7 +28,7 @@ INLINE void emit(const Epilogue& epilogue, const View& out, u32 outputs, u32 row
     store(out, row, column, epilogue.add ? load(out, row, column) + value : value);
 }
 
-KERNEL finish(View sums, Epilogue epilogue, u32 outputs, View out) {
+KERNEL apply_epilogue(View sums, Epilogue epilogue, u32 outputs, View out) {
     Tile tile = tile_of(outputs, STRIP);
     float own[STRIP / THREADS], up[STRIP / THREADS] = {};
     load_own(sums, tile.row, tile.first, tile.end, 0, own);

@@ -68,33 +68,33 @@ KERNEL start_head(Options options, u64* calls, Start start, Values positions) {
     }
 }
 
-INLINE u32 shown(const DraftToken& pick) { return pick.token == NO_TOKEN ? 0 : pick.token; }
+INLINE u32 shown(const DraftToken& draft) { return draft.token == NO_TOKEN ? 0 : draft.token; }
 
-KERNEL show_drafts(const DraftToken* picks, u32 count, u32 width, Values tokens, Values confidence) {
+KERNEL show_drafts(const DraftToken* draft_tokens, u32 count, u32 width, Values tokens, Values confidence) {
     u32 index = blockIdx.x * THREADS + threadIdx.x;
     if (index >= count) return;
-    element<i64>(tokens, index / width, index % width) = shown(picks[index]);
-    if (confidence.data) element<float>(confidence, index / width, index % width) = picks[index].confidence;
+    element<i64>(tokens, index / width, index % width) = shown(draft_tokens[index]);
+    if (confidence.data) element<float>(confidence, index / width, index % width) = draft_tokens[index].confidence;
 }
 
-// One slot's logits by token id, into `out`: [R · width, vocab]. A draft that was not drawn from its row is certain.
-KERNEL show_logits(View logits, Vocabulary vocabulary, const DraftToken* picks, const Sampling* sampling, u32 slot, u32 width,
+// One depth's logits by token id, into `out`: [R · width, vocab]. A draft that was not drawn from its row is certain.
+KERNEL show_logits(View logits, Vocabulary vocabulary, const DraftToken* draft_tokens, const Sampling* sampling, u32 depth, u32 width,
                    u32 vocab, Values out) {
     Tile tile = tile_of(vocab);
-    u32 index = tile.row * width + slot;
-    bool was_drawn = picks[index].token != NO_TOKEN && !has_failed(sampling[tile.row]);
+    u32 index = tile.row * width + depth;
+    bool was_drawn = draft_tokens[index].token != NO_TOKEN && !has_failed(sampling[tile.row]);
     for (u32 token = tile.first + threadIdx.x; token < tile.end; token += THREADS) {
-        u32 column = column_of(vocabulary, token, picks[index].extra);
+        u32 column = column_of(vocabulary, token, draft_tokens[index].extra);
         float logit = column == NO_TOKEN ? -INF : load(logits, tile.row, column);
-        element<float>(out, index, token) = was_drawn ? logit : token == shown(picks[index]) ? 0.0f : -INF;
+        element<float>(out, index, token) = was_drawn ? logit : token == shown(draft_tokens[index]) ? 0.0f : -INF;
     }
 }
 
 struct Submission {
     Values lengths, positions, tokens;
-    // What our own drafts were drawn with. If null, `picks` is filled from `tokens`.
+    // What our own drafts were drawn with. If null, `draft_tokens` is filled from `tokens`.
     const Sampling* drawn;
-    DraftToken* picks;
+    DraftToken* draft_tokens;
     u32 requests, width, rows, vocab, knows_positions, unused;
 };
 
@@ -102,18 +102,18 @@ KERNEL make_checks(Options options, u64* calls, Submission in, Check* checks) {
     u64 call = count_call(calls), rows = 0;
     for (u32 first = 0; first < in.requests; first += THREADS) {
         u32 request = first + threadIdx.x;
-        i64 asked = request < in.requests ? integer(in.lengths, request) : 0;
-        u32 length = least<i64>(most<i64>(asked, 0), in.width);
+        i64 given_length = request < in.requests ? integer(in.lengths, request) : 0;
+        u32 length = least<i64>(most<i64>(given_length, 0), in.width);
         u64 row = block_scan<u64>(1 + length, rows);
         if (request >= in.requests) continue;
 
         Sampling sampling = options_of(options, request, call);
-        bool good = !has_failed(sampling) && asked == length && row + length < in.rows;
-        for (u32 slot = 0; slot < in.width; slot++) {
-            i64 token = integer(in.tokens, request, slot);
-            DraftToken& pick = in.picks[(u64)request * in.width + slot];
-            if (!in.drawn) pick = certain(token);
-            good &= (slot >= length || within(token, in.vocab)) && (!in.drawn || token == shown(pick));
+        bool good = !has_failed(sampling) && given_length == length && row + length < in.rows;
+        for (u32 depth = 0; depth < in.width; depth++) {
+            i64 token = integer(in.tokens, request, depth);
+            DraftToken& draft = in.draft_tokens[(u64)request * in.width + depth];
+            if (!in.drawn) draft = certain(token);
+            good &= (depth >= length || within(token, in.vocab)) && (!in.drawn || token == shown(draft));
         }
         if (in.drawn) {
             const Sampling& drawn = in.drawn[request];
@@ -137,5 +137,5 @@ KERNEL show_verdict(const int* results, u32 requests, u32 width, Values accepted
     results += (u64)request * (width + 2);
     bool good = results[0] >= 0 && results[1] >= 0;
     element<i64>(accepted, request) = good ? results[0] : -1;
-    for (u32 slot = 0; slot <= width; slot++) element<i64>(tokens, request, slot) = good ? results[1 + slot] : -1;
+    for (u32 depth = 0; depth <= width; depth++) element<i64>(tokens, request, depth) = good ? results[1 + depth] : -1;
 }

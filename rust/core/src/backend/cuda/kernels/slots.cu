@@ -71,7 +71,7 @@ KERNEL open_spans(Slots slots, Extension in) {
 
         u32 cell = good ? slots.cells_before(slot, position) : 0, pages = div_ceil(cell + count + slots.block, PAGE);
         good &= pages <= slots.table_width;
-        u64 missing = good && pages > own.pages ? pages - own.pages : 0, asked = 0, before = block_scan(missing, asked);
+        u64 missing = good && pages > own.pages ? pages - own.pages : 0, total_missing = 0, before = block_scan(missing, total_missing);
         good &= missing == 0 || before + missing <= available;
         for (u32 page = 0; good && page < missing; page++) {
             slots.tables[slot * slots.table_width + own.pages + page] = slots.pool[available - before - page];
@@ -95,29 +95,29 @@ KERNEL open_spans(Slots slots, Extension in) {
 }
 
 // A thread for each packed row. One that no request owns is run, and stored nowhere.
-KERNEL place_spans(Slots slots, Extension in, Place* places, u32* rows) {
+KERNEL place_spans(Slots slots, Extension in, RowPlacement* places, u32* rows) {
     u32 row = blockIdx.x * THREADS + threadIdx.x;
     if (row >= in.capacity) return;
     Span span = in.spans[partition_point(in.requests, [&](u32 request) { return in.spans[request].offset <= row; }) - 1];
-    u32 rank = row - span.offset;
-    if (rank >= span.count) {
+    u32 index = row - span.offset;
+    if (index >= span.count) {
         places[row] = {0, 0, NO_CELL, 0, {}}, rows[row] = NO_CELL;
         return;
     }
-    places[row] = {span.slot * slots.table_width, span.position + rank, span.cell + rank, rank, {}};
-    rows[row] = span.start + rank;
-    i64 token = in.tokens.data ? integer(in.tokens, span.start + rank) : 0;
+    places[row] = {span.slot * slots.table_width, span.position + index, span.cell + index, index, {}};
+    rows[row] = span.start + index;
+    i64 token = in.tokens.data ? integer(in.tokens, span.start + index) : 0;
     if (!within(token, in.vocab)) atomicAdd(&slots.sequences[span.slot].failed, 1u), token = 0;
-    u32 at = slots.at(span.slot, span.cell + rank);
-    slots.positions[at] = span.position + rank, slots.tokens[at] = token;
+    u32 at = slots.at(span.slot, span.cell + index);
+    slots.positions[at] = span.position + index, slots.tokens[at] = token;
 }
 
 struct Blocks {
     Values slots;
-    Place* places;
+    RowPlacement* places;
     // The backbone's input tokens, and where each request's text will start.
     u32 *ids, *bounds;
-    u32 mask_token, window, window_moves, sees_later_slots, is_causal, unused;
+    u32 mask_token, window, window_moves, attends_ahead, is_causal, unused;
 };
 
 // Lays out a block of drafts after each context, as `NetworkDrafter::place_block` does.
@@ -142,16 +142,16 @@ KERNEL open_blocks(Slots slots, Options options, u64* calls, Start start, Blocks
         auto cell_of = [&](i64 position) {
             return position >= own.next ? own.cells + (u32)position - own.next : slots.cells_before(slot, most<i64>(position, 0));
         };
-        for (u32 rank = 0; rank < slots.block; rank++) {
-            u32 position = own.next + rank, cell = own.cells + rank;
-            Place place = {0, 0, NO_CELL, 0, {}};
+        for (u32 index = 0; index < slots.block; index++) {
+            u32 position = own.next + index, cell = own.cells + index;
+            RowPlacement place = {0, 0, NO_CELL, 0, {}};
             if (good) {
                 u32 from = cell_of((i64)(in.window_moves ? position + 1 : own.next) - in.window);
-                u32 to = !in.sees_later_slots ? cell + 1 : in.window_moves ? least(end, cell + in.window) : end;
-                place = {(u32)slot * slots.table_width, position, cell, rank, {{0, in.is_causal ? cell + 1 : end}, {from, to}}};
+                u32 to = !in.attends_ahead ? cell + 1 : in.window_moves ? least(end, cell + in.window) : end;
+                place = {(u32)slot * slots.table_width, position, cell, index, {{0, in.is_causal ? cell + 1 : end}, {from, to}}};
             }
-            in.places[request * slots.block + rank] = place;
-            in.ids[request * slots.block + rank] = rank == 0 ? anchor : in.mask_token;
+            in.places[request * slots.block + index] = place;
+            in.ids[request * slots.block + index] = index == 0 ? anchor : in.mask_token;
         }
     }
     if (threadIdx.x == 0) in.bounds[start.requests] = texts;

@@ -2,8 +2,8 @@
 // and only a row that rejects is read again, for its residual.
 
 struct Drafts {
-    const DraftToken* picks;
-    // For each slot, [R, columns + 1].
+    const DraftToken* draft_tokens;
+    // For each depth, [R, columns + 1].
     const float* const* logits;
     // Or `q` by token id, with the sum of each chunk: NaN if an entry is negative.
     View probabilities;
@@ -15,30 +15,30 @@ struct Drafts {
 // A request's first rejection under the rejection rule.
 struct Rejection {
     // NO_TOKEN if there was none.
-    u32 slot;
+    u32 depth;
     // What scales the weights of `q` to those of `p`; 0 if the draft counts as certain.
     float ratio;
     float peak, floor;
 };
 
-INLINE u32 draft_index(const Drafts& drafts, const Check& check, u32 slot) { return check.block * drafts.width + slot; }
+INLINE u32 draft_index(const Drafts& drafts, const Check& check, u32 depth) { return check.block * drafts.width + depth; }
 
 // The weight of a token in the distribution that a draft was drawn from.
-INLINE float draft_weight(const Drafts& drafts, const Check& check, u32 slot, const DraftToken& pick, u32 token) {
+INLINE float draft_weight(const Drafts& drafts, const Check& check, u32 depth, const DraftToken& draft, u32 token) {
     const View& given = drafts.probabilities;
-    if (given.data) return token < given.cols ? load(given, draft_index(drafts, check, slot), token) : 0.0f;
-    u32 column = column_of(drafts.vocabulary, token, pick.extra);
+    if (given.data) return token < given.cols ? load(given, draft_index(drafts, check, depth), token) : 0.0f;
+    u32 column = column_of(drafts.vocabulary, token, draft.extra);
     if (column == NO_TOKEN) return 0;
-    return expf((drafts.logits[slot][(u64)check.block * (drafts.vocabulary.columns + 1) + column] - pick.peak) * pick.scale);
+    return expf((drafts.logits[depth][(u64)check.block * (drafts.vocabulary.columns + 1) + column] - draft.peak) * draft.scale);
 }
 
 KERNEL sum_probabilities(Logits logits, Drafts drafts) {
     Tile tile = tile_of(drafts.probabilities.cols);
-    Located at = locate(logits, tile.row);
-    const Check& check = logits.checks[tile.row / logits.slots];
-    if (!at.exists || at.slot >= check.length || rule_of(at.sampling) != REJECTION) return;
+    LogitsRow at = locate(logits, tile.row);
+    const Check& check = logits.checks[tile.row / logits.depths];
+    if (!at.exists || at.depth >= check.length || rule_of(at.sampling) != REJECTION) return;
     float values[EACH], sum = 0;
-    load_chunk(drafts.probabilities, draft_index(drafts, check, at.slot), tile, tile.end, values);
+    load_chunk(drafts.probabilities, draft_index(drafts, check, at.depth), tile, tile.end, values);
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
         if (own_column(tile, i) < tile.end) sum += values[i] < 0 ? NOT_A_NUMBER : values[i];
@@ -48,8 +48,8 @@ KERNEL sum_probabilities(Logits logits, Drafts drafts) {
 }
 
 // The sum of a draft's weights; 0 where it counts as certain, as it does if its row is no distribution.
-INLINE double draft_total(const Drafts& drafts, u32 index, const DraftToken& pick, float own) {
-    if (!drafts.probabilities.data) return pick.total;
+INLINE double draft_total(const Drafts& drafts, u32 index, const DraftToken& draft, float own) {
+    if (!drafts.probabilities.data) return draft.total;
     u32 count = div_ceil(drafts.probabilities.cols, CHUNK);
     double total = 0;
     for (u32 chunk = LANE; chunk < count; chunk += 32) total += drafts.sums[(u64)index * count + chunk];
@@ -57,7 +57,7 @@ INLINE double draft_total(const Drafts& drafts, u32 index, const DraftToken& pic
     return total < INF && own > 0 ? total : 0;
 }
 
-KERNEL judge(Logits logits, Drafts drafts, Rejection* rejections, int* results) {
+KERNEL accept_drafts(Logits logits, Drafts drafts, Rejection* rejections, int* results) {
     const Check& check = logits.checks[blockIdx.x];
     Sampling sampling = check.sampling;
     Rule rule = rule_of(sampling);
@@ -65,32 +65,32 @@ KERNEL judge(Logits logits, Drafts drafts, Rejection* rejections, int* results) 
     Rejection rejection = {NO_TOKEN, 0, 0, 0};
     int accepted = 0;
     u32 emitted = 0;
-    for (u32 slot = check.slots[0]; slot < check.slots[1]; slot++) {
-        u32 index = blockIdx.x * logits.slots + emitted, token;
+    for (u32 depth = check.depths[0]; depth < check.depths[1]; depth++) {
+        u32 index = blockIdx.x * logits.depths + emitted, token;
         Distribution p = distribution_of(logits, index, sampling);
         if (!p.is_usable()) {
             accepted = -1;
             break;
         }
-        DraftToken pick = slot < check.length ? drafts.picks[draft_index(drafts, check, slot)] : certain(NO_TOKEN);
+        DraftToken draft = depth < check.length ? drafts.draft_tokens[draft_index(drafts, check, depth)] : certain(NO_TOKEN);
         if (rule != REJECTION) {
             token = rule == GREEDY ? p.best : p.winner;
-        } else if (pick.token == NO_TOKEN) {
-            token = draw_column(p, logits.rows, check.row + emitted, uniform(sampling, slot, RESAMPLE));
+        } else if (draft.token == NO_TOKEN) {
+            token = draw_column(p, logits.rows, check.row + emitted, uniform(sampling, depth, RESAMPLE));
         } else {
-            token = pick.token;
-            float own = drafts.probabilities.data || pick.total > 0 ? draft_weight(drafts, check, slot, pick, token) : 0.0f;
-            double total = draft_total(drafts, index, pick, own), q = total > 0 ? own / total : 1.0;
+            token = draft.token;
+            float own = drafts.probabilities.data || draft.total > 0 ? draft_weight(drafts, check, depth, draft, token) : 0.0f;
+            double total = draft_total(drafts, index, draft, own), q = total > 0 ? own / total : 1.0;
             double target = token < logits.rows.cols ? p.weight(load(logits.rows, check.row + emitted, token)) / p.total : 0;
             // Strict, so that a draft with p = 0 is rejected even by a uniform of exactly 0.
-            if (!(uniform(sampling, slot, ACCEPT) * q < target)) {
-                rejection = {slot, total > 0 ? (float)(p.total / total) : 0.0f, p.peak, p.floor};
+            if (!(uniform(sampling, depth, ACCEPT) * q < target)) {
+                rejection = {depth, total > 0 ? (float)(p.total / total) : 0.0f, p.peak, p.floor};
                 break;
             }
         }
         emitted++;
         if (threadIdx.x == 0) out[emitted] = token;
-        if (token != pick.token) break;
+        if (token != draft.token) break;
         accepted++;
     }
     for (u32 rest = 1 + emitted + threadIdx.x; rest < drafts.width + 2; rest += THREADS) out[rest] = -1;
@@ -98,45 +98,45 @@ KERNEL judge(Logits logits, Drafts drafts, Rejection* rejections, int* results) 
 }
 
 // A token's weight in max(p - q, 0). The rejected draft has none.
-INLINE float residual(const Drafts& drafts, const Check& check, const Rejection& at, const DraftToken& pick, u32 token,
+INLINE float residual(const Drafts& drafts, const Check& check, const Rejection& at, const DraftToken& draft, u32 token,
                       float logit) {
-    if (token == pick.token || logit < at.floor) return 0;
+    if (token == draft.token || logit < at.floor) return 0;
     float weight = expf((logit - at.peak) * (1.0f / check.sampling.temperature));
     if (at.ratio == 0 || weight == 0) return weight;
-    return fmaxf(fmaf(-at.ratio, draft_weight(drafts, check, at.slot, pick, token), weight), 0.0f);
+    return fmaxf(fmaf(-at.ratio, draft_weight(drafts, check, at.depth, draft, token), weight), 0.0f);
 }
 
 KERNEL sum_residuals(Logits logits, Drafts drafts, const Rejection* rejections, float* sums) {
     Tile tile = tile_of(logits.rows.cols);
     Rejection at = rejections[tile.row];
-    if (at.slot == NO_TOKEN) return;
+    if (at.depth == NO_TOKEN) return;
     const Check& check = logits.checks[tile.row];
-    DraftToken pick = drafts.picks[draft_index(drafts, check, at.slot)];
+    DraftToken draft = drafts.draft_tokens[draft_index(drafts, check, at.depth)];
     float values[EACH], sum = 0;
-    load_chunk(logits.rows, check.row + at.slot - check.slots[0], tile, tile.end, values);
+    load_chunk(logits.rows, check.row + at.depth - check.depths[0], tile, tile.end, values);
 #pragma unroll
-    for (int i = 0; i < EACH; i++) sum += residual(drafts, check, at, pick, own_column(tile, i), values[i]);
+    for (int i = 0; i < EACH; i++) sum += residual(drafts, check, at, draft, own_column(tile, i), values[i]);
     sum = block_reduce(sum, Sum());
     if (threadIdx.x == 0) sums[blockIdx.x] = sum;
 }
 
 KERNEL resample(Logits logits, Drafts drafts, const Rejection* rejections, const float* sums, int* results) {
     Rejection at = rejections[blockIdx.x];
-    if (at.slot == NO_TOKEN) return;
+    if (at.depth == NO_TOKEN) return;
     const Check& check = logits.checks[blockIdx.x];
-    DraftToken pick = drafts.picks[draft_index(drafts, check, at.slot)];
-    u32 count = div_ceil(logits.rows.cols, CHUNK), before = at.slot - check.slots[0], token;
+    DraftToken draft = drafts.draft_tokens[draft_index(drafts, check, at.depth)];
+    u32 count = div_ceil(logits.rows.cols, CHUNK), before = at.depth - check.depths[0], token;
     sums += (u64)blockIdx.x * count;
-    double total = 0, noise = uniform(check.sampling, at.slot, RESAMPLE);
+    double total = 0, noise = uniform(check.sampling, at.depth, RESAMPLE);
     for (u32 chunk = LANE; chunk < count; chunk += 32) total += sums[chunk];
     total = warp_reduce(total, Sum());
     if (total > 0) {
         token = invert_row(
             logits.rows, check.row + before, noise * total, [&](u32 chunk) { return sums[chunk]; },
-            [&](u32 column, float logit) { return residual(drafts, check, at, pick, column, logit); });
+            [&](u32 column, float logit) { return residual(drafts, check, at, draft, column, logit); });
     } else {
         // Where rounding leaves no residual, p and q are equal, and p is the right law.
-        Distribution p = distribution_of(logits, blockIdx.x * logits.slots + before, check.sampling);
+        Distribution p = distribution_of(logits, blockIdx.x * logits.depths + before, check.sampling);
         token = draw_column(p, logits.rows, check.row + before, noise);
     }
     if (threadIdx.x == 0) results[(u64)blockIdx.x * (drafts.width + 2) + 1 + before] = token;

@@ -21,18 +21,19 @@ enum Q<'a> {
     Weights(&'a [f32], f64),
 }
 
-/// A slot's outcome does not depend on the others', so threads that would idle take a request's slots in turn.
+/// A depth's outcome does not depend on the others', so threads that would idle take a request's depths in turn.
 pub(super) fn verify(cpu: &Cpu, drafts: &Drafts<Cpu>, checks: &[Check], logits: Rows<Cpu>, out: &mut [i32]) {
     let (stride, is_wide) = (drafts.width + 2, logits.cols() >= WIDE);
     let ways = if is_wide { (cpu.threads() / checks.len().max(1)).clamp(1, drafts.width + 1) } else { 1 };
-    // For each request, how many of its slots count.
+    // For each request, how many of its depths count.
     let ends: Vec<_> =
         checks.iter().map(|check| AtomicUsize::new((check.slots[1] - check.slots[0]) as usize)).collect();
     let tokens: Vec<_> = out.iter().map(|_| AtomicI32::new(-1)).collect();
     cpu.pool.rows(&mut vec![(); checks.len() * ways], 1, checks.len() * logits.cols() * ways * ways, |task, _| {
         let (request, check) = (task / ways, &checks[task / ways]);
         for index in (task % ways..).step_by(ways).take_while(|&index| index < ends[request].load(Relaxed)) {
-            let token = judge(cpu.level, drafts, check, logits, [index, index + ways]).map_or(-1, |token| token as i32);
+            let token =
+                emitted_token(cpu.level, drafts, check, logits, index, index + ways).map_or(-1, |token| token as i32);
             tokens[request * stride + index].store(token, Relaxed);
             if !is_draft(drafts, check, index, token) {
                 ends[request].fetch_min(index + 1, Relaxed);
@@ -49,47 +50,48 @@ pub(super) fn verify(cpu: &Cpu, drafts: &Drafts<Cpu>, checks: &[Check], logits: 
     }
 }
 
-/// The draft in the check's slot of that index, if it is verified.
-fn pick_at(drafts: &Drafts<Cpu>, check: &Check, index: usize) -> Option<DraftToken> {
-    let slot = check.slots[0] as usize + index;
-    let pick = (slot < check.length as usize).then(|| drafts.picks[check.block as usize * drafts.width + slot]);
-    pick.filter(|pick| pick.token != NO_TOKEN)
+/// The draft in the check's depth of that index, if it is verified.
+fn draft_at(drafts: &Drafts<Cpu>, check: &Check, index: usize) -> Option<DraftToken> {
+    let depth = check.slots[0] as usize + index;
+    let draft = (depth < check.length as usize).then(|| drafts.picks[check.block as usize * drafts.width + depth]);
+    draft.filter(|draft| draft.token != NO_TOKEN)
 }
 
 fn is_draft(drafts: &Drafts<Cpu>, check: &Check, index: usize, token: i32) -> bool {
-    pick_at(drafts, check, index).is_some_and(|pick| pick.token == token as u32)
+    draft_at(drafts, check, index).is_some_and(|draft| draft.token == token as u32)
 }
 
-/// The token that the check's slot of that index emits if it is reached; `None` if its row is unusable.
+/// The token that the check's depth of that index emits if it is reached; `None` if its row is unusable.
 /// `next` is the index that this thread would judge after it.
-fn judge(
+fn emitted_token(
     level: Level,
     drafts: &Drafts<Cpu>,
     check: &Check,
     logits: Rows<Cpu>,
-    [index, next]: [usize; 2],
+    index: usize,
+    next: usize,
 ) -> Option<usize> {
-    let (slot, sampling) = (check.slots[0] as usize + index, &check.sampling);
+    let (depth, sampling) = (check.slots[0] as usize + index, &check.sampling);
     SCRATCH.with_borrow_mut(|[widened, widened_q, spare, sums]| {
         let row = logits.row(check.row as usize + index, widened);
         match sampling.rule() {
             Rule::Greedy => sampling::argmax(level, row),
             rule => Distribution::with(|p| {
-                let (pick, own) = (pick_at(drafts, check, index), row.as_ptr().cast());
-                let q = pick.and(drafts.probabilities).filter(|_| rule == Rule::Rejection);
+                let (draft, own) = (draft_at(drafts, check, index), row.as_ptr().cast());
+                let q = draft.and(drafts.probabilities).filter(|_| rule == Rule::Rejection);
                 let has_next = next < (check.slots[1] - check.slots[0]) as usize;
                 p.upcoming = Some([
-                    q.map_or(own, |rows| rows.address(check.block as usize * drafts.width + slot)),
+                    q.map_or(own, |rows| rows.address(check.block as usize * drafts.width + depth)),
                     if has_next { logits.address(check.row as usize + next) } else { own },
                 ]);
                 p.fill(level, row, sampling)?;
-                Some(match (rule, pick) {
-                    (Rule::Coupled, _) => p.gumbel_max(level, sampling.gumbel(slot), |column| column as u32),
-                    (_, Some(pick)) => {
-                        let q = Q::of(level, drafts, (check.block as usize, slot), widened_q);
-                        Trial { level, sampling, slot, pick, q }.run(p, spare, sums)
+                Some(match (rule, draft) {
+                    (Rule::Coupled, _) => p.gumbel_max(level, sampling.gumbel(depth), |column| column as u32),
+                    (_, Some(draft)) => {
+                        let q = Q::of(level, drafts, check.block as usize, depth, widened_q);
+                        RejectionTest { level, sampling, depth, draft, q }.run(p, spare, sums)
                     }
-                    (_, None) => p.invert(sampling.uniform(slot, Purpose::Resample)),
+                    (_, None) => p.invert(sampling.uniform(depth, Purpose::Resample)),
                 })
             }),
         }
@@ -98,18 +100,18 @@ fn judge(
 
 impl<'a> Q<'a> {
     /// A row that is no distribution gives `Certain`: the draft then counts only if a draw from `p` lands on it.
-    fn of(level: Level, drafts: &'a Drafts<Cpu>, (block, slot): (usize, usize), spare: &'a mut Vec<f32>) -> Self {
-        let (index, width) = (block * drafts.width + slot, drafts.vocabulary.columns + 1);
-        let pick = drafts.picks[index];
+    fn of(level: Level, drafts: &'a Drafts<Cpu>, block: usize, depth: usize, spare: &'a mut Vec<f32>) -> Self {
+        let (index, width) = (block * drafts.width + depth, drafts.vocabulary.columns + 1);
+        let draft = drafts.picks[index];
         match drafts.probabilities {
             Some(rows) => {
                 let row = rows.row(index, spare);
                 let total = vector::mass(level, row);
-                let drawable = row.get(pick.token as usize).is_some_and(|&q| q > 0.0);
+                let drawable = row.get(draft.token as usize).is_some_and(|&q| q > 0.0);
                 if total.is_finite() && drawable { Self::Weights(row, total) } else { Self::Certain }
             }
-            None if pick.total > 0.0 => {
-                Self::Logits(&drafts.logits[slot].data[block * width..][..width], drafts.vocabulary)
+            None if draft.total > 0.0 => {
+                Self::Logits(&drafts.logits[depth].data[block * width..][..width], drafts.vocabulary)
             }
             None => Self::Certain,
         }
@@ -117,33 +119,33 @@ impl<'a> Q<'a> {
 }
 
 /// One draft under the rejection rule.
-struct Trial<'a> {
+struct RejectionTest<'a> {
     level: Level,
     sampling: &'a Sampling,
-    slot: usize,
-    pick: DraftToken,
+    depth: usize,
+    draft: DraftToken,
     q: Q<'a>,
 }
 
-impl Trial<'_> {
+impl RejectionTest<'_> {
     /// The token to emit. A rejected draft has no mass left in the residual, so it is never drawn again.
     fn run(&self, p: &mut Distribution, weights: &mut Vec<f32>, sums: &mut Vec<f32>) -> usize {
-        let Self { level, sampling, slot, pick, .. } = *self;
-        let (draft, shape) = (pick.token as usize, [pick.peak, pick.scale, f32::NEG_INFINITY]);
+        let Self { level, sampling, depth, draft, .. } = *self;
+        let (token, shape) = (draft.token as usize, [draft.peak, draft.scale, f32::NEG_INFINITY]);
         let (own, total) = match self.q {
             Q::Certain => (1.0, 1.0),
-            Q::Weights(row, total) => (row[draft], total),
+            Q::Weights(row, total) => (row[token], total),
             Q::Logits(logits, vocabulary) => {
-                let column = vocabulary.column(pick.token).unwrap_or(vocabulary.columns);
+                let column = vocabulary.column(draft.token).unwrap_or(vocabulary.columns);
                 vector::weigh(level, &logits[column..=column], shape, weights, sums);
-                (weights[0], f64::from(pick.total))
+                (weights[0], f64::from(draft.total))
             }
         };
-        if accepts(sampling.uniform(slot, Purpose::Accept), p.probability(draft), f64::from(own) / total) {
-            return draft;
+        if accepts(sampling.uniform(depth, Purpose::Accept), p.probability(token), f64::from(own) / total) {
+            return token;
         }
 
-        let uniform = sampling.uniform(slot, Purpose::Resample);
+        let uniform = sampling.uniform(depth, Purpose::Resample);
         // Where rounding leaves no residual, p and q are equal, and p is the right law.
         let fallback = p.invert(uniform);
         let ratio = (p.total / total) as f32;
@@ -157,13 +159,13 @@ impl Trial<'_> {
                     let aligned = if vocabulary.tokens.is_some() { 0 } else { vocabulary.columns };
                     residual.iter_mut().zip(&weights[..aligned]).for_each(subtract);
                     for (column, q) in weights.iter().enumerate().skip(aligned) {
-                        if let Some(p) = residual.get_mut(vocabulary.token(column, pick.extra) as usize) {
+                        if let Some(p) = residual.get_mut(vocabulary.token(column, draft.extra) as usize) {
                             subtract((p, q));
                         }
                     }
                 }
             }
-            if let Some(weight) = residual.get_mut(draft) {
+            if let Some(weight) = residual.get_mut(token) {
                 *weight = 0.0;
             }
         });
