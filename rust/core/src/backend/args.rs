@@ -5,16 +5,16 @@ use bytemuck::{Pod, Zeroable};
 use super::{Backend, Dtype, PAGE, Rows, Tensor};
 use crate::backend::sampling::{Filters, Sampling};
 
-/// What a linear layer does to its sums.
+/// The function that a linear layer applies to its output, in the same kernel as the product.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     Plain,
     Silu,
-    /// `c · tanh(x / c)`.
+    /// The result is `c · tanh(x / c)`.
     Softcap(f32),
     /// The weights are `[gate; up]`, and the result is `silu(gate) ⊙ up`.
     GatedSilu,
-    /// The same with the tanh approximation of GELU.
+    /// This is gated in the same way, with the tanh approximation of GELU in place of SiLU.
     GatedGelu,
 }
 
@@ -39,22 +39,26 @@ impl KvShape {
     }
 }
 
-/// Where one packed row stands. A cell is an index into the row's own sequence of cached tokens.
+/// Where one packed row stands in its text and in the KV cache.
+///
+/// A cell is the room for one token's keys and values. Each sequence numbers its cells from 0, and its page table maps
+/// them to memory. A cell's number equals its token's position unless the context has gaps.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct RowPlacement {
     /// Where the sequence's page numbers start in [`BatchLayout::pages`].
     pub page_table: u32,
+    /// The row's position in the text, which sets its rotation.
     pub position: u32,
     /// The cell that takes this row's key and value.
     pub cell: u32,
     /// How many rows of its sequence come before it in the pass.
     pub row_in_sequence: u32,
-    /// The cells that the row sees, as `[from, to)`: in a full layer, then in a sliding one.
+    /// The cells that the row attends to, as `[from, to)`. The first range is for full layers, the second for sliding.
     pub visible: [[u32; 2]; 2],
 }
 
-/// The places of a pass's rows. A sequence's rows are adjacent.
+/// The placements of a pass's rows, and their sequences' page tables. A sequence's rows are adjacent.
 pub struct BatchLayout<B: Backend> {
     pub places: B::Buffer<RowPlacement>,
     pub pages: B::Buffer<u32>,
@@ -63,21 +67,21 @@ pub struct BatchLayout<B: Backend> {
 /// One layer's attention in one pass.
 pub struct AttentionArgs<'a, B: Backend> {
     pub layout: &'a BatchLayout<B>,
-    /// From [`Backend::rotary`].
+    /// The result of [`Backend::rotary`].
     pub rotary: &'a Tensor<B>,
     pub layer: usize,
-    /// 0 for rows that only add keys and values.
+    /// This is 0 for rows that only add keys and values.
     pub query_heads: usize,
     pub sliding: bool,
     pub scale: f32,
-    /// Weights of the per-head norms of queries and of keys.
+    /// The weights of the per-head norms of queries and of keys.
     pub norms: Option<&'a [B::Buffer<f32>; 2]>,
     /// Whether values get a per-head norm without weights.
     pub normalize_values: bool,
     pub eps: f32,
 }
 
-/// Draft `index` of a block of `width`.
+/// A draft's place within its block: it is number `index`, counted from 0, of `width` drafts.
 #[derive(Clone, Copy, Debug)]
 pub struct Depth {
     pub index: usize,
@@ -88,7 +92,7 @@ pub struct Depth {
 /// candidate that is not among them.
 pub struct Vocabulary<B: Backend> {
     pub columns: usize,
-    /// Increasing token ids; `None` where a column is its own id.
+    /// The columns' token ids, in increasing order, or `None` if each column's number is its id.
     pub tokens: Option<B::Buffer<u32>>,
     /// The columns from here on are ids that the target lacks.
     pub live: usize,
@@ -101,22 +105,22 @@ pub const NO_TOKEN: u32 = u32::MAX;
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct DraftToken {
-    /// [`NO_TOKEN`] if there was nothing to draw.
+    /// This is [`NO_TOKEN`] if there was nothing to draw.
     pub token: u32,
     /// The token of the extra column, or [`NO_TOKEN`].
     pub extra: u32,
     /// The length of the copy match.
     pub matched: u32,
-    /// NaN without a confidence head.
+    /// The predicted chance of acceptance, which is NaN without a confidence head.
     pub confidence: f32,
-    /// `q = exp((logit − peak) · scale) / total`. A total of 0 means that the token was certain.
+    /// These give `q = exp((logit − peak) · scale) / total`. A total of 0 means that the token was certain.
     pub peak: f32,
     pub scale: f32,
     pub total: f32,
 }
 
 impl DraftToken {
-    /// A token that was not sampled.
+    /// Makes a draft that was not sampled, so that its `q` is 1.
     pub fn certain(token: u32) -> Self {
         Self { token, extra: NO_TOKEN, confidence: f32::NAN, ..Self::zeroed() }
     }
@@ -137,10 +141,10 @@ pub struct Match {
     pub length: u32,
     /// How far back the candidate stands.
     pub distance: u32,
-    /// Earlier occurrences of the suffix, and how many of them the candidate followed.
+    /// How often the suffix occurred earlier, and how many of those times the candidate followed it.
     pub occurrences: u32,
     pub votes: u32,
-    /// `ln Σ exp(logit)` of the network's row.
+    /// The log-normaliser `ln Σ exp(logit)` of the network's row.
     pub log_total: f32,
 }
 
@@ -150,24 +154,30 @@ pub struct CopyText<'a> {
     /// The tokens before the anchor.
     pub tokens: &'a [u32],
     pub anchor: u32,
-    /// Lasts as long as the request, so that the CPU indexes each token once.
+    /// The index lasts as long as the request, so that the CPU indexes each token once.
     pub index: &'a super::CopyIndex,
 }
 
-/// One depth's copy lookups.
+/// Each request's copy lookup at one depth.
 pub struct Copies<B: Backend> {
     pub matches: B::Buffer<Match>,
     /// The candidates again, 0 where there is none, for embedding lookups.
     pub tokens: B::Buffer<u32>,
 }
 
-/// One depth's logits, as the backbone's plus the product that is the Markov bias.
+/// The two terms of the logits at one depth: the backbone's, and the product that gives the Markov bias.
 pub struct Scores<'a, B: Backend> {
     pub base: Rows<'a, B>,
-    pub bias: Option<(Rows<'a, B>, &'a B::Matrix)>,
+    pub bias: Option<MarkovBias<'a, B>>,
 }
 
-/// What shapes one depth's draw.
+/// The factors of the Markov bias, `input · matrixᵀ`.
+pub struct MarkovBias<'a, B: Backend> {
+    pub input: Rows<'a, B>,
+    pub matrix: &'a B::Matrix,
+}
+
+/// The inputs of the draw at one depth.
 pub struct DrawArgs<'a, B: Backend> {
     pub depth: Depth,
     /// What to fill the logits from, unless they are filled already.
@@ -186,17 +196,17 @@ pub struct DrawArgs<'a, B: Backend> {
 /// Blocks of drafts, as verification reads them.
 pub struct Drafts<'a, B: Backend> {
     pub width: usize,
-    /// [R, width].
+    /// The drafts, [R, width].
     pub picks: &'a B::Buffer<DraftToken>,
-    /// For each depth, [R, columns + 1]. Not read where a draft is certain.
+    /// The logits of `q` at each depth, [R, columns + 1]. They are not read where a draft is certain.
     pub logits: &'a [Tensor<B>],
     pub vocabulary: &'a Vocabulary<B>,
-    /// For drafts sampled elsewhere, in place of all that: `q` by token id, [R · width, V], not necessarily
+    /// Drafts that were sampled elsewhere give `q` here instead, by token id, as [R · width, V]. It need not be
     /// normalised. A draft whose row is no distribution is dropped.
     pub probabilities: Option<Rows<'a, B>>,
 }
 
-/// One request's part in a verification.
+/// One request's part in a verification: which of its drafts to check, and against which rows of the target's logits.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Check {
@@ -205,7 +215,7 @@ pub struct Check {
     pub block: u32,
     /// How many of its drafts are verified.
     pub length: u32,
-    /// The depths to judge in this call, as `[from, to)`. Depth `length` is the target's own token.
+    /// The depths to verify in this call, as `[from, to)`. Depth `length` is the target's own token.
     pub slots: [u32; 2],
     /// The row of logits for the first of those depths.
     pub row: u64,
@@ -219,7 +229,8 @@ pub struct LogprobRequest {
     pub count: usize,
 }
 
-/// (token, log-probability) under the target's raw logits: the asked token, then the likeliest.
+/// Pairs of a token and its log-probability under the target's raw logits. The requested token comes first, and the
+/// likeliest ones follow.
 pub type Logprobs = Vec<(u32, f32)>;
 
 impl<B: Backend> Default for BatchLayout<B> {

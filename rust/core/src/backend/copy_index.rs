@@ -1,7 +1,7 @@
 //! The copy lookup on the host: what followed the longest suffix of a text where it occurred earlier.
 //!
 //! A lookup costs the same however long the text is, because each request keeps a trie of its text's contexts. The
-//! context of a position is the tokens up to it, read backwards, to a depth of [`MAX_MATCH`].
+//! context of a position is the tokens up to it, read backwards, to a length of [`MAX_MATCH`].
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -57,9 +57,9 @@ struct Node {
 struct Trie {
     tokens: Vec<u32>,
     nodes: Vec<Node>,
-    /// From a node and the token before its context, to the node of that longer context.
+    /// This maps a node and the token before its context to the node of that longer context.
     children: HashMap<(u32, u32), u32>,
-    /// From a node and a token, to how often that token followed the node's context.
+    /// This maps a node and a token to how often that token followed the node's context.
     followers: HashMap<(u32, u32), u32>,
 }
 
@@ -125,7 +125,7 @@ impl Trie {
         best
     }
 
-    /// The node of the longest context that `text` ends with.
+    /// Returns the node of the longest context that `text` ends with.
     fn deepest(&self, text: &[u32]) -> Option<u32> {
         let descend =
             |node: &mut u32, &token| self.children.get(&(*node, token)).copied().inspect(|&child| *node = child);
@@ -141,7 +141,7 @@ fn common_suffix(a: &[u32], b: &[u32]) -> u32 {
 mod tests {
     use super::*;
 
-    /// The lookup as `docs/formats.md` defines it, by reading the whole text.
+    /// Does the lookup as `docs/formats.md` defines it, by reading the whole text.
     fn by_scanning(text: &[u32]) -> Match {
         let ends = || (0..text.len() - 1).map(|end| (common_suffix(&text[..=end], text), end));
         let Some((length, latest)) = ends().max().filter(|&(length, _)| length > 0) else { return Match::zeroed() };

@@ -2,6 +2,15 @@
 //!
 //! A backend value stands for a device. Operations are queued in order and take their
 //! per-request inputs from device buffers, so only those that return values to the host wait for the device.
+//!
+//! `args.rs` has the operations' arguments, [`cpu`] and [`cuda`] implement them, and [`sampling`] turns logits into
+//! tokens. Nothing here knows about configs, layers or the round. In shapes, R counts requests and V is the size of
+//! the vocabulary.
+//!
+//! - A new weight format is a new form of [`HostMatrix`], which [`Backend::pack`] lays out for its device, and kernels
+//!   for its products in `cpu/matrix.rs` and `cuda/matrix.rs`. Layers only ever hold the opaque [`Backend::Matrix`].
+//! - A new layer type that needs new arithmetic adds a method to [`Backend`], and implements it on both devices.
+//! - A new model family that is made of existing layer types needs nothing here.
 
 mod args;
 mod copy_index;
@@ -19,7 +28,7 @@ use bytemuck::Pod;
 use crate::Result;
 use crate::backend::sampling::Filters;
 
-/// Tokens in a page of the KV cache.
+/// The number of tokens in a page of the KV cache.
 pub const PAGE: usize = 32;
 /// The largest number that stays finite in a KV cache of any type.
 const LARGEST_VALUE: f32 = half::bf16::MAX.to_f32_const();
@@ -38,7 +47,7 @@ pub trait Backend: Clone + Send + Sync + 'static {
     /// A batch's texts, in the form that the device's copy lookup reads.
     type Texts: Default + Send + Sync;
 
-    /// The type that products read their inputs in. See [`Tensor::operand`].
+    /// Returns the type that products read their inputs in. See [`Tensor::operand`].
     fn operand_dtype(&self) -> Dtype;
     /// Sets a buffer's length. Its contents are then unspecified.
     fn resize<T: Pod + Send + Sync>(&self, buffer: &mut Self::Buffer<T>, len: usize) -> Result<()>;
@@ -48,18 +57,18 @@ pub trait Backend: Clone + Send + Sync + 'static {
     fn download<T: Pod + Send + Sync>(&self, from: &Self::Buffer<T>) -> Result<Vec<T>>;
     /// Fills a tensor with zeros.
     fn clear(&self, tensor: &mut Tensor<Self>) -> Result<()>;
-    /// The device address and length of a buffer.
+    /// Returns the device address and length of a buffer.
     fn address(buffer: &Self::Buffer<f32>) -> (*const u8, usize);
 
     /// Moves weights of shape [outputs, inputs] to the device.
     fn pack(&self, weights: &HostMatrix, bias: Option<&[f32]>, activation: Activation) -> Result<Self::Matrix>;
-    /// A matrix of the given rows of a plain one, without its bias.
+    /// Makes a matrix of the given rows of one that has no activation. It leaves out the bias.
     fn select(&self, matrix: &Self::Matrix, rows: &[u32], activation: Activation) -> Result<Self::Matrix>;
-    /// `out[i] = scale · matrix[ids[i]]`: an embedding lookup.
+    /// Looks up embeddings: `out[i] = scale · matrix[ids[i]]`.
     fn lookup(&self, matrix: &Self::Matrix, ids: &Self::Buffer<u32>, scale: f32, out: &mut Tensor<Self>) -> Result<()>;
-    /// `out = activation(x · matrixᵀ + bias)`, for `x` a view of a [`Tensor`].
+    /// Computes `out = activation(x · matrixᵀ + bias)`, where `x` is a view of a [`Tensor`].
     fn linear(&self, x: Rows<Self>, matrix: &Self::Matrix, out: &mut Tensor<Self>) -> Result<()>;
-    /// As [`Backend::linear`], added to the leading columns of `out`, which keeps its shape.
+    /// Adds the result of [`Backend::linear`] to the leading columns of `out`, which keeps its shape.
     fn linear_add(&self, x: Rows<Self>, matrix: &Self::Matrix, out: &mut Tensor<Self>) -> Result<()>;
 
     /// Copies rows of any dtype (all, or those listed) into `out` from `column` on. `out` keeps its shape.
@@ -70,16 +79,16 @@ pub trait Backend: Clone + Send + Sync + 'static {
         out: &mut Tensor<Self>,
         column: usize,
     ) -> Result<()>;
-    /// RMS normalisation of each row.
+    /// Applies RMS normalisation to each row.
     fn norm(&self, x: &Tensor<Self>, weight: &Self::Buffer<f32>, eps: f32, out: &mut Tensor<Self>) -> Result<()>;
-    /// `x = scale · (x + y)`.
+    /// Computes `x = scale · (x + y)`.
     fn add_scaled(&self, x: &mut Tensor<Self>, y: &Tensor<Self>, scale: f32) -> Result<()>;
 
-    /// An empty store.
+    /// Makes an empty KV store.
     fn kv_store(&self, shape: KvShape) -> Self::KvStore;
     /// Makes pages `0..pages` usable, keeping those that exist.
     fn grow(&self, store: &mut Self::KvStore, pages: usize) -> Result<()>;
-    /// For each row, `scale · cos` and then `scale · sin` of its position times each frequency.
+    /// Writes for each row `scale · cos` and then `scale · sin` of its position times each frequency.
     fn rotary(
         &self,
         layout: &BatchLayout<Self>,
@@ -89,7 +98,7 @@ pub trait Backend: Clone + Send + Sync + 'static {
     ) -> Result<()>;
     /// Normalises and rotates rows of `[queries; keys; values]` in place, and stores the keys and values.
     fn store_kv(&self, qkv: &mut Tensor<Self>, args: &AttentionArgs<Self>, store: &mut Self::KvStore) -> Result<()>;
-    /// Attention of the queries at the start of each row over the cells that the row sees.
+    /// Computes the attention of the queries at the start of each row over the cells that are visible to the row.
     fn attend(
         &self,
         qkv: &Tensor<Self>,
@@ -98,9 +107,9 @@ pub trait Backend: Clone + Send + Sync + 'static {
         out: &mut Tensor<Self>,
     ) -> Result<()>;
 
-    /// The gated Markov head: `z = σ(gate) ⊙ embedded`.
+    /// Applies the gated Markov head's gate: `z = σ(gate) ⊙ embedded`.
     fn gate(&self, gate: &Tensor<Self>, embedded: &Tensor<Self>, z: &mut Tensor<Self>) -> Result<()>;
-    /// One step of the RNN head, from rows of `[g; t; o]`.
+    /// Takes one step of the RNN head. Each row of `joint` is `[keep gate; new state; output]`, before activations.
     fn recur(&self, joint: &Tensor<Self>, state: &mut Tensor<Self>, z: &mut Tensor<Self>) -> Result<()>;
     /// Takes each request's text, or `None` where it does not copy, for the lookups of one block.
     fn set_texts(&self, texts: &[Option<CopyText>], out: &mut Self::Texts) -> Result<()>;
@@ -131,7 +140,7 @@ pub trait Backend: Clone + Send + Sync + 'static {
         picks: &mut Self::Buffer<DraftToken>,
         drawn: &mut Self::Buffer<u32>,
     ) -> Result<()>;
-    /// Judges drafts against the target's logits. For each check, `out` gets `width + 2` integers: the number
+    /// Verifies drafts against the target's logits. For each check, `out` gets `width + 2` integers: the number
     /// accepted (−1 if a row of logits was unusable), the tokens emitted, then −1s.
     fn verify(
         &self,
@@ -143,7 +152,7 @@ pub trait Backend: Clone + Send + Sync + 'static {
     /// Computes the requested log-probabilities. Blocks until the device is idle.
     fn logprobs(&self, logits: Rows<Self>, requests: &[LogprobRequest]) -> Result<Vec<Logprobs>>;
 
-    /// A new buffer that holds `values`.
+    /// Makes a buffer that holds `values`.
     fn buffer<T: Pod + Send + Sync>(&self, values: &[T]) -> Result<Self::Buffer<T>> {
         let mut buffer = Self::Buffer::default();
         self.upload(values, &mut buffer)?;

@@ -18,7 +18,7 @@ pub enum Dtype {
 }
 
 impl Dtype {
-    /// Bytes in one element.
+    /// Returns the number of bytes in one element.
     pub fn size(self) -> usize {
         if self == Self::F32 { 4 } else { 2 }
     }
@@ -45,7 +45,7 @@ pub struct HostMatrix {
     pub dtype: Dtype,
     pub rows: usize,
     pub cols: usize,
-    /// Held as words, so that the elements are aligned.
+    /// They are held as words, so that the elements are aligned.
     words: Vec<u32>,
 }
 
@@ -73,7 +73,7 @@ impl HostMatrix {
         values
     }
 
-    /// The parts one above the other, in f32 if their types differ.
+    /// Stacks the parts one above the other, in f32 if their types differ.
     pub fn stack(parts: &[&Self]) -> Self {
         let Self { dtype, cols, .. } = *parts[0];
         if parts.iter().any(|part| part.dtype != dtype) {
@@ -104,7 +104,7 @@ impl<B: Backend> Default for Tensor<B> {
 }
 
 impl<B: Backend> Tensor<B> {
-    /// A tensor whose main use is as the input of products. It is kept in their type, which spares them a conversion.
+    /// Makes a tensor that mainly feeds products. It is kept in their type, which spares them a conversion.
     pub fn operand(backend: &B) -> Self {
         Self { dtype: backend.operand_dtype(), ..Self::default() }
     }
@@ -169,7 +169,7 @@ unsafe impl<B> Send for Rows<'_, B> {}
 unsafe impl<B> Sync for Rows<'_, B> {}
 
 impl<B> Rows<'_, B> {
-    /// A view of rows that lie `stride` elements apart.
+    /// Makes a view of rows that lie `stride` elements apart.
     ///
     /// # Safety
     /// `start` is an aligned address on `B`'s device, not null on the host, and every row can be read there for the
@@ -203,7 +203,7 @@ impl<B> Rows<'_, B> {
         Self { start: self.address(range.start), rows: range.len(), ..self }
     }
 
-    /// Row `index` of each group of `period` rows.
+    /// Selects row `index` of each group of `period` rows.
     pub fn every(self, index: usize, period: usize) -> Self {
         assert!(index < period && self.rows.is_multiple_of(period));
         Self { start: self.address(index), rows: self.rows / period, stride: self.stride * period, ..self }

@@ -72,7 +72,7 @@ impl Json {
         Ok(self.optional(key)?.unwrap_or(default))
     }
 
-    /// A positive size.
+    /// Reads a size, which must be positive.
     pub fn size(&self, key: &str) -> Result<usize> {
         let size = self.required(key)?;
         ensure!(

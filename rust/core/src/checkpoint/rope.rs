@@ -40,7 +40,7 @@ impl Rope {
             "{place}: partial_rotary_factor {partial} is not supported"
         );
 
-        // In f32, as the reference computes them: at long range their rounding shows in the angles.
+        // These are computed in f32, as in the reference, because at long range their rounding shows in the angles.
         let plain = |pair: usize| f64::from((theta as f32).powf(2.0 * pair as f32 / head_dim as f32).recip());
         let pairs = 0..head_dim / 2;
         let (mut scale, mut stretched) = (1.0, 0.0);
@@ -83,7 +83,7 @@ impl Rope {
     }
 }
 
-/// The pairs between which YaRN moves from the plain frequency to the slowed one.
+/// Returns the pairs between which YaRN moves from the plain frequency to the slowed one.
 fn yarn_ramp(settings: &Json, original: f64, theta: f64, head_dim: usize) -> Result<[f64; 2]> {
     let pair = |key, default| -> Result<f64> {
         let turns = settings.optional(key)?.filter(|&turns: &f64| turns != 0.0).unwrap_or(default);

@@ -64,7 +64,7 @@ impl Weights {
         self.entries.contains_key(name)
     }
 
-    /// The first name that ends with `suffix`, shortest first.
+    /// Returns the shortest name that ends with `suffix`.
     pub fn find(&self, suffix: &str) -> Option<String> {
         self.entries.keys().filter(|name| name.ends_with(suffix)).min_by_key(|name| name.len()).cloned()
     }

@@ -11,9 +11,9 @@ pub struct Draft<B: Backend> {
     pub requests: usize,
     pub width: usize,
     pub has_confidence: bool,
-    /// The backbone's output, for every depth of every block.
+    /// The backbone's output, for every row of every block.
     pub hidden: Tensor<B>,
-    /// What each request was drawn with; empty for drafts made elsewhere.
+    /// The options that each request's drafts were drawn with. It is empty for drafts made elsewhere.
     pub sampling: B::Buffer<Sampling>,
     pub(super) picks: B::Buffer<DraftToken>,
     /// For each depth, the logits of `q` over the vocabulary's columns and the extra one.
@@ -37,7 +37,7 @@ impl<B: Backend> Default for Draft<B> {
 }
 
 impl<B: Backend> Draft<B> {
-    /// Drafts that come with no distribution, [requests, width].
+    /// Wraps drafts that come with no distribution, given as [requests, width].
     pub fn from_picks(backend: &B, picks: &[DraftToken], [requests, width]: [usize; 2]) -> Result<Self> {
         assert_eq!(picks.len(), requests * width);
         Ok(Self { requests, width, picks: backend.buffer(picks)?, ..Self::default() })
@@ -57,7 +57,7 @@ impl<B: Backend> Draft<B> {
         backend.resize(&mut self.picks, requests * width)
     }
 
-    /// Tokens and confidences, [requests, width], in one copy to the host.
+    /// Copies the tokens and their confidences to the host, as [requests, width].
     pub fn picks(&self, backend: &B) -> Result<Vec<DraftToken>> {
         backend.download(&self.picks)
     }
@@ -72,7 +72,7 @@ impl<B: Backend> Draft<B> {
         }
     }
 
-    /// The logits of `q` by token id, [requests, width, vocab], on the host. Where nothing could be drawn,
+    /// Copies the logits of `q` to the host, by token id, as [requests, width, vocab]. Where nothing could be drawn,
     /// token 0 is certain.
     pub fn dense_logits(&self, backend: &B, vocab: usize) -> Result<Vec<f32>> {
         let mut dense = vec![f32::NEG_INFINITY; self.requests * self.width * vocab];

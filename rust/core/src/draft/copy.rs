@@ -1,4 +1,4 @@
-//! The `"copy"` drafter: no weights, only what followed the same words earlier in the text.
+//! The `"copy"` drafter, which has no weights. It proposes what followed the same words earlier in the text.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ const NUM_DRAFTS: usize = 7;
 
 pub struct CopyDrafter<B: Backend> {
     backend: B,
-    /// Empty, so that the candidate always takes the extra column.
+    /// It is empty, so that the candidate always takes the extra column.
     vocabulary: Arc<Vocabulary<B>>,
     texts: B::Texts,
     copies: Copies<B>,

@@ -1,4 +1,5 @@
-//! The sequential head: it walks the block, and biases each depth's logits by the token drawn before it.
+//! The sequential head, which draws a block's drafts in order, and biases the logits at each depth by the token that
+//! it drew before.
 
 use std::sync::Arc;
 
@@ -6,7 +7,8 @@ use super::{Context, Draft, set_texts};
 use crate::Result;
 use crate::backend::sampling::{Filters, Sampling};
 use crate::backend::{
-    Activation, Backend, COPY_FEATURES, Copies, Depth, DrawArgs, HostMatrix, Rows, Scores, Tensor, Vocabulary,
+    Activation, Backend, COPY_FEATURES, Copies, Depth, DrawArgs, HostMatrix, MarkovBias, Rows, Scores, Tensor,
+    Vocabulary,
 };
 use crate::checkpoint::{ConfidenceConfig, DrafterConfig, MarkovConfig, MarkovKind};
 use crate::model::Loader;
@@ -50,6 +52,7 @@ struct Markov<B: Backend> {
     update: MarkovUpdate<B>,
 }
 
+/// How the previous token's embedding is combined with the backbone's output before `w2` reads it.
 enum MarkovUpdate<B: Backend> {
     Vanilla,
     Gated(B::Matrix),
@@ -59,7 +62,7 @@ enum MarkovUpdate<B: Backend> {
 /// The head's activations, whose memory is kept from block to block.
 pub struct HeadScratch<B: Backend> {
     pub(super) filters: Filters,
-    /// Each request's last token: at first its anchor.
+    /// Each request's last token, which at first is its anchor.
     pub(super) previous: B::Buffer<u32>,
     pub(super) texts: B::Texts,
     copies: Copies<B>,
@@ -92,7 +95,7 @@ impl<B: Backend> HeadScratch<B> {
 }
 
 impl<B: Backend> SequentialHead<B> {
-    /// `tokens` is the draft vocabulary. Ids from `real_tokens` up are never proposed.
+    /// Loads the head. `tokens` is the draft vocabulary. Ids from `real_tokens` up are never proposed.
     pub(super) fn load(
         loader: &mut Loader<B>,
         config: &DrafterConfig,
@@ -178,7 +181,7 @@ impl<B: Backend> SequentialHead<B> {
         Ok(())
     }
 
-    /// Draws a block for each request. `out.hidden` and `base` have a row for every depth of every block.
+    /// Draws a block for each request. `out.hidden` and `base` have `block_size` rows for each request.
     pub fn walk(&self, backend: &B, base: Rows<B>, scratch: &mut HeadScratch<B>, out: &mut Draft<B>) -> Result<()> {
         let (requests, width) = (base.rows() / self.block_size, self.block_size - self.first_slot);
         out.prepare(backend, [requests, width], &self.vocabulary)?;
@@ -200,8 +203,8 @@ impl<B: Backend> SequentialHead<B> {
                 markov.step(backend, hidden, previous, t)?;
             }
             let bias = self.markov.as_ref().map(|markov| match markov.update {
-                MarkovUpdate::Vanilla => (t.embedded.view(), &markov.w2),
-                _ => (t.z.view(), &markov.w2),
+                MarkovUpdate::Vanilla => MarkovBias { input: t.embedded.view(), matrix: &markov.w2 },
+                _ => MarkovBias { input: t.z.view(), matrix: &markov.w2 },
             });
             let scores = Scores { base, bias };
 
@@ -260,7 +263,7 @@ impl<B: Backend> Markov<B> {
     }
 }
 
-/// A table of `rows` rows, each the mean of the rows of `tokens`.
+/// Makes a table of `rows` rows, each the mean of the rows of `tokens`.
 fn average_rows<B: Backend>(backend: &B, table: &B::Matrix, tokens: &[u32], rows: usize) -> Result<B::Matrix> {
     let mut chosen = Tensor::default();
     backend.lookup(table, &backend.buffer(tokens)?, 1.0, &mut chosen)?;

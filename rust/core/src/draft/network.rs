@@ -23,13 +23,13 @@ pub struct Network<B: Backend> {
     hidden_norm: B::Buffer<f32>,
     layers: Vec<Layer<B>>,
     norm: B::Buffer<f32>,
-    /// `norm` times the config's `output_multiplier`, unless that is 1. The head reads its result.
+    /// The weights of `norm` times the config's `output_multiplier`, unless that is 1. The head reads its result.
     scaled_norm: Option<B::Buffer<f32>>,
     lm_head: Arc<B::Matrix>,
 }
 
 impl<B: Backend> Network<B> {
-    /// Whether the checkpoint leaves out tensors that its target must lend.
+    /// Returns whether the checkpoint leaves out tensors that its target must lend.
     pub fn borrows(folder: &Path) -> Result<bool> {
         let weights = Weights::open(folder)?;
         Ok(!weights.has("embed_tokens.weight") || !weights.has("lm_head.weight"))
@@ -125,7 +125,7 @@ impl<B: Backend> Network<B> {
     }
 }
 
-/// The token id of each of the head's rows.
+/// Returns the token id of each of the head's rows.
 fn read_vocabulary(weights: &mut Weights, config: &DrafterConfig, folder: &Path) -> Result<Vec<u32>> {
     weights.ignore("t2d");
     if config.draft_vocab == config.shape.vocab && !weights.has("d2t") {
@@ -166,7 +166,7 @@ impl<B: Backend> NetworkDrafter<B> {
         })
     }
 
-    /// Caches the keys and values of the `rows` rows of `features` that `ids` lists, at the places in the layout.
+    /// Caches the keys and values of the `rows` rows of `features` that `ids` lists, where the layout places them.
     pub(super) fn store_context(&mut self, features: Rows<B>, rows: usize) -> Result<()> {
         let (network, pass) = (&*self.network, &mut self.pass);
         pass.begin()?;
@@ -178,7 +178,7 @@ impl<B: Backend> NetworkDrafter<B> {
         network.layers.iter().try_for_each(|layer| layer.store_context(pass))
     }
 
-    /// Runs the tokens in `ids` at the places in the layout, and then the head, which has been begun.
+    /// Runs the backbone on the tokens in `ids`, and then the head, whose inputs the caller has already set.
     pub(super) fn draft_blocks(&mut self, out: &mut Draft<B>) -> Result<()> {
         let (network, pass) = (&*self.network, &mut self.pass);
         let spec = &network.config.shape;
@@ -199,7 +199,8 @@ impl<B: Backend> NetworkDrafter<B> {
         network.head.walk(backend, self.base.view(), &mut self.scratch, out)
     }
 
-    /// A block's keys and values go in the cells after the context, where the next extension overwrites them.
+    /// Lays out one block. Its keys and values go in the cells after the context, where the next extension overwrites
+    /// them.
     fn place_block(config: &DrafterConfig, context: &Context, layout: &mut LayoutBuilder) {
         let (start, end) = (context.cells, context.cells + config.block_size);
         let anchor_position = context.sampling.position as usize - 1;

@@ -6,7 +6,7 @@ use crate::Result;
 use crate::backend::{Backend, BatchLayout, Dtype, PAGE, RowPlacement, Tensor};
 use crate::checkpoint::ModelSpec;
 
-/// The places of a pass's rows, built on the host.
+/// Builds a [`BatchLayout`] on the host, sequence by sequence.
 #[derive(Default)]
 pub struct LayoutBuilder {
     places: Vec<RowPlacement>,
@@ -73,7 +73,7 @@ impl<B: Backend> Pass<B> {
         })
     }
 
-    /// Sends the rows' places to the device, and makes sure that their pages exist.
+    /// Sends the layout to the device, and makes sure that its pages exist.
     pub fn set_layout(&mut self, builder: &LayoutBuilder) -> Result<()> {
         self.grow(builder.pages.iter().max().map_or(0, |&last| last as usize + 1))?;
         self.backend.upload(&builder.places, &mut self.layout.places)?;

@@ -53,13 +53,13 @@ impl<B: Backend> Tables<B> {
         Self::new(backend, &embedding, head.as_ref())
     }
 
-    /// A few weights by which to tell this target from others of its shape: the start of one embedding.
+    /// Returns a few weights by which to tell this target from others of its shape: the start of one embedding.
     pub fn sample(&self, backend: &B) -> Result<Vec<f32>> {
         let row = self.vocab as u32 / 64;
         Ok(read_rows(backend, &self.embedding, row..row + 1)?.into_iter().take(16).collect())
     }
 
-    /// The embedding or the head, on the host.
+    /// Copies the embedding or the head to the host.
     pub fn read_matrix(&self, backend: &B, matrix: &B::Matrix) -> Result<Vec<f32>> {
         read_rows(backend, matrix, 0..self.vocab as u32)
     }

@@ -107,7 +107,7 @@ struct Attention<'a> {
     qkv: &'a Tensor<Cpu>,
     args: &'a AttentionArgs<'a, Cpu>,
     store: &'a KvStore,
-    /// Query heads for each key head.
+    /// The number of query heads for each key head.
     group: usize,
     out: Disjoint<'a, f32>,
 }
@@ -144,7 +144,7 @@ impl Attention<'_> {
         with_rows!(task.queries, S, |ROWS| self.tile::<S, E, ROWS>(s, task, scratch));
     }
 
-    /// The row of a task's query, and where the query starts in that row.
+    /// Returns the row of a task's query, and where the query starts in that row.
     #[inline(always)]
     fn locate(&self, task: Task, query: usize) -> (usize, usize) {
         let index = task.first + query;
@@ -192,7 +192,7 @@ impl Attention<'_> {
             }
         }
 
-        // Unseen cells weigh exactly zero, so they leave every sum as it would be without them.
+        // Masked cells weigh exactly zero, so they leave every sum as it would be without them.
         let mut totals = [0.0; ROWS];
         for (query, row) in scores.chunks_exact_mut(span).enumerate() {
             row[..visible[query][0] - base].fill(f32::NEG_INFINITY);

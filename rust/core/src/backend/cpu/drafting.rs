@@ -13,7 +13,7 @@ use crate::backend::{
 };
 
 impl Vocabulary<Cpu> {
-    /// The column of a token that the network can propose.
+    /// Returns a token's column, or `None` if the network cannot propose it.
     pub(super) fn column(&self, token: u32) -> Option<usize> {
         let column = match &self.tokens {
             Some(tokens) => tokens.binary_search(&token).ok()?,
@@ -22,7 +22,7 @@ impl Vocabulary<Cpu> {
         (column < self.live).then_some(column)
     }
 
-    /// The token of a column, given that of the extra one.
+    /// Returns a column's token. `extra` is the token of the extra column.
     #[inline(always)]
     pub(super) fn token(&self, column: usize, extra: u32) -> u32 {
         match &self.tokens {
@@ -62,7 +62,7 @@ pub(super) fn find_copies(texts: &[Option<IndexedText>], picks: &[DraftToken], d
 
 pub(super) fn score(cpu: &Cpu, scores: &Scores<Cpu>, logits: &mut Tensor<Cpu>) -> Result<()> {
     cpu.gather(scores.base, None, logits, 0)?;
-    scores.bias.map_or(Ok(()), |(z, matrix)| cpu.linear_add(z, matrix, logits))
+    scores.bias.as_ref().map_or(Ok(()), |bias| cpu.linear_add(bias.input, bias.matrix, logits))
 }
 
 pub(super) fn describe_copies(

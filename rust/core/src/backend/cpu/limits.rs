@@ -30,7 +30,7 @@ impl Cpu {
         Ok((0..passes).map(|_| pass()).fold(f64::INFINITY, f64::min))
     }
 
-    /// Floating-point operations a second on all threads, in multiply-adds that touch no memory.
+    /// Measures floating-point operations a second on all threads, in multiply-adds that touch no memory.
     pub fn peak_flops(&self) -> f64 {
         /// Enough independent sums to hide the latency of each.
         const SUMS: usize = 12;

@@ -19,7 +19,7 @@ const FETCH_AHEAD_BYTES: usize = 4 << 10;
 /// matrix a panel's first vector is the gate and its second the value, for the same outputs.
 pub struct Matrix {
     panels: Block,
-    /// In panel order.
+    /// The biases, in the order of the panels' columns.
     bias: Option<Vec<f32>>,
     dtype: Dtype,
     activation: Activation,
@@ -37,7 +37,7 @@ struct PanelLayout {
 }
 
 impl PanelLayout {
-    /// Lines in a panel.
+    /// Returns the number of lines in a panel.
     #[inline(always)]
     fn line_count(self) -> usize {
         if self.paired { self.inputs.div_ceil(2) } else { self.inputs }
@@ -47,7 +47,7 @@ impl PanelLayout {
         (2 * self.lanes * self.line_count()) << usize::from(self.paired)
     }
 
-    /// A column's weights, input by input.
+    /// Returns the offsets of a column's weights, input by input.
     fn offsets<E: Element>(self, column: usize) -> impl Iterator<Item = usize> {
         let (first, odd) = if self.paired { (2 * column, 1) } else { (E::offset(column, self.lanes), 0) };
         (0..self.inputs).map(move |input| first + (input & !odd) * 2 * self.lanes + (input & odd))
@@ -145,7 +145,7 @@ impl Matrix {
     }
 }
 
-/// Rows of f32 as [`Pair`]s.
+/// Converts rows of f32 to [`Pair`]s.
 fn round_to_pairs(cpu: &Cpu, x: Rows<Cpu>) -> Result<Tensor<Cpu>> {
     let (mut pairs, width) = (Tensor::default(), x.cols().div_ceil(2));
     pairs.reshape(cpu, x.rows(), width)?;
@@ -195,7 +195,7 @@ impl Product<'_> {
         }
     }
 
-    /// One of `passes` over the same panels. Where there are several, each fetches its share of the panel that
+    /// Runs one of `passes` over the same panels. Where there are several, each fetches its share of the panel that
     /// comes next, so that memory is busy throughout.
     #[inline(always)]
     fn tile<S: Isa, E: Operand, const ROWS: usize, const PANELS: usize>(

@@ -30,7 +30,7 @@ impl Arena {
             Some(region) if self.used + len <= region.len() => region,
             _ => {
                 let map = MmapMut::map_anon(len.max(REGION)).map_err(|_| out_of_memory(len))?;
-                // Only advice: a kernel without huge pages refuses it, and all still works.
+                // This is only advice: a kernel without huge pages refuses it, and all still works.
                 #[cfg(target_os = "linux")]
                 let _ = map.advise(memmap2::Advice::HugePage);
                 let region = Arc::new(MmapRaw::from(map));

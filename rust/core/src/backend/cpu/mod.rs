@@ -1,5 +1,9 @@
 //! The CPU backend. A row's result is bit-identical whatever else is in the batch and however many
 //! threads run.
+//!
+//! `tile.rs` is the inner loop that `matrix.rs` and `attention.rs` share, `simd.rs` chooses the instruction set, and
+//! `pool.rs` runs the threads. `drafting.rs` draws drafts, and `verify.rs` accepts or rejects them. A new weight format
+//! needs its packing and its product in `matrix.rs`, and must keep each row's sums independent of the batch.
 
 mod attention;
 mod drafting;
@@ -49,8 +53,8 @@ impl Cpu {
         Ok(Self { level, dots: false, pool: Arc::new(pool::Pool::new(threads)?), arena: Arc::default() })
     }
 
-    /// The same pool. If the processor has bf16 dot products, the bf16 matrices that this one packs use them, and so
-    /// round their inputs to bf16. Sums stay in f32.
+    /// Returns a backend on the same pool. If the processor has bf16 dot products, the bf16 matrices that it packs use
+    /// them, and so round their inputs to bf16. Sums stay in f32.
     pub fn in_bfloat16(&self) -> Self {
         Self { dots: self.level.has_dots(), ..self.clone() }
     }
@@ -79,7 +83,7 @@ impl<'a> Rows<'a, Cpu> {
         unsafe { std::slice::from_raw_parts(self.address(row), self.cols() * self.dtype().size()) }
     }
 
-    /// A row as f32: in place if it is stored so, else widened into `spare`.
+    /// Returns a row as f32. A row of another type is widened into `spare`.
     pub fn row<'b>(&self, row: usize, spare: &'b mut Vec<f32>) -> &'b [f32]
     where
         'a: 'b,
@@ -98,7 +102,7 @@ impl<'a> Rows<'a, Cpu> {
         value[0]
     }
 
-    /// An owned copy in the same dtype.
+    /// Returns an owned copy in the same dtype.
     pub fn to_host(&self) -> HostMatrix {
         let mut copy = HostMatrix::zeros(self.dtype(), self.rows(), self.cols());
         for (row, to) in copy.bytes_mut().chunks_exact_mut((self.cols() * self.dtype().size()).max(1)).enumerate() {

@@ -29,7 +29,7 @@ pub enum Level {
 pub struct Avx2(pulp::x86::V3);
 
 impl Level {
-    /// Every usable level, best first.
+    /// Returns every usable level, best first.
     pub fn available() -> Vec<Self> {
         let mut levels = Vec::new();
         #[cfg(target_arch = "x86_64")]
@@ -45,7 +45,7 @@ impl Level {
         levels
     }
 
-    /// The level that `DSPARK_SIMD` names, or else the best.
+    /// Returns the level that `DSPARK_SIMD` names, or else the best.
     pub fn detect() -> Result<Self> {
         let levels = Self::available();
         let Ok(wanted) = std::env::var("DSPARK_SIMD") else { return Ok(levels[0]) };
@@ -82,7 +82,7 @@ impl Level {
         }
     }
 
-    /// f32 values in a vector, and the rows in a full tile.
+    /// Returns how many f32 values a vector holds, and how many rows a full tile has.
     pub(super) fn shape(self) -> (usize, usize) {
         fn of<S: Isa>(_: S) -> (usize, usize) {
             (S::F32_LANES, S::TILE_ROWS)
@@ -154,13 +154,13 @@ pub(super) trait Isa: Simd {
     /// Rows whose two accumulators each fit in registers beside the operands.
     const TILE_ROWS: usize;
 
-    /// `a · b + c`, fused where the hardware can.
+    /// Computes `a · b + c`, fused where the hardware can.
     #[inline(always)]
     fn madd(self, a: Self::f32s, b: Self::f32s, c: Self::f32s) -> Self::f32s {
         self.mul_add_f32s(a, b, c)
     }
 
-    /// `c` plus, in each lane, the dot product of the two bf16 that `a` and `b` hold there.
+    /// Returns `c` plus, in each lane, the dot product of the two bf16 that `a` and `b` hold there.
     ///
     /// # Safety
     /// [`Level::has_dots`] holds for this instruction set.
@@ -171,7 +171,7 @@ pub(super) trait Isa: Simd {
         self.madd(a0, b0, self.madd(a1, b1, c))
     }
 
-    /// The first of each lane's two bf16, and the second.
+    /// Returns the first of each lane's two bf16, and the second.
     #[inline(always)]
     fn widen_pairs(self, pairs: Self::u32s) -> [Self::f32s; 2] {
         let low = self.wrapping_dyn_shl_u32s(pairs, self.splat_u32s(16));
@@ -197,7 +197,7 @@ pub(super) trait Isa: Simd {
         wide
     }
 
-    /// `eˣ` to within about one unit in the last place, for `x ≤ 88`. Below −87 it is 0.
+    /// Computes `eˣ` to within about one unit in the last place, for `x ≤ 88`. Below −87 it is 0.
     #[inline(always)]
     fn exp(self, x: Self::f32s) -> Self::f32s {
         // Adding 1.5·2²³ rounds to an integer, which is left in the low bits with the exponent's bias.
@@ -216,7 +216,7 @@ pub(super) trait Isa: Simd {
         self.select_f32s(self.less_than_f32s(x, self.splat_f32s(-87.0)), self.splat_f32s(0.0), value)
     }
 
-    /// `a · σ(x)`.
+    /// Computes `a · σ(x)`.
     #[inline(always)]
     fn times_sigmoid(self, a: Self::f32s, x: Self::f32s) -> Self::f32s {
         let limit = self.splat_f32s(80.0);

@@ -20,7 +20,7 @@ pub(super) trait Operand: Pod + Send + Sync {
         unsafe { line.cast::<[S::f32s; 2]>().read_unaligned() }
     }
 
-    /// `sum + x · weights`.
+    /// Computes `sum + x · weights`.
     ///
     /// # Safety
     /// For a [`Pair`], as [`Isa::dot`].
@@ -35,7 +35,7 @@ pub(super) trait Element: Operand {
     fn narrow(value: f32) -> Self;
     fn widen(self) -> f32;
 
-    /// Where `column` stands in a line of two vectors of `lanes`.
+    /// Returns where `column` stands in a line of two vectors of `lanes`.
     #[inline(always)]
     fn offset(column: usize, _lanes: usize) -> usize {
         column
@@ -177,7 +177,7 @@ pub(super) unsafe fn accumulate<S: Isa, E: Operand, const ROWS: usize, const PAN
     ahead: Prefetch,
 ) -> Sums<S, ROWS, PANELS> {
     let line = 2 * S::F32_LANES;
-    // A macro, because a closure would not inherit the caller's target features.
+    // This is a macro, because a closure would not inherit the caller's target features.
     macro_rules! add_input {
         ($input:expr) => {
             for panel in 0..PANELS {

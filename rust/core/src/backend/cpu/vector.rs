@@ -6,7 +6,7 @@ use super::simd::{Isa, dispatch, lanes, lanes_mut, prefetch};
 /// Values in each partial sum of [`weigh`].
 pub const BLOCK: usize = 256;
 
-/// RMS normalisation in place.
+/// Applies RMS normalisation in place.
 pub(super) fn normalize(level: Level, x: &mut [f32], weight: Option<&[f32]>, eps: f32) {
     #[inline(always)]
     fn kernel<S: Isa>(s: S, x: &mut [f32], weight: Option<&[f32]>, eps: f32) {
@@ -32,7 +32,7 @@ fn read_ahead<T>(values: &T) {
     (0..size_of::<T>()).step_by(64).for_each(|offset| prefetch(start.wrapping_add(4096 + offset)));
 }
 
-/// The sum of the weights, or NaN if one is negative.
+/// Returns the sum of the weights, or NaN if one is negative.
 pub(super) fn mass(level: Level, weights: &[f32]) -> f64 {
     #[inline(always)]
     fn kernel<S: Isa>(s: S, weights: &[f32]) -> f64 {
@@ -55,7 +55,7 @@ pub(super) fn mass(level: Level, weights: &[f32]) -> f64 {
     dispatch!(level, |s| kernel(s, weights))
 }
 
-/// The largest value, or NaN if there is one.
+/// Returns the largest value, or NaN if there is one.
 pub fn peak(level: Level, x: &[f32]) -> f32 {
     #[inline(always)]
     fn kernel<S: Isa>(s: S, x: &[f32]) -> f32 {
@@ -79,7 +79,7 @@ pub fn peak(level: Level, x: &[f32]) -> f32 {
     dispatch!(level, |s| kernel(s, x))
 }
 
-/// The index of the first value that is at least `floor`, from `start` on.
+/// Returns the index of the first value that is at least `floor`, from `start` on.
 pub fn next_at_least(level: Level, x: &[f32], start: usize, floor: f32) -> Option<usize> {
     #[inline(always)]
     fn kernel(x: &[f32], floor: f32) -> Option<usize> {

@@ -1,4 +1,4 @@
-//! Verification. Rows well past a request's first rejection are never read.
+//! Verifies drafts on the CPU. Rows well past a request's first rejection are never read.
 
 use std::cell::RefCell;
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,11 +21,11 @@ enum Q<'a> {
     Weights(&'a [f32], f64),
 }
 
-/// A depth's outcome does not depend on the others', so threads that would idle take a request's depths in turn.
+/// The outcome at one depth does not depend on the others, so threads that would idle take a request's depths in turn.
 pub(super) fn verify(cpu: &Cpu, drafts: &Drafts<Cpu>, checks: &[Check], logits: Rows<Cpu>, out: &mut [i32]) {
     let (stride, is_wide) = (drafts.width + 2, logits.cols() >= WIDE);
     let ways = if is_wide { (cpu.threads() / checks.len().max(1)).clamp(1, drafts.width + 1) } else { 1 };
-    // For each request, how many of its depths count.
+    // Each entry says how many of a request's depths count. A rejection lowers it.
     let ends: Vec<_> =
         checks.iter().map(|check| AtomicUsize::new((check.slots[1] - check.slots[0]) as usize)).collect();
     let tokens: Vec<_> = out.iter().map(|_| AtomicI32::new(-1)).collect();
@@ -50,7 +50,7 @@ pub(super) fn verify(cpu: &Cpu, drafts: &Drafts<Cpu>, checks: &[Check], logits: 
     }
 }
 
-/// The draft in the check's depth of that index, if it is verified.
+/// Returns the draft that stands `index` after the check's first depth, if it is to be verified.
 fn draft_at(drafts: &Drafts<Cpu>, check: &Check, index: usize) -> Option<DraftToken> {
     let depth = check.slots[0] as usize + index;
     let draft = (depth < check.length as usize).then(|| drafts.picks[check.block as usize * drafts.width + depth]);
@@ -61,8 +61,8 @@ fn is_draft(drafts: &Drafts<Cpu>, check: &Check, index: usize, token: i32) -> bo
     draft_at(drafts, check, index).is_some_and(|draft| draft.token == token as u32)
 }
 
-/// The token that the check's depth of that index emits if it is reached; `None` if its row is unusable.
-/// `next` is the index that this thread would judge after it.
+/// Returns the token to emit `index` after the check's first depth, or `None` if that row of logits is unusable.
+/// `next` is the index that this thread would take after it.
 fn emitted_token(
     level: Level,
     drafts: &Drafts<Cpu>,
@@ -128,7 +128,7 @@ struct RejectionTest<'a> {
 }
 
 impl RejectionTest<'_> {
-    /// The token to emit. A rejected draft has no mass left in the residual, so it is never drawn again.
+    /// Returns the token to emit. A rejected draft has no mass left in the residual, so it is never drawn again.
     fn run(&self, p: &mut Distribution, weights: &mut Vec<f32>, sums: &mut Vec<f32>) -> usize {
         let Self { level, sampling, depth, draft, .. } = *self;
         let (token, shape) = (draft.token as usize, [draft.peak, draft.scale, f32::NEG_INFINITY]);
@@ -173,7 +173,7 @@ impl RejectionTest<'_> {
     }
 }
 
-/// Strict, so that a draft with `p = 0` is rejected even by a uniform of exactly 0.
+/// The comparison is strict, so that a draft with `p = 0` is rejected even by a uniform of exactly 0.
 pub(super) fn accepts(uniform: f64, p: f64, q: f64) -> bool {
     uniform * q < p
 }

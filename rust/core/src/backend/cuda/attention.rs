@@ -8,9 +8,9 @@ use crate::{Result, ensure};
 
 /// The store grows by as much as it has, but by no more than this unless it must.
 const SLAB_BYTES: usize = 64 << 20;
-/// The most that `join_splits` takes.
+/// The most splits that `join_splits` takes.
 const MAX_SPLITS: usize = 32;
-/// The most that `attend_512` takes.
+/// The widest head that `attend_512` takes.
 const MAX_HEAD_DIM: usize = 512;
 
 records! {
@@ -94,7 +94,7 @@ impl KvStore {
             "head_dim is {dim}, and on a GPU the limit is {MAX_HEAD_DIM}; use device=\"cpu\""
         );
         let in_tiles = dtype == Dtype::Bf16 && qkv.is_wide(Dtype::F32) && out.is_wide(Dtype::Bf16);
-        // With the queries that a warp takes, and the blocks that a multiprocessor should get.
+        // Each kernel comes with the queries that a warp takes, and the blocks that a multiprocessor should get.
         let (kernel, queries, blocks) = match dim {
             64 if in_tiles => ("attend_tiles_64", 16, 2),
             128 if in_tiles => ("attend_tiles_128", 16, 2),

@@ -61,7 +61,7 @@ static SOURCE: LazyLock<String> = LazyLock::new(|| {
     .concat()
 });
 
-/// Each kernel's name, and how many parameters it has.
+/// Returns each kernel's name, and how many parameters it has.
 pub(super) fn signatures() -> impl Iterator<Item = (&'static str, usize)> {
     KERNELS.split("\nKERNEL ").skip(1).filter_map(|kernel| {
         let (name, parameters) = kernel.split_once(')')?.0.split_once('(')?;
@@ -109,7 +109,7 @@ pub fn compile(architecture: u32) -> Result<(Vec<u8>, String)> {
     }
 }
 
-/// The machine code, from the cache if it is there and whole. A cache that cannot be written only costs time.
+/// Returns the machine code, from the cache if it is there and whole. A cache that cannot be written only costs time.
 pub(super) fn image(architecture: u32, cache: Option<&Path>) -> Result<Vec<u8>> {
     let name = format!("sm_{architecture}-{:016x}.cubin", digest((&*SOURCE, Nvrtc::get()?.major_and_minor())));
     let path = cache.map(|folder| folder.join(name));

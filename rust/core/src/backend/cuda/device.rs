@@ -25,16 +25,17 @@ const POOL_KEEPS: u64 = 512 << 20;
 pub(super) trait Argument {}
 impl<T: Pod> Argument for T {}
 
-/// It lives as long as the process, since destroying a module or a cuBLAS handle waits for the whole device.
+/// An open GPU. It lives as long as the process, since destroying a module or a cuBLAS handle waits for the whole
+/// device.
 pub(super) struct Device {
     pub ordinal: usize,
-    /// Such as 90 for sm_90.
+    /// The compute capability, such as 90 for sm_90.
     pub architecture: u32,
     pub multiprocessors: usize,
     context: sys::CUcontext,
     pool: sys::CUmemoryPool,
     event: sys::CUevent,
-    /// Each with its number of parameters.
+    /// The kernels by name, each with its number of parameters.
     kernels: HashMap<&'static str, (sys::CUfunction, usize)>,
     queue: Mutex<Queue>,
 }
@@ -44,7 +45,7 @@ unsafe impl Send for Device {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Device {}
 
-/// Locked only around calls that queue work, never while waiting or calling back.
+/// The state that orders our work. It is locked only around calls that queue work, never while waiting or calling back.
 pub(super) struct Queue {
     pub blas: Blas,
     /// The last stream used outside a capture.
@@ -152,7 +153,7 @@ impl Device {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The call under way, or else one on the last stream.
+    /// Returns the call under way, or else one on the last stream.
     fn call(&self) -> Result<(Call, Option<Scope>)> {
         let current = || CALL.get().filter(|call| call.ordinal == self.ordinal);
         if let Some(call) = current() {
@@ -192,7 +193,7 @@ impl Device {
         if stream == queue.last || is_capturing(stream) { Ok(()) } else { self.follow(queue.last, stream) }
     }
 
-    /// Needs the queue's lock, which guards the event.
+    /// The caller must hold the queue's lock, which guards the event.
     fn follow(&self, earlier: CUstream, later: CUstream) -> Result<()> {
         if !is_capturing(earlier) {
             // SAFETY: the event is ours, and callers keep their streams alive.

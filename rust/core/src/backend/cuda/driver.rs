@@ -1,4 +1,4 @@
-//! Finding the driver and its libraries, and putting their failures in words.
+//! Finds the driver and its libraries, and puts their failures in words.
 
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::{DriverError, result, sys};
@@ -40,7 +40,7 @@ impl From<DriverError> for Error {
     }
 }
 
-/// cudarc would panic at a missing library.
+/// This check comes first, because cudarc would panic at a missing library.
 fn check_present() -> Result<()> {
     // SAFETY: this only loads NVIDIA's library.
     let present = unsafe { sys::is_culib_present() };
@@ -48,7 +48,7 @@ fn check_present() -> Result<()> {
     Ok(())
 }
 
-/// The newest CUDA that the driver supports, as its major and minor version.
+/// Returns the newest CUDA that the driver supports, as its major and minor version.
 pub(super) fn version() -> Result<[i32; 2]> {
     check_present()?;
     let mut version = 0;
@@ -57,7 +57,7 @@ pub(super) fn version() -> Result<[i32; 2]> {
     Ok([version / 1000, version % 1000 / 10])
 }
 
-/// How many GPUs there are: at least one, or an error that says why not.
+/// Returns the number of GPUs, which is at least one, or an error that says why not.
 pub fn count() -> Result<usize> {
     check_present()?;
     result::init()?;

@@ -1,4 +1,4 @@
-//! Choosing NVRTC and cuBLAS among those that a machine has, and the functions that are called in them.
+//! Chooses NVRTC and cuBLAS among those that a machine has, and loads the functions that are called in them.
 //!
 //! cudarc's own loader is not used for these two. It takes an unversioned `libnvrtc.so` first, which is often a
 //! system's old toolkit, even where pip has installed a newer library.
@@ -58,7 +58,7 @@ functions!(Cublas -> cublasStatus_t {
 });
 
 impl Nvrtc {
-    /// The newest that the driver can run. If there is none, any other, so that the error can name its version.
+    /// Loads the newest that the driver can run, or else any other, so that the error can name its version.
     pub fn get() -> Result<&'static Self> {
         static CHOSEN: OnceLock<Nvrtc> = OnceLock::new();
         choose(&CHOSEN, "NVRTC (libnvrtc)", || {
@@ -103,8 +103,8 @@ fn driver_major() -> i32 {
     driver::version().map_or(NEWEST_CUDA, |[major, _]| major)
 }
 
-/// The libraries of that name, best first: one that the process has already loaded under the unversioned name, the
-/// versions that the driver can run from the newest down, and then the rest. A versioned name finds a library that
+/// Lists the libraries of that name, best first: one that the process has already loaded under the unversioned name,
+/// the versions that the driver can run from the newest down, and then the rest. A versioned name finds a library that
 /// is already loaded, as pip's are, before it searches the system's.
 fn candidates(name: &str) -> impl Iterator<Item = Library> {
     let unversioned = libloading::library_filename(name);

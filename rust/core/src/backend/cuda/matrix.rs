@@ -33,7 +33,7 @@ pub struct Matrix {
     pub(super) view: View,
 }
 
-/// What products work in.
+/// The working memory of products.
 #[derive(Default)]
 pub(super) struct Scratch {
     operand: Buffer<u8>,
@@ -58,7 +58,7 @@ impl Matrix {
         Ok(matrix)
     }
 
-    /// A copy, without the bias, of the `count` rows listed at `ids`, or of all.
+    /// Copies the `count` rows listed at `ids`, or all rows if `ids` is 0. It leaves out the bias.
     pub(super) fn select(&self, cuda: &Cuda, ids: Address, count: usize, activation: Activation) -> Result<Self> {
         let (mut weights, cols) = (Buffer::default(), self.view.cols as usize);
         let view = View::contiguous(weights.resize(cuda, count * cols * cuda.dtype.size())?, cuda.dtype, count, cols);
@@ -101,7 +101,7 @@ impl Matrix {
         )
     }
 
-    /// The bare product, which lasts until `scratch` is next used.
+    /// Computes the product without bias or activation. The result lasts until `scratch` is next used.
     pub(super) fn sums(&self, cuda: &Cuda, scratch: &mut Scratch, x: View) -> Result<View> {
         let (rows, cols) = (x.rows as usize, self.view.rows as usize);
         let sums = View::contiguous(scratch.sums.resize(cuda, rows * cols)?, Dtype::F32, rows, cols);
@@ -120,7 +120,7 @@ impl Matrix {
             cuda.copy_rows(x, 0, 1.0, operand, 0)?;
             x = operand;
         }
-        // The sizes that NVIDIA recommends. With a workspace of ours, cuBLAS allocates nothing during a capture.
+        // NVIDIA recommends these sizes. With a workspace of ours, cuBLAS allocates nothing during a capture.
         let bytes = if cuda.device.architecture >= 90 { 32 << 20 } else { 4 << 20 };
         let workspace = scratch.blas.resize(cuda, bytes)?;
         let float = sys::cudaDataType::CUDA_R_32F;

@@ -26,7 +26,7 @@ impl Drop for Block {
     }
 }
 
-/// Its memory only grows, so that a steady round allocates nothing.
+/// An array on the device. Its memory only grows, so that a steady round allocates nothing.
 pub struct Buffer<T> {
     /// The last is in use. Those before it were outgrown, but a captured graph may still use them.
     blocks: Vec<Block>,
@@ -65,7 +65,7 @@ impl<T: Pod> Buffer<T> {
         Ok(self.address())
     }
 
-    /// As [`Buffer::resize`], filled with zeros.
+    /// Sets the length, fills the buffer with zeros, and returns its address.
     pub(super) fn zeroed(&mut self, cuda: &Cuda, len: usize) -> Result<Address> {
         let address = self.resize(cuda, len)?;
         if len > 0 {

@@ -1,4 +1,8 @@
 //! The CUDA backend: cuBLAS for matrix products, and the kernels in `kernels/`, compiled at run time, for the rest.
+//!
+//! `device.rs`, `driver.rs` and `libraries.rs` reach the GPU, and `compile.rs` builds the kernels. The other files
+//! launch them. `requests.rs` and `slots.rs` serve callers whose per-request inputs stay on the device. A new weight
+//! format goes in `matrix.rs` and `kernels/products.cu`, and a new file of kernels must be listed in `compile.rs`.
 
 mod attention;
 mod compile;
@@ -55,7 +59,7 @@ struct Workspace {
 }
 
 impl Cuda {
-    /// By default the type is bf16 where the GPU has it. Compiled kernels are kept in the folder `cache`.
+    /// Opens a GPU. By default the type is bf16 where the GPU has it. Compiled kernels are kept in the folder `cache`.
     pub fn new(ordinal: usize, dtype: Option<Dtype>, cache: Option<&Path>) -> Result<Self> {
         let device = Device::get(ordinal, cache)?;
         let narrowest = if device.architecture >= 80 { Dtype::Bf16 } else { Dtype::F32 };
@@ -97,7 +101,7 @@ impl Cuda {
         self.workspace.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// `out[i, column..] = scale · x[ids[i]]`, or `x[i]` with no `ids`.
+    /// Sets `out[i, column..] = scale · x[ids[i]]`, or `x[i]` with no `ids`.
     fn copy_rows(&self, x: View, ids: Address, scale: f32, out: View, column: u32) -> Result<()> {
         assert!(column + x.cols <= out.cols);
         self.device.launch("gather", View { cols: x.cols, ..out }.tiles(STRIP), &[&x, &ids, &scale, &out, &column])

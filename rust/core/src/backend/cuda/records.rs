@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use super::Cuda;
 use crate::backend::{Dtype, Rows, Tensor};
 
-/// Threads in every block.
+/// The number of threads in every block.
 pub(super) const THREADS: usize = 256;
 pub(super) const WARPS: usize = THREADS / 32;
 /// The columns of a row that one block takes if it reduces them, and if it only transforms them.
@@ -14,7 +14,7 @@ pub(super) const STRIP: usize = 1024;
 /// What fits in a launch beside its other parameters, within the limit of 4 KB.
 pub(super) const PAYLOAD_WORDS: usize = 960;
 
-/// An address on the device; 0 for none.
+/// An address on the device, where 0 stands for none.
 pub(super) type Address = u64;
 
 /// Declares `repr(C)` records for kernels.
@@ -38,12 +38,12 @@ impl View {
         Self { data, stride: cols as u64, rows: rows as u32, cols: cols as u32, kind, unused: 0 }
     }
 
-    /// The blocks that cover it, with `size` columns each.
+    /// Returns how many blocks cover it, with `size` columns each.
     pub fn tiles(self, size: usize) -> usize {
         self.rows as usize * (self.cols as usize).div_ceil(size)
     }
 
-    /// Whether it has this type, and its rows can be read 16 bytes at a time.
+    /// Returns whether it has this type, and its rows can be read 16 bytes at a time.
     pub fn is_wide(self, dtype: Dtype) -> bool {
         self.kind == Kind::Float(dtype).code() && (self.data | (self.stride * dtype.size() as u64)).is_multiple_of(16)
     }
@@ -75,7 +75,7 @@ impl Kind {
     pub const I64: Self = Self::Int { bytes: 8, signed: true };
     pub const U32: Self = Self::Int { bytes: 4, signed: false };
 
-    /// Bytes in one element.
+    /// Returns the number of bytes in one element.
     pub fn size(self) -> usize {
         match self {
             Self::Float(dtype) => dtype.size(),
@@ -124,7 +124,7 @@ impl Values {
     }
 }
 
-/// Up to [`PAYLOAD_WORDS`] words, to be passed by value.
+/// Copies up to [`PAYLOAD_WORDS`] words into an array that is to be passed by value.
 pub(super) fn payload(bytes: &[u8]) -> [u32; PAYLOAD_WORDS] {
     let mut words = [0; PAYLOAD_WORDS];
     bytemuck::cast_slice_mut(&mut words)[..bytes.len()].copy_from_slice(bytes);

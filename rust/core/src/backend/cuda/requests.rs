@@ -1,5 +1,5 @@
-//! The edges of the stage calls on a GPU: per-request inputs that the host never reads, and results in the
-//! caller's tensors.
+//! The inputs and outputs of the stage calls on a GPU. The host never reads the per-request inputs, and the results
+//! go straight to the caller's tensors.
 
 use super::Cuda;
 use super::memory::Buffer;
@@ -21,7 +21,7 @@ records! {
 /// The requests of one call, with their sampling options.
 pub struct Requests<'a> {
     pub count: usize,
-    /// One for all, or one for each; and whether its key is a seed.
+    /// The options, given once for all or once for each request. The flag says whether the key is a seed.
     pub each: &'a [(Sampling, bool)],
     /// Temperature, top-k, top-p, min-p and seed, each [count], which take the place of those fields where given.
     pub columns: [Values; 5],
@@ -40,7 +40,7 @@ impl Requests<'_> {
 
 /// What the sequential head starts from, and where the device puts it.
 pub struct Beginning<'a> {
-    /// [requests].
+    /// Each request's anchor, [requests].
     pub anchors: Values,
     pub vocab: usize,
     pub always_greedy: bool,
@@ -64,12 +64,14 @@ impl Beginning<'_> {
 
 /// Drafts that are submitted for verification.
 pub struct Submitted<'a> {
-    /// [requests], [requests] or none, and [requests, width].
+    /// How many of each request's drafts to verify, [requests].
     pub lengths: Values,
+    /// The position in the text of each request's first draft, [requests]. It may be left out.
     pub positions: Values,
+    /// The drafts, [requests, width].
     pub tokens: Values,
     pub width: usize,
-    /// For drafts of our own: what they were drawn with, and whether that includes their positions.
+    /// Drafts of our own come with their records, their sampling options, and whether those include the positions.
     pub drawn: Option<(&'a Buffer<DraftToken>, &'a Buffer<Sampling>, bool)>,
     /// The shape of the target's logits.
     pub logits: [usize; 2],
@@ -88,7 +90,7 @@ impl Intake {
         Self { first_round, calls: Buffer::default(), each: Buffer::default() }
     }
 
-    /// The options, and the counter of calls.
+    /// Returns the options as the kernels read them, and the address of the counter of calls.
     pub(super) fn record(&mut self, cuda: &Cuda, requests: &Requests) -> Result<(Options, Address)> {
         if self.calls.len() == 0 {
             self.calls.upload(cuda, &[self.first_round])?;
@@ -113,7 +115,7 @@ impl Intake {
         Ok((options, self.calls.address()))
     }
 
-    /// For the head alone. `positions` is [requests] or none.
+    /// Prepares the head's inputs when it runs without a backbone. `positions` is [requests], or none.
     pub fn start_head(
         &mut self,
         cuda: &Cuda,
@@ -125,7 +127,7 @@ impl Intake {
         cuda.device.launch("start_head", 1, &[&options, &calls, &start, &positions])
     }
 
-    /// Fills `checks`, and for drafts made elsewhere `picks`. A request with bad input gets no depths to judge.
+    /// Fills `checks`, and for drafts made elsewhere `picks`. A request with bad input gets no depths to verify.
     pub fn make_checks(
         &mut self,
         cuda: &Cuda,

@@ -1,4 +1,4 @@
-//! The launches that draw drafts and judge them.
+//! The launches that draw drafts and verify them.
 
 use super::memory::Buffer;
 use super::records::{Address, CHUNK, THREADS, View, WARPS, records};
@@ -62,12 +62,12 @@ impl Scratch {
 }
 
 impl Workspace {
-    /// Fills and surveys one depth's rows.
+    /// Fills the rows of logits at one depth, and surveys them (see `kernels/distribution.cu`).
     fn score(&mut self, cuda: &Cuda, scores: Option<&Scores<Cuda>>, logits: Logits, gates: Address) -> Result<Logits> {
         assert_eq!(logits.rows.cols, logits.vocabulary.columns + 1);
         let base = scores.map_or(View::default(), |scores| scores.base.into());
-        let bias = match scores.and_then(|scores| scores.bias) {
-            Some((z, matrix)) => matrix.sums(cuda, &mut self.products, z.into())?,
+        let bias = match scores.and_then(|scores| scores.bias.as_ref()) {
+            Some(bias) => bias.matrix.sums(cuda, &mut self.products, bias.input.into())?,
             None => View::default(),
         };
         let logits = Logits { chunks: self.sampling.chunks.resize(cuda, logits.rows.tiles(CHUNK))?, ..logits };

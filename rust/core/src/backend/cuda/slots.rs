@@ -25,12 +25,12 @@ records! {
 /// Rows of features for some slots.
 pub struct Appends {
     pub requests: usize,
-    /// Each [requests]; `starts` and `positions` may be none.
+    /// These four are each [requests]. `starts` and `positions` may be none.
     pub slots: Values,
     pub counts: Values,
     pub starts: Values,
     pub positions: Values,
-    /// One for each row of features, or none.
+    /// The token of each row of features. It may be none.
     pub tokens: Values,
     /// The sum of the counts if the host knows it. Otherwise they must not add up to more than there are rows.
     pub total: Option<usize>,
@@ -185,7 +185,7 @@ impl Contexts {
         Ok(())
     }
 
-    /// `slots` is [requests].
+    /// Empties `slots`, which is [requests], and frees their pages.
     pub fn release(&mut self, cuda: &Cuda, slots: Values, requests: usize) -> Result<()> {
         cuda.device.launch("release_slots", requests.min(1), &[&self.slots, &slots, &(requests as u32)])
     }

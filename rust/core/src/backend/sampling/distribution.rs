@@ -25,13 +25,13 @@ pub struct Distribution {
 
 thread_local!(static SCRATCH: RefCell<Distribution> = RefCell::default());
 
-/// The first of the largest logits; `None` for a row with NaN or +∞, or with nothing above −∞.
+/// Returns the index of the first largest logit, or `None` for a row with NaN or +∞, or with nothing above −∞.
 pub fn argmax(level: Level, logits: &[f32]) -> Option<usize> {
     let peak = vector::peak(level, logits);
     vector::next_at_least(level, logits, 0, peak).filter(|_| peak.is_finite())
 }
 
-/// `ln Σ exp(logit)`, given the largest logit.
+/// Returns `ln Σ exp(logit)`, given the largest logit.
 pub fn log_total(level: Level, logits: &[f32], peak: f32) -> f32 {
     Distribution::with(|scratch| {
         scratch.weigh(level, logits, [peak, 1.0, f32::NEG_INFINITY]);
@@ -39,7 +39,7 @@ pub fn log_total(level: Level, logits: &[f32], peak: f32) -> f32 {
     })
 }
 
-/// The log-probability of `token`, and then those of the `count` likeliest, without it.
+/// Returns the log-probability of `token`, and then those of the `count` likeliest, without it.
 pub fn logprobs(level: Level, logits: &[f32], token: u32, count: usize) -> Logprobs {
     let log_total = log_total(level, logits, vector::peak(level, logits));
     let others = top(level, logits, count.min(logits.len())).into_iter().filter(|&(_, other)| other != token);
@@ -87,12 +87,12 @@ impl Distribution {
         self.total = self.sums.iter().copied().map(f64::from).sum();
     }
 
-    /// 0 for an index beyond the row.
+    /// Returns an entry's probability, which is 0 for an index beyond the row.
     pub fn probability(&self, index: usize) -> f64 {
         self.weights.get(index).map_or(0.0, |&weight| f64::from(weight) / self.total)
     }
 
-    /// The index at which the cumulative distribution passes `uniform`. Never one of weight 0.
+    /// Returns the index at which the cumulative distribution passes `uniform`. Its weight is never 0.
     pub fn invert(&self, uniform: f64) -> usize {
         let mut left = uniform * self.total;
         let mut walk = |weights: &[f32]| {
@@ -109,7 +109,7 @@ impl Distribution {
         start + walk(&self.weights[start..self.weights.len().min(start + BLOCK)])
     }
 
-    /// `argmax(ln weight + Gumbel)`, with the noise of each index taken from its `token`.
+    /// Returns `argmax(ln weight + Gumbel)`, with the noise of each index taken from its `token`.
     ///
     /// That is the largest `weight / E`. Since `E > bits / 2³²`, a comparison rules out nearly every entry
     /// without a logarithm, and never the winner.

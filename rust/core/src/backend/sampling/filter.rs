@@ -3,7 +3,7 @@
 use crate::backend::cpu::Level;
 use crate::backend::cpu::vector::next_at_least;
 
-/// The `k` largest logits as (logit, index), largest first, earlier first among equals.
+/// Returns the `k` largest logits as (logit, index), largest first, earlier first among equals.
 pub fn top(level: Level, logits: &[f32], k: usize) -> Vec<(f32, u32)> {
     let order = |a: &(f32, u32), b: &(f32, u32)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
     let (mut kept, mut floor, mut start) = (Vec::new(), f32::NEG_INFINITY, 0);
@@ -22,7 +22,7 @@ pub fn top(level: Level, logits: &[f32], k: usize) -> Vec<(f32, u32)> {
     kept
 }
 
-/// The lowest logit in the smallest set of likeliest tokens that holds `share` of the weights' `total`.
+/// Returns the lowest logit in the smallest set of likeliest tokens that holds `share` of the weights' `total`.
 pub(super) fn nucleus_floor(logits: &[f32], weights: &[f32], total: f64, share: f32) -> f32 {
     let mut needed = f64::from(share) * total;
     // Tokens lighter than this cannot add up to what the nucleus leaves out, so none of them is in it.

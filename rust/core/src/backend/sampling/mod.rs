@@ -20,7 +20,7 @@ pub fn sigmoid(x: f32) -> f32 {
     (1.0 + (-x).exp()).recip()
 }
 
-/// How drafts are judged.
+/// The rule by which drafts are accepted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {
     /// A draft is accepted if it is the target's likeliest token.
@@ -37,14 +37,14 @@ pub enum Rule {
 pub struct Sampling {
     /// The request's stream of noise: its seed, or a random number.
     pub key: u64,
-    /// Never the same in two rounds of a request. Only the rejection rule reads it.
+    /// This is never the same in two rounds of a request. Only the rejection rule reads it.
     pub round: u64,
     /// Where the first draft would stand. Only the coupled rule reads it.
     pub position: u32,
-    /// Nonzero for the coupled rule.
+    /// This is nonzero for the coupled rule.
     pub coupled: u32,
     pub temperature: f32,
-    /// 0 keeps every token.
+    /// A value of 0 keeps every token.
     pub top_k: u32,
     pub top_p: f32,
     pub min_p: f32,
@@ -99,7 +99,7 @@ impl Sampling {
         }
     }
 
-    /// The inverse temperature.
+    /// Returns the inverse temperature.
     pub fn scale(&self) -> f32 {
         self.temperature.recip()
     }

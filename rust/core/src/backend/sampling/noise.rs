@@ -42,7 +42,7 @@ pub fn mix(key: u64, counter: u64) -> u64 {
 pub struct Gumbel([u32; 2]);
 
 impl Gumbel {
-    /// A token's random bits, in 32-bit arithmetic so that a row vectorises.
+    /// Returns a token's random bits, in 32-bit arithmetic so that a row vectorises.
     #[inline(always)]
     pub fn bits(self, token: u32) -> u32 {
         let scramble = |mut z: u32| {
@@ -53,20 +53,20 @@ impl Gumbel {
         scramble(scramble(token ^ self.0[0]).wrapping_add(self.0[1]))
     }
 
-    /// The exponential variate `E` of those bits, whose Gumbel is `−ln E`. It exceeds `bits / 2³²`.
+    /// Returns the exponential variate `E` of those bits, whose Gumbel is `−ln E`. It exceeds `bits / 2³²`.
     pub fn exponential(bits: u32) -> f64 {
         -(-(f64::from(bits) + 0.5) / 4_294_967_296.0).ln_1p()
     }
 }
 
 impl Sampling {
-    /// A uniform in [0, 1) that is fresh in each round.
+    /// Returns a uniform in [0, 1) that is fresh in each round.
     pub fn uniform(&self, depth: usize, purpose: Purpose) -> f64 {
         let bits = mix(mix(self.key, self.round), (depth as u64) << 2 | purpose as u64);
         (bits >> 11) as f64 / (1u64 << 53) as f64
     }
 
-    /// Noise that depends only on the key and on the position of `depth`.
+    /// Returns noise that depends only on the key and on the position in the text of the draft at `depth`.
     pub fn gumbel(&self, depth: usize) -> Gumbel {
         let bits = mix(mix(self.key, u64::from(self.position) + depth as u64), 0);
         Gumbel([bits as u32, (bits >> 32) as u32])

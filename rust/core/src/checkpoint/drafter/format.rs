@@ -60,7 +60,7 @@ impl<'a> Keys<'a> {
         Ok(Self { top: config, nested: config.optional_child("dflash_config")? })
     }
 
-    /// The object to read `key` from.
+    /// Returns the object to read `key` from.
     pub fn holding(&self, key: &str) -> &Json {
         self.nested.as_ref().filter(|nested| nested.has(key)).unwrap_or(self.top)
     }

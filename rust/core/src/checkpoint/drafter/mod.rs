@@ -42,25 +42,26 @@ pub struct DrafterConfig {
     format: Format,
     /// The backbone.
     pub shape: ModelSpec,
-    /// In DeepSpec's numbering: i is what leaves target layer i, and −1 the embedding.
+    /// The target's layers that it reads. As in DeepSpec, i is what leaves layer i, and −1 is the embedding.
     pub layer_ids: Vec<i32>,
     pub target_layers: Option<usize>,
-    /// Slots in the block, the anchor's included.
+    /// The number of rows in a block, including the anchor's.
     pub block_size: usize,
-    /// The first slot that proposes a token: 0, or 1 where the anchor's slot proposes nothing.
+    /// The row of the block that proposes the draft at depth 0. It is 0, or 1 if the anchor's row proposes nothing.
     pub first_slot: usize,
     pub mask_token: u32,
     pub draft_vocab: usize,
     pub markov: Option<MarkovConfig>,
     pub confidence: Option<ConfidenceConfig>,
-    /// Factors on the block's embeddings, and on the backbone's logits before their soft cap.
+    /// The factors on the block's embeddings, and on the backbone's logits before their soft cap.
     pub embedding_scale: f32,
     pub output_multiplier: f32,
     pub softcap: Option<f32>,
-    /// Whether, in full layers too, a slot sees no later slot.
+    /// Whether, in full layers too, a row attends to no later row of its block.
     pub is_causal: bool,
-    /// In sliding layers: whether a slot sees later slots, and whether the window moves with the slot.
+    /// Whether, in sliding layers, a row attends to the later rows of its block.
     pub attends_ahead: bool,
+    /// Whether the window moves with each row, instead of staying where it is for the anchor.
     pub window_moves: bool,
     pub always_greedy: bool,
     /// Whether `markov_w1` is stored as a projection of the embedding, plus rows for the draft vocabulary.
@@ -152,7 +153,7 @@ impl DrafterConfig {
         self.block_size - self.first_slot
     }
 
-    /// Its conventions by name, for code outside this crate that trains, rewrites or wraps a checkpoint.
+    /// Returns its conventions by name, for code outside this crate that trains, rewrites or wraps a checkpoint.
     pub fn describe(&self) -> serde_json::Value {
         let spec = &self.shape;
         // A drafter's layers differ only in their windows.
@@ -196,7 +197,7 @@ impl DrafterConfig {
         })
     }
 
-    /// The width of a position's features.
+    /// Returns the width of a position's features.
     pub fn feature_width(&self) -> usize {
         self.layer_ids.len() * self.shape.hidden
     }
@@ -299,7 +300,7 @@ fn read_layer_ids(keys: &Keys, format: Format, layers: usize) -> Result<Vec<i32>
     Ok((0..layers).map(|index| id(index) as i32).collect())
 }
 
-/// Whether the anchor's slot proposes a token.
+/// Returns whether the anchor's row proposes a token.
 fn samples_from_anchor(keys: &Keys, format: Format, block_size: usize) -> Result<bool> {
     if let Some(stated) = keys.optional("sample_from_anchor")? {
         return Ok(stated);

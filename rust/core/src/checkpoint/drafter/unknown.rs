@@ -1,4 +1,4 @@
-//! Refusing a drafter whose config asks for arithmetic that is not implemented.
+//! Refuses a drafter whose config asks for arithmetic that is not implemented.
 //!
 //! Such a drafter would still give exact output, so nothing would show the mistake but a lost speed-up.
 

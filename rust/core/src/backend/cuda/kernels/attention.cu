@@ -61,7 +61,7 @@ INLINE void store_four(const View& out, u32 row, u32 head, u32 dim, u32 four, co
     }
 }
 
-// For any type, and heads of at most 128 · WIDTH columns.
+// This kernel serves any type, and heads of at most 128 · WIDTH columns.
 template <int QUERIES, int WIDTH, class Stored>
 INLINE void attend_as(const View& qkv, const Cache& cache, const Attention& args, const View& out, Four* queries,
                       float* weights) {
@@ -153,9 +153,9 @@ KERNEL attend_128(View qkv, Cache cache, Attention args, View out) { attend<8, 1
 KERNEL attend_256(View qkv, Cache cache, Attention args, View out) { attend<4, 2>(qkv, cache, args, out); }
 KERNEL attend_512(View qkv, Cache cache, Attention args, View out) { attend<2, 4>(qkv, cache, args, out); }
 
-// For bf16, on the tensor cores: 16 queries, of which lane 4g + t has g and g + 8. The order of a sum's terms is
-// free, and is chosen so that keys and values go from the page straight to registers, 16 bytes at a time. Of each
-// half page the lane scores tokens 4t to 4t + 3, and of each 64 columns it sums 16t to 16t + 15.
+// This kernel serves bf16, on the tensor cores. A warp has 16 queries, of which lane 4g + t has g and g + 8. The order
+// of a sum's terms is free, and is chosen so that keys and values go from the page straight to registers, 16 bytes at a
+// time. Of each half page the lane scores tokens 4t to 4t + 3, and of each 64 columns it sums 16t to 16t + 15.
 template <int DIM> INLINE void attend_in_tiles(const View& qkv, const Cache& cache, const Attention& args, const View& out) {
     __shared__ Eight queries[DIM / 16][THREADS];
     WarpQueries share = share_of(16, qkv.rows, cache, args);

@@ -36,7 +36,7 @@ INLINE char* keys_of(const Cache& cache, u32 page_table, u32 page, u32 head) {
 
 KERNEL rotary(const RowPlacement* places, const float* frequencies, float scale, View out) {
     for (u32 pair = threadIdx.x; pair < out.cols / 2; pair += THREADS) {
-        // In half turns, whose range is reduced exactly and with no stack.
+        // The angle is in half turns, whose range is reduced exactly and with no stack.
         double turns = (double)((float)places[blockIdx.x].position * frequencies[pair]) * 0.15915494309189535;
         float halves = 2.0 * (turns - rint(turns));
         store(out, blockIdx.x, pair, scale * cospif(halves));
@@ -44,7 +44,7 @@ KERNEL rotary(const RowPlacement* places, const float* frequencies, float scale,
     }
 }
 
-// Per-head norms, rotation and the write to the cache, in one pass. A warp takes one head of one row.
+// Applies the per-head norms and the rotation, and writes to the cache. A warp takes one head of one row.
 KERNEL store_kv(View qkv, View angles, Cache cache, u32 query_heads, const float* query_norm, const float* key_norm,
                 u32 normalize_values, float eps) {
     u32 heads = query_heads + 2 * cache.heads, unit = blockIdx.x * WARPS + WARP, half = cache.dim / 2;

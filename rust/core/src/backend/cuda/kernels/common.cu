@@ -53,7 +53,7 @@ INLINE bool is_finite(float x) { return fabsf(x) < INF; }
 
 INLINE float from_bf16(u32 bits) { return __uint_as_float(bits << 16); }
 
-// Single instructions. The tests' stand-in has its own.
+// These wrap single instructions. The tests' stand-in has its own.
 #ifdef __CUDA_ARCH__
 INLINE float from_f16(u32 bits) {
     float value;
@@ -139,7 +139,7 @@ INLINE Tile tile_of(u32 cols, u32 size = CHUNK) {
 
 INLINE u32 own_column(const Tile& tile, int i) { return tile.first + i * THREADS + threadIdx.x; }
 
-// This thread's columns from `first`, with `fill` from `end` on. The type is tested once, so that the loads overlap.
+// Loads this thread's columns from `first`, and `fill` from `end` on. It tests the type once, so that loads overlap.
 template <int N> INLINE void load_own(const View& x, u64 row, u32 first, u32 end, float fill, float (&values)[N]) {
     const int APART = THREADS, left = (int)end - (int)(first + threadIdx.x);
     u64 at = row * x.stride + first + threadIdx.x;
@@ -192,7 +192,7 @@ struct Least {
     template <class T> INLINE T operator()(T a, T b) const { return least(a, b); }
 };
 
-// Over each run of LANES lanes.
+// Reduces over each run of LANES lanes.
 template <int LANES = 32, class T, class Op> INLINE T warp_reduce(T value, Op op) {
 #pragma unroll
     for (int offset = LANES / 2; offset > 0; offset /= 2) value = op(value, __shfl_xor_sync(WHOLE_WARP, value, offset));
@@ -243,7 +243,7 @@ template <class T> INLINE T block_share(T value, bool chosen) {
     return value;
 }
 
-// How many of `count` sorted items are `before` some point.
+// Returns how many of `count` sorted items are `before` some point.
 template <class Before> INLINE u32 partition_point(u32 count, Before before) {
     u32 low = 0;
     while (low < count) {

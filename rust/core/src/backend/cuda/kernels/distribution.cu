@@ -1,6 +1,6 @@
-// From rows of logits to distributions. A row is cut into chunks, a block for each, so that one request fills the
-// device. A survey sums up each chunk. Filters find the lowest logit that they keep by a radix search, and the row
-// is surveyed again above it.
+// Turns rows of logits into distributions. A row is cut into chunks, a block for each, so that one request fills the
+// device. A survey is the first half of a softmax: it finds each chunk's largest logit and the sum of its weights.
+// Filters find the lowest logit that they keep by a radix search, and the row is surveyed again above it.
 
 #define BINS THREADS
 
@@ -11,7 +11,7 @@ struct Check {
 };
 
 struct Vocabulary {
-    // Null where a column is its own token id.
+    // This is null where a column is its own token id.
     const u32* tokens;
     u32 columns, live;
 };
@@ -22,13 +22,14 @@ struct Match {
 };
 
 struct Chunk {
-    // The largest logit and the best score in the coupled rule's race, each `ranked` with its column.
+    // The largest logit and the best score in the coupled rule's Gumbel-max, each `ranked` with its column.
     u64 best, winner;
     // Scores and weights are relative to the chunk's own largest logit.
     float sum, floor;
 };
 
-// The rows of a launch: with `checks`, `depths` of the target's for each; else one depth's drafts.
+// The rows of a launch. With `checks` they are the target's, `depths` for each check. Otherwise they are the
+// drafter's at `depth`, one for each request.
 struct Logits {
     View rows;
     Chunk* chunks;
@@ -47,14 +48,14 @@ struct LogitsRow {
     bool exists;
 };
 
-// NO_TOKEN for a token that the network cannot propose.
+// Returns a token's column, or NO_TOKEN if the network cannot propose it.
 INLINE u32 column_of(const Vocabulary& vocabulary, u32 token) {
     if (!vocabulary.tokens) return token < vocabulary.live ? token : NO_TOKEN;
     u32 column = partition_point(vocabulary.live, [&](u32 at) { return vocabulary.tokens[at] < token; });
     return column < vocabulary.live && vocabulary.tokens[column] == token ? column : NO_TOKEN;
 }
 
-// The same, given the token of the extra column.
+// This form also knows the token of the extra column.
 INLINE u32 column_of(const Vocabulary& vocabulary, u32 token, u32 extra) {
     return token == extra ? vocabulary.columns : column_of(vocabulary, token);
 }
@@ -78,7 +79,7 @@ INLINE LogitsRow locate(const Logits& logits, u32 index) {
     return at;
 }
 
-// Integers in the order of the floats. NaN counts as +inf, which makes its row unusable.
+// Maps floats to integers in the order of the floats. NaN counts as +inf, which makes its row unusable.
 INLINE u32 ordered(float x) {
     u32 bits = __float_as_uint(x != x ? INF : x + 0.0f);
     return bits >> 31 ? ~bits : bits | 0x80000000u;
@@ -86,7 +87,7 @@ INLINE u32 ordered(float x) {
 
 INLINE float from_ordered(u32 bits) { return __uint_as_float(bits >> 31 ? bits & 0x7fffffffu : ~bits); }
 
-// The largest of these is the first column of the largest value.
+// Packs a value with its column, so that the largest result is the first column of the largest value.
 INLINE u64 ranked(float value, u32 column) { return (u64)ordered(value) << 32 | ~column; }
 INLINE float ranked_value(u64 key) { return from_ordered(key >> 32); }
 INLINE u32 ranked_column(u64 key) { return ~(u32)key; }
@@ -95,7 +96,7 @@ INLINE void load_chunk(const View& x, u64 row, const Tile& tile, u32 end, float 
     load_own(x, row, tile.first, end, -INF, values);
 }
 
-// The largest of this thread's part of a chunk, `ranked`.
+// Returns the largest of this thread's part of a chunk, `ranked`.
 INLINE u64 best_own(const float (&values)[EACH], u32 first) {
     float best = -INF;
     u32 index = 0;
@@ -186,8 +187,8 @@ INLINE Distribution distribution_of(const Logits& logits, u32 index, const Sampl
     return row;
 }
 
-// The index at which the running sum of the weights passes `left`, which is reduced by those before it. It is never
-// one of weight 0, unless all are. Each thread has `share` adjacent weights.
+// Returns the index at which the running sum of the weights passes `left`, and reduces `left` by those before it. It
+// is never one of weight 0, unless all are. Each thread has `share` adjacent weights.
 template <class Weight> INLINE u32 invert(u32 share, double& left, Weight weight) {
     double sum = 0, running = 0;
 #pragma unroll

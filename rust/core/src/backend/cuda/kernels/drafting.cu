@@ -34,8 +34,8 @@ KERNEL find_copies(const u32* tokens, const u32* bounds, const DraftToken* draft
     if (threadIdx.x == 0) matches[blockIdx.x] = found, candidates[blockIdx.x] = found.token;
 }
 
-// In one pass over a depth's row: adds the Markov bias to the backbone's logits (without `base`, the row is taken
-// as it stands), masks the ids that the target lacks, mixes in the copy candidate, and surveys the result.
+// Adds the Markov bias to the backbone's logits at one depth (without `base`, the row is taken as it stands).
+// In the same pass it masks the ids that the target lacks, mixes in the copy candidate, and surveys the result.
 KERNEL score(Logits logits, View base, View bias, const float* gates) {
     Tile tile = tile_of(logits.rows.cols);
     LogitsRow at = locate(logits, tile.row);
@@ -61,7 +61,7 @@ KERNEL score(Logits logits, View base, View bias, const float* gates) {
     survey_chunk(logits, at, tile, values);
 }
 
-// The copy gate's scalar inputs, from a survey at temperature 1. A warp takes a request.
+// Writes the copy gate's scalar inputs, from a survey at temperature 1. A warp takes a request.
 KERNEL describe_copies(Logits logits, u32 width, Match* matches, View out) {
     u32 request = blockIdx.x * WARPS + WARP;
     if (request >= out.rows) return;

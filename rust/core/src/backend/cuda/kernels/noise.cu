@@ -3,7 +3,7 @@
 struct Sampling {
     u64 key, round;
     u32 position, coupled;
-    // Negative for a request that has failed.
+    // This is negative for a request that has failed.
     float temperature;
     u32 top_k;
     float top_p, min_p;
@@ -41,7 +41,7 @@ INLINE u64 gumbel_key(const Sampling& sampling, u32 depth) {
     return mix(mix(sampling.key, (u64)sampling.position + depth), 0);
 }
 
-// A token's Gumbel variate. Each half of the range takes the form that keeps its precision in f32.
+// Returns a token's Gumbel variate. Each half of the range takes the form that keeps its precision in f32.
 INLINE float gumbel(u64 key, u32 token) {
     u32 bits = scramble(scramble(token ^ (u32)key) + (u32)(key >> 32));
     return -logf(bits >> 31 ? -logf((~bits + 0.5f) * 0x1p-32f) : -log1pf((bits + 0.5f) * -0x1p-32f));

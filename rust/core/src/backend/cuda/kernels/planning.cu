@@ -20,7 +20,7 @@ struct Candidates {
     }
 };
 
-// `fixed:N` and `threshold:X`.
+// Chooses the lengths under `fixed:N` and `threshold:X`.
 KERNEL plan_by_rule(Candidates in, u32 count, float threshold, Values lengths) {
     u32 request = blockIdx.x * THREADS + threadIdx.x, length = 0;
     if (request >= in.requests) return;
@@ -81,14 +81,14 @@ struct Cost {
 
 enum Policy : u32 { EARLY_STOP, LAGGED, AUTO };
 
-// The first index from `from` that passes the test, or `end`. The whole block takes part.
+// Returns the first index from `from` that passes the test, or `end`. The whole block takes part.
 template <class Test> INLINE u32 find_first(u32 from, u32 end, Test test) {
     u32 index = from + threadIdx.x;
     while (index < end && !test(index)) index += THREADS;
     return block_reduce(least(index, end), Least());
 }
 
-// One block. `budget` is one more than the number of drafts that `lagged` will verify next, or 0.
+// This runs as one block. `budget` is one more than the number of drafts that `lagged` will verify next, or 0.
 KERNEL plan(const u64* unsorted, u32 requests, u32 width, u32 policy, Cost cost, History* history, Values lengths) {
     u32 rounds = history->rounds, budget = history->budget, now = rounds % 2, then = 1 - now;
     u32 past = rounds > 0 ? history->live[then] : 0, past_requests = history->requests[then];

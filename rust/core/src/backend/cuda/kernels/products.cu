@@ -20,7 +20,7 @@ INLINE float activate(const Epilogue& epilogue, float x) {
     }
 }
 
-// Bias, activation, gating and the residual, for one of a product's `outputs`. `up` is the sum that it gates.
+// Applies the bias, activation, gating and residual to one of a product's `outputs`. `up` is the sum that it gates.
 INLINE void emit(const Epilogue& epilogue, const View& out, u32 outputs, u32 row, u32 column, float sum, float up) {
     auto biased = [&](float value, u32 at) { return epilogue.bias ? value + epilogue.bias[at] : value; };
     float value = activate(epilogue, biased(sum, column));
@@ -39,7 +39,7 @@ KERNEL apply_epilogue(View sums, Epilogue epilogue, u32 outputs, View out) {
     }
 }
 
-// A few ungated outputs, such as the confidence head's: a block for each.
+// Computes a few ungated outputs, such as the confidence head's, with a block for each.
 KERNEL multiply_thin(View x, View weights, Epilogue epilogue, View out) {
     u32 row = blockIdx.x / weights.rows, output = blockIdx.x % weights.rows;
     float sum = 0, inputs[EACH], own[EACH];
@@ -53,9 +53,9 @@ KERNEL multiply_thin(View x, View weights, Epilogue epilogue, View out) {
     if (threadIdx.x == 0) emit(epilogue, out, weights.rows, row, output, sum, 0);
 }
 
-// Up to 8 rows in bf16, on the tensor cores. A block takes 16 rows of the weights, which make 16 outputs or 8 gated
-// ones, and its warps share out the inputs in steps of 32. The order of a step's inputs is free, so each lane reads
-// eight adjacent ones.
+// Multiplies up to 8 rows in bf16, on the tensor cores. A block takes 16 rows of the weights, which make 16 outputs or
+// 8 gated ones, and its warps share out the inputs in steps of 32. The order of a step's inputs is free, so each lane
+// reads eight adjacent ones.
 KERNEL multiply_few(View x, View weights, Epilogue epilogue, View out) {
     const int DEPTH = 6;
     __shared__ Four parts[WARPS][32];

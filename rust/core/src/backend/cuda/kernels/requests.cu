@@ -1,4 +1,4 @@
-// The edges of the stage calls: per-request inputs that the host never reads, and results in the caller's tensors.
+// Reads the stage calls' per-request inputs, which the host never sees, and writes results to the caller's tensors.
 // A bad value fails its own request. Kernels that count calls run as one block.
 
 struct Options {
@@ -12,7 +12,7 @@ struct Options {
     u32 seed_couples, unused;
 };
 
-// The number of this call. It lives on the device, so that each replay of a graph draws fresh noise.
+// Returns the number of this call. It lives on the device, so that each replay of a graph draws fresh noise.
 INLINE u64 count_call(u64* calls) {
     u64 call = *calls;
     __syncthreads();
@@ -56,7 +56,7 @@ INLINE u32 start_request(const Start& start, u32 request, Sampling sampling) {
     return anchor;
 }
 
-// For the head alone.
+// Prepares the head's inputs when it runs without a backbone.
 KERNEL start_head(Options options, u64* calls, Start start, Values positions) {
     u64 call = count_call(calls) + 1;
     for (u32 request = threadIdx.x; request < start.requests; request += THREADS) {
@@ -77,7 +77,8 @@ KERNEL show_drafts(const DraftToken* draft_tokens, u32 count, u32 width, Values 
     if (confidence.data) element<float>(confidence, index / width, index % width) = draft_tokens[index].confidence;
 }
 
-// One depth's logits by token id, into `out`: [R · width, vocab]. A draft that was not drawn from its row is certain.
+// Writes the logits at one depth by token id into `out`, which is [R · width, vocab].
+// A draft that was not drawn from its row is certain.
 KERNEL show_logits(View logits, Vocabulary vocabulary, const DraftToken* draft_tokens, const Sampling* sampling, u32 depth, u32 width,
                    u32 vocab, Values out) {
     Tile tile = tile_of(vocab);

@@ -1,6 +1,6 @@
 // The work on rows between matrix products. Each kernel writes the type that the next product reads.
 
-// Rows of `x`, all or those listed. An id beyond it gives zeros.
+// Copies rows of `x`, all or those listed. An id beyond it gives zeros.
 KERNEL gather(View x, const u32* ids, float scale, View out, u32 offset) {
     Tile tile = tile_of(x.cols, STRIP);
     u32 row = ids ? ids[tile.row] : tile.row;

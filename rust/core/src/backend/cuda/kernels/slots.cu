@@ -94,7 +94,7 @@ KERNEL open_spans(Slots slots, Extension in) {
     if (threadIdx.x == 0) slots.pool[0] = available;
 }
 
-// A thread for each packed row. One that no request owns is run, and stored nowhere.
+// A thread places each packed row. A row that no request owns is run, and stored nowhere.
 KERNEL place_spans(Slots slots, Extension in, RowPlacement* places, u32* rows) {
     u32 row = blockIdx.x * THREADS + threadIdx.x;
     if (row >= in.capacity) return;

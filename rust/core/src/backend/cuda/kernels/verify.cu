@@ -1,11 +1,11 @@
-// Ragged verification. The target's rows are surveyed all at once; a block for each request then walks its drafts;
-// and only a row that rejects is read again, for its residual.
+// Verifies drafts. The target's rows are surveyed all at once, and a block for each request then walks its drafts.
+// Only a row that rejects is read again, for its residual.
 
 struct Drafts {
     const DraftToken* draft_tokens;
-    // For each depth, [R, columns + 1].
+    // The logits of `q` at each depth, [R, columns + 1].
     const float* const* logits;
-    // Or `q` by token id, with the sum of each chunk: NaN if an entry is negative.
+    // Drafts made elsewhere give `q` by token id instead. A chunk's sum is NaN if an entry is negative.
     View probabilities;
     float* sums;
     Vocabulary vocabulary;
@@ -14,16 +14,16 @@ struct Drafts {
 
 // A request's first rejection under the rejection rule.
 struct Rejection {
-    // NO_TOKEN if there was none.
+    // This is NO_TOKEN if there was no rejection.
     u32 depth;
-    // What scales the weights of `q` to those of `p`; 0 if the draft counts as certain.
+    // This scales the weights of `q` to those of `p`. It is 0 if the draft counts as certain.
     float ratio;
     float peak, floor;
 };
 
 INLINE u32 draft_index(const Drafts& drafts, const Check& check, u32 depth) { return check.block * drafts.width + depth; }
 
-// The weight of a token in the distribution that a draft was drawn from.
+// Returns the weight of a token in the distribution that a draft was drawn from.
 INLINE float draft_weight(const Drafts& drafts, const Check& check, u32 depth, const DraftToken& draft, u32 token) {
     const View& given = drafts.probabilities;
     if (given.data) return token < given.cols ? load(given, draft_index(drafts, check, depth), token) : 0.0f;
@@ -47,7 +47,7 @@ KERNEL sum_probabilities(Logits logits, Drafts drafts) {
     if (threadIdx.x == 0) drafts.sums[blockIdx.x] = sum;
 }
 
-// The sum of a draft's weights; 0 where it counts as certain, as it does if its row is no distribution.
+// Returns the sum of a draft's weights, or 0 if it counts as certain, as it does if its row is no distribution.
 INLINE double draft_total(const Drafts& drafts, u32 index, const DraftToken& draft, float own) {
     if (!drafts.probabilities.data) return draft.total;
     u32 count = div_ceil(drafts.probabilities.cols, CHUNK);
@@ -57,6 +57,7 @@ INLINE double draft_total(const Drafts& drafts, u32 index, const DraftToken& dra
     return total < INF && own > 0 ? total : 0;
 }
 
+// A block for each request applies the acceptance rule to its drafts in order, and stops at the first rejection.
 KERNEL accept_drafts(Logits logits, Drafts drafts, Rejection* rejections, int* results) {
     const Check& check = logits.checks[blockIdx.x];
     Sampling sampling = check.sampling;
@@ -82,7 +83,7 @@ KERNEL accept_drafts(Logits logits, Drafts drafts, Rejection* rejections, int* r
             float own = drafts.probabilities.data || draft.total > 0 ? draft_weight(drafts, check, depth, draft, token) : 0.0f;
             double total = draft_total(drafts, index, draft, own), q = total > 0 ? own / total : 1.0;
             double target = token < logits.rows.cols ? p.weight(load(logits.rows, check.row + emitted, token)) / p.total : 0;
-            // Strict, so that a draft with p = 0 is rejected even by a uniform of exactly 0.
+            // The comparison is strict, so that a draft with p = 0 is rejected even by a uniform of exactly 0.
             if (!(uniform(sampling, depth, ACCEPT) * q < target)) {
                 rejection = {depth, total > 0 ? (float)(p.total / total) : 0.0f, p.peak, p.floor};
                 break;
@@ -97,7 +98,7 @@ KERNEL accept_drafts(Logits logits, Drafts drafts, Rejection* rejections, int* r
     if (threadIdx.x == 0) out[0] = accepted, rejections[blockIdx.x] = rejection;
 }
 
-// A token's weight in max(p - q, 0). The rejected draft has none.
+// Returns a token's weight in max(p - q, 0). The rejected draft has none.
 INLINE float residual(const Drafts& drafts, const Check& check, const Rejection& at, const DraftToken& draft, u32 token,
                       float logit) {
     if (token == draft.token || logit < at.floor) return 0;
@@ -120,6 +121,7 @@ KERNEL sum_residuals(Logits logits, Drafts drafts, const Rejection* rejections, 
     if (threadIdx.x == 0) sums[blockIdx.x] = sum;
 }
 
+// A block for each request that had a rejection draws the replacement from the residual.
 KERNEL resample(Logits logits, Drafts drafts, const Rejection* rejections, const float* sums, int* results) {
     Rejection at = rejections[blockIdx.x];
     if (at.depth == NO_TOKEN) return;
