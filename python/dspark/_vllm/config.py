@@ -63,6 +63,11 @@ def _check(spec: Any, folder: Path, drafter: drafters.DrafterSpec) -> None:
     target = spec.target_model_config
     sizes = (target.get_vocab_size(), target.get_hidden_size(), target.get_total_num_hidden_layers())
     drafters.check_sizes(folder, *sizes)
+    if drafter.layer_ids[-1] == target.get_total_num_hidden_layers() - 1:
+        raise InvalidArgument(
+            "this drafter reads the last layer after the final norm, which vLLM's auxiliary hidden states do not "
+            "include; use a drafter that reads only earlier layers"
+        )
     if spec.num_speculative_tokens > drafter.num_drafts:
         raise InvalidArgument(f"this drafter proposes {drafter.num_drafts} tokens; lower num_speculative_tokens")
     if spec.enable_adaptive_verification and drafter.confidence_reads_markov is None:
