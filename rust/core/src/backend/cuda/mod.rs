@@ -273,7 +273,7 @@ impl Backend for Cuda {
         out: &mut Tensor<Self>,
     ) -> Result<()> {
         out.reshape(self, logits.rows(), COPY_FEATURES)?;
-        self.workspace().describe_copies(self, scores, vocabulary, depth, logits.record(), copies, out.record())
+        self.launch_describe_copies(scores, vocabulary, depth, logits.record(), copies, out.record())
     }
 
     fn draw(

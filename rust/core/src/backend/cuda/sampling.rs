@@ -75,22 +75,6 @@ impl Workspace {
         Ok(logits)
     }
 
-    pub(super) fn describe_copies(
-        &mut self,
-        cuda: &Cuda,
-        scores: &Scores<Cuda>,
-        vocabulary: &backend::Vocabulary<Cuda>,
-        depth: Depth,
-        rows: View,
-        copies: &mut Copies<Cuda>,
-        out: View,
-    ) -> Result<()> {
-        let logits = Logits { rows, vocabulary: vocabulary.into(), depth: depth.index as u32, ..Logits::default() };
-        let logits = self.score(cuda, Some(scores), logits, 0)?;
-        let (blocks, width) = ((rows.rows as usize).div_ceil(WARPS), depth.width as u32);
-        cuda.device.launch("describe_copies", blocks, &[&logits, &width, &copies.matches.address(), &out])
-    }
-
     pub(super) fn draw(
         &mut self,
         cuda: &Cuda,
@@ -114,6 +98,24 @@ impl Workspace {
         self.sampling.filter(cuda, logits, requests, args.filters)?;
         let drawn = drawn.resize(cuda, requests)?;
         cuda.device.launch("draw", requests, &[&logits, &width, &confidence, &gates, &picks.address(), &drawn])
+    }
+}
+
+impl Cuda {
+    pub(super) fn launch_describe_copies(
+        &self,
+        scores: &Scores<Cuda>,
+        vocabulary: &backend::Vocabulary<Cuda>,
+        depth: Depth,
+        rows: View,
+        copies: &mut Copies<Cuda>,
+        out: View,
+    ) -> Result<()> {
+        let logits = Logits { rows, vocabulary: vocabulary.into(), depth: depth.index as u32, ..Logits::default() };
+        let mut workspace = self.workspace();
+        let logits = workspace.score(self, Some(scores), logits, 0)?;
+        let (blocks, width) = ((rows.rows as usize).div_ceil(WARPS), depth.width as u32);
+        self.device.launch("describe_copies", blocks, &[&logits, &width, &copies.matches.address(), &out])
     }
 }
 
