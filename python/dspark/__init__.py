@@ -6,6 +6,7 @@ from dspark._core import (
     CostTable,
     Draft,
     Drafter,
+    Planner,
     Scheduler,
     SequentialHead,
     Verdict,
@@ -13,6 +14,7 @@ from dspark._core import (
     __version__,
 )
 from dspark._export.export import export
+from dspark._generation import hooks as _hooks
 from dspark._generation.custom_generate import generate
 from dspark._generation.llm import LLM
 from dspark._generation.params import SamplingBatch, SamplingParams
@@ -34,6 +36,7 @@ __all__ = [
     "Drafter",
     "Error",
     "Evaluation",
+    "Planner",
     "SamplingBatch",
     "SamplingParams",
     "Scheduler",
@@ -51,3 +54,5 @@ __all__ = [
     "plot",
     "train",
 ]
+
+_hooks.install()

@@ -1,14 +1,14 @@
 //! The per-request inputs of a call to a stage: sampling options and integers, each on the host or on a GPU.
 
 use dspark_core::backend::cuda::{Buffer, Cuda, Requests, Values};
-use dspark_core::backend::sampling::{Sampling, mix};
+use dspark_core::backend::sampling::{RequestSampling, Rule};
 use dspark_core::ensure;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 
 use crate::device::Location;
 use crate::dlpack::Array;
 use crate::errors::Result;
+use crate::hooks::hooks;
 use crate::options::{Params, random_key};
 
 /// The tensors of a `SamplingBatch`, in the order of [`Requests::columns`].
@@ -16,19 +16,32 @@ const COLUMNS: [&str; 5] = ["temperature", "top_k", "top_p", "min_p", "seed"];
 
 /// The sampling options of each request.
 pub struct Batch {
-    /// With whether the key is a seed. Unseeded requests have fresh keys.
-    each: Vec<(Sampling, bool)>,
-    /// Those of a `SamplingBatch` that are on a GPU. The others are in `each`.
+    each: Vec<RequestSampling>,
+    /// The tensors of a `SamplingBatch` that are on a GPU. The others have been read into `each`.
     columns: [Option<Array>; 5],
     seed_couples: bool,
     key: u64,
 }
 
 impl Batch {
+    /// Reads `params` for `count` requests, and leaves on a GPU what is there.
     pub fn new(py: Python, params: Option<&Bound<PyAny>>, count: usize) -> Result<Self> {
-        static FOR_STAGES: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        Self::read(py, params, count, Ok)
+    }
+
+    /// Reads `params` for `count` requests, and waits for a copy of what is on a GPU.
+    pub fn copied_to_host(py: Python, params: Option<&Bound<PyAny>>, count: usize) -> Result<Self> {
+        Self::read(py, params, count, |array| array.into_host(py))
+    }
+
+    fn read(
+        py: Python,
+        params: Option<&Bound<PyAny>>,
+        count: usize,
+        fetch: impl Fn(Array) -> Result<Array>,
+    ) -> Result<Self> {
         let (mut each, tensors): (Vec<Params>, [Option<Bound<PyAny>>; 5]) =
-            FOR_STAGES.import(py, "dspark._generation.params", "for_stages")?.call1((params, count))?.extract()?;
+            hooks()?.split_params.bind(py).call1((params, count))?.extract()?;
         let seed_couples = each.first().is_some_and(Params::seed_couples);
         if let [shared] = each[..] {
             each.resize(count, shared);
@@ -36,7 +49,8 @@ impl Batch {
         let mut columns = [const { None }; 5];
         for ((name, tensor), column) in COLUMNS.into_iter().zip(tensors).zip(&mut columns) {
             let Some(array) = Array::optional(name, tensor.as_ref(), count)? else { continue };
-            if array.place != Location::Host {
+            let array = fetch(array)?;
+            if array.location != Location::Host {
                 *column = Some(array);
             } else if ["top_k", "seed"].contains(&name) {
                 each.iter_mut().zip(array.integers()?).for_each(|(params, value)| params.set_integer(name, value));
@@ -45,20 +59,23 @@ impl Batch {
             }
         }
         let key = random_key()?;
-        let each = each
-            .iter()
-            .zip(0..)
-            .map(|(params, index)| Ok((params.sampling(mix(key, index), false)?, params.is_seeded())));
+        let each = each.iter().enumerate().map(|(index, params)| {
+            Ok(RequestSampling::new(params.sampling(key, false)?, params.is_seeded(), key, index))
+        });
         Ok(Self { each: each.collect::<Result<_>>()?, columns, seed_couples, key })
     }
 
-    /// The options, unless only the device knows some of them.
-    pub fn known(&self) -> Option<&[(Sampling, bool)]> {
-        self.columns.iter().all(Option::is_none).then_some(&self.each)
+    /// Returns each request's options, or none at all if only the device knows some of them.
+    pub fn known(&self) -> &[RequestSampling] {
+        if self.columns.iter().all(Option::is_none) { &self.each } else { &[] }
     }
 
-    pub fn on_host(&self) -> Result<&[(Sampling, bool)]> {
-        self.columns.iter().flatten().try_for_each(|column| column.check_place(Location::Host))?;
+    pub fn known_rules(&self) -> Vec<Rule> {
+        self.known().iter().map(|request| request.sampling.rule()).collect()
+    }
+
+    pub fn on_host(&self) -> Result<&[RequestSampling]> {
+        self.columns.iter().flatten().try_for_each(|column| column.check_location(Location::Host))?;
         Ok(&self.each)
     }
 
@@ -86,13 +103,13 @@ impl Batch {
 pub struct Staging([Buffer<u32>; 5]);
 
 impl Staging {
-    /// Each input in place on the device, or else checked and uploaded.
+    /// Returns each input on the device: in place if it is there, and otherwise checked and uploaded.
     pub fn integers<const N: usize>(&mut self, cuda: &Cuda, arrays: [Option<&Array>; N]) -> Result<[Values; N]> {
         let mut values = [Values::default(); N];
         for (index, array) in arrays.into_iter().enumerate() {
             let Some(array) = array else { continue };
             array.check_integers()?;
-            values[index] = match array.place {
+            values[index] = match array.location {
                 Location::Host => {
                     self.0[index].stage(cuda, &array.indices()?, array.shape.get(1).map_or(1, |&width| width))?
                 }
@@ -105,20 +122,14 @@ impl Staging {
 
 /// Fails if the host can see that some of these token ids do not exist.
 pub fn check_known_tokens(array: &Array, vocab: usize) -> Result<()> {
-    if array.place == Location::Host {
+    if array.location == Location::Host {
         dspark_core::model::check_tokens(array.name, &array.indices()?, vocab)?;
     }
     Ok(())
 }
 
-/// Fails if the host can see that the coupled rule is asked for without `positions`.
-pub fn check_positions(batch: &Batch, has_positions: bool) -> Result<()> {
-    let is_coupled =
-        |(sampling, _): &(Sampling, bool)| sampling.rule() == dspark_core::backend::sampling::Rule::Coupled;
-    ensure!(
-        has_positions || !batch.known().unwrap_or_default().iter().any(is_coupled),
-        Invalid,
-        "the coupled rule, which a seed selects, needs positions=: where each first draft would stand"
-    );
-    Ok(())
+/// Converts an argument that counts rows.
+pub fn row_count(name: &str, value: i64) -> Result<usize> {
+    ensure!(u32::try_from(value).is_ok(), Invalid, "{name} must be from 0 to {}, got {value}", u32::MAX);
+    Ok(value as usize)
 }

@@ -12,9 +12,20 @@ use pyo3::types::PyType;
 use crate::device::{Location, PyBackend, open_cuda};
 use crate::dlpack::Array;
 use crate::errors::Result;
-use crate::outputs::Library;
+use crate::outputs::{GpuOutput, Library};
 
-/// Sequential temperature scaling: one temperature for each draft's confidence.
+/// Corrects a drafter's confidence by a temperature for each depth (sequential temperature scaling).
+///
+/// It can be compared, copied and pickled.
+///
+/// Args:
+///     temperatures: K positive numbers. All ones change nothing.
+///
+/// Example:
+///     ```python
+///     calibration = dspark.Calibration([1.0, 1.0])
+///     calibration.survival([[0.9, 0.5]])  # [[0.9, 0.45]]
+///     ```
 #[pyclass(name = "Calibration", module = "dspark", frozen, eq)]
 #[derive(PartialEq)]
 pub struct PyCalibration(pub Calibration);
@@ -26,13 +37,17 @@ impl PyCalibration {
         Ok(Self(Calibration::new(temperatures)?))
     }
 
-    /// One for each draft. Above 1 pulls a confidence towards a half.
+    /// The temperature for each depth. One above 1 pulls a confidence towards a half.
     #[getter]
     fn temperatures(&self) -> Vec<f64> {
         self.0.temperatures().to_vec()
     }
 
-    /// The chance that each prefix is accepted, [R, K], from the confidences [R, K].
+    /// Returns the chance that each draft and all before it are accepted, [R, K].
+    ///
+    /// Args:
+    ///     confidence: A draft's confidences, [R, K].
+    ///     out: An earlier result of the same shape, to be written again.
     #[pyo3(signature = (confidence, *, out=None))]
     fn survival<'py>(
         &self,
@@ -43,24 +58,29 @@ impl PyCalibration {
         ensure!(
             !confidence.is_none(),
             Invalid,
-            "confidence is None, since the drafter has no confidence head; pass running acceptance rates by position"
+            "confidence is None, since the drafter has no confidence head; use a Planner, or pass running acceptance rates by position"
         );
         let array = Array::anywhere("confidence", confidence, &["R", "K"])?;
         let (found, width) = (array.shape[1], self.0.temperatures().len());
         ensure!(found == width, Invalid, "confidence must have {width} columns, one for each temperature; got {found}");
-        if let Location::Cuda(ordinal) = array.place {
+        if let Location::Cuda(ordinal) = array.location {
             let cuda = open_cuda(py, ordinal, Some(Dtype::F32))?;
-            let (result, survival) = Library::of(confidence)?.on_gpu(py, &cuda, (Kind::F32, &array.shape), out)?;
+            let GpuOutput { object, array: survival } =
+                Library::of(confidence)?.on_gpu(py, &cuda, Kind::F32, &array.shape, out)?;
             cuda.run(py, || {
-                Ok(cuda.survival(&self.0, array.values(&cuda)?, array.shape[0], survival.values(&cuda)?)?)
+                Ok(self.0.resident_survival(&cuda, array.values(&cuda)?, array.shape[0], survival.values(&cuda)?)?)
             })?;
-            return Ok(result);
+            return Ok(object);
         }
         let survival = py.detach(|| Result::Ok(self.0.survival(&array.floats()?)?))?;
         Library::of(confidence)?.export_into(py, survival, &array.shape, out)
     }
 
-    /// Fits to N rounds that were verified at full length: confidences [N, K], and drafts accepted [N].
+    /// Fits the temperatures to N rounds that were verified at full length.
+    ///
+    /// Args:
+    ///     confidence: Each round's confidences, [N, K].
+    ///     accepted: How many drafts each round accepted, [N].
     #[staticmethod]
     fn fit(py: Python, confidence: &Bound<PyAny>, accepted: &Bound<PyAny>) -> Result<Self> {
         let confidence = Array::new("confidence", confidence, &["N", "K"])?;
@@ -69,13 +89,19 @@ impl PyCalibration {
         py.detach(|| Ok(Self(Calibration::fit(&confidence.floats()?, confidence.shape[1], &accepted.sizes()?)?)))
     }
 
-    /// Reads a JSON file from dspark, SGLang or TensorRT-LLM.
+    /// Reads a calibration.
+    ///
+    /// Args:
+    ///     path: A JSON file from dspark, SGLang or TensorRT-LLM.
     #[staticmethod]
     fn load(path: PathBuf) -> Result<Self> {
         Ok(Self(Calibration::load(&path)?))
     }
 
-    /// Writes a JSON file. It replaces only an earlier calibration, and a failure leaves that whole.
+    /// Writes a JSON file that dspark, SGLang and TensorRT-LLM can read.
+    ///
+    /// Args:
+    ///     path: Where to write. Only an earlier calibration is replaced, and a failure leaves that whole.
     fn save(&self, path: PathBuf) -> Result<()> {
         Ok(self.0.save(&path)?)
     }

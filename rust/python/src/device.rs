@@ -10,9 +10,9 @@ use dspark_core::backend::{Backend, Dtype};
 use dspark_core::{Error, ensure};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 
 use crate::errors::{Result, invalid};
+use crate::hooks::hooks;
 
 /// Where memory is.
 #[derive(Clone, Copy, PartialEq)]
@@ -30,26 +30,24 @@ impl std::fmt::Display for Location {
     }
 }
 
-/// PyTorch's current stream if it uses CUDA, and otherwise the default one, which is 0.
+/// Returns PyTorch's current stream if it uses CUDA, and otherwise the default one, which is 0.
 pub fn current_stream(py: Python, ordinal: usize) -> PyResult<usize> {
-    static CURRENT_STREAM: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    CURRENT_STREAM.import(py, "dspark._loading.cuda", "current_stream")?.call1((ordinal,))?.extract()
+    hooks()?.current_stream.bind(py).call1((ordinal,))?.extract()
 }
 
 /// Loads NVIDIA's libraries, and returns the folder for compiled kernels.
 fn prepare_cuda(py: Python) -> PyResult<Option<PathBuf>> {
-    static PREPARE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    PREPARE.import(py, "dspark._loading.cuda", "prepare")?.call0()?.extract()
+    hooks()?.prepare_cuda.bind(py).call0()?.extract()
 }
 
-/// A backend with working memory of its own.
+/// Opens a backend with working memory of its own.
 pub fn open_cuda(py: Python, ordinal: usize, dtype: Option<Dtype>) -> Result<Cuda> {
     // With no driver there is no need to load the rest.
     let cache = py.detach(cuda::count).map(|_| prepare_cuda(py))??;
     Ok(py.detach(|| Cuda::new(ordinal, dtype, cache.as_deref()))?)
 }
 
-/// One pool of threads for everything that does not ask for its own.
+/// Returns the one pool of threads that serves everything that does not ask for its own.
 pub fn shared_cpu() -> Result<Cpu> {
     static SHARED: Mutex<Option<Cpu>> = Mutex::new(None);
     let mut shared = SHARED.lock();
@@ -106,18 +104,18 @@ pub(crate) use with_backend;
 /// Weights on either backend.
 #[derive(Clone)]
 pub struct SharedWeights {
-    place: Location,
+    location: Location,
     weights: Arc<dyn Any + Send + Sync>,
 }
 
 impl SharedWeights {
     pub fn new(backend: &impl PyBackend, weights: impl Any + Send + Sync) -> Self {
-        Self { place: backend.location(), weights: Arc::new(weights) }
+        Self { location: backend.location(), weights: Arc::new(weights) }
     }
 
-    /// Fails unless they are where `backend` is.
+    /// Returns the weights, and fails unless they are where `backend` is.
     pub fn get<T: Any + Send + Sync>(&self, backend: &impl PyBackend, what: &str) -> Result<Arc<T>> {
-        let (own, wanted) = (self.place, backend.location());
+        let (own, wanted) = (self.location, backend.location());
         let weights = self.weights.clone().downcast().ok().filter(|_| own == wanted);
         weights.ok_or_else(|| {
             invalid(format!("{what} is on {own}, and is needed on {wanted}; load it with device=\"{wanted}\""))
@@ -125,7 +123,12 @@ impl SharedWeights {
     }
 }
 
-/// A backend, and the type that KV caches are kept in.
+/// A backend, and the type that KV caches are kept in. It is internal.
+///
+/// Args:
+///     device: "cpu" or "cuda:N".
+///     dtype: "auto", "float32" or "bfloat16".
+///     threads: The size of a pool of threads of its own, or None to share the process's pool.
 #[pyclass(module = "dspark._core", frozen)]
 pub struct Device {
     pub backend: PerBackend<Cpu, Cuda>,
@@ -143,7 +146,6 @@ impl Device {
 
 #[pymethods]
 impl Device {
-    /// `device` is "cpu" or "cuda:N".
     #[new]
     fn new(py: Python, device: &str, dtype: &str, threads: Option<usize>) -> Result<Self> {
         ensure!(
@@ -166,11 +168,13 @@ impl Device {
         Ok(Self { kv_dtype: cuda.operand_dtype(), backend: PerBackend::Cuda(cuda) })
     }
 
+    /// Either "cpu" or "cuda:N".
     #[getter]
     fn name(&self) -> String {
         with_backend!(&self.backend, |backend| backend.location().to_string())
     }
 
+    /// The type that KV caches are kept in: "float32" or "bfloat16".
     #[getter]
     fn dtype(&self) -> &'static str {
         if self.kv_dtype == Dtype::F32 { "float32" } else { "bfloat16" }
@@ -188,7 +192,7 @@ impl Device {
         }
     }
 
-    /// A GPU's free memory; None for the CPU.
+    /// Returns a GPU's free memory, or None for the CPU.
     fn free_bytes(&self) -> Result<Option<usize>> {
         match &self.backend {
             PerBackend::Cpu(_) => Ok(None),
@@ -196,25 +200,25 @@ impl Device {
         }
     }
 
-    /// The seconds that the fastest of `passes` reads of that much host memory takes.
+    /// Returns the seconds that the fastest of `passes` reads of `size` bytes of host memory takes.
     fn time_reading(&self, py: Python, size: usize, passes: usize) -> Result<f64> {
         let cpu = self.cpu()?;
         Ok(py.detach(|| cpu.time_reading(size, passes))?)
     }
 
-    /// The processor's peak rate of arithmetic, measured now.
+    /// Measures the processor's peak rate of arithmetic.
     fn peak_flops(&self, py: Python) -> Result<f64> {
         let cpu = self.cpu()?;
         Ok(py.detach(|| cpu.peak_flops()))
     }
 
-    /// How many GPUs there are: at least one, or an error that says why not.
+    /// Returns how many GPUs there are. If there is none, it raises an error that says why.
     #[staticmethod]
     fn count_gpus(py: Python) -> Result<usize> {
         Ok(py.detach(cuda::count)?)
     }
 
-    /// Compiles the CUDA kernels for an architecture such as 90, and returns the compiler's report. It needs no GPU.
+    /// Compiles the CUDA kernels for an architecture such as 90, with no GPU, and returns the compiler's report.
     #[staticmethod]
     fn compile_kernels(py: Python, architecture: u32) -> Result<String> {
         prepare_cuda(py)?;

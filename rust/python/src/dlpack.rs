@@ -11,7 +11,7 @@ use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::IntoPyDict;
 
-use crate::device::{Location, PyBackend, current_stream};
+use crate::device::{Location, PyBackend, current_stream, open_cuda};
 use crate::errors::{Result, invalid};
 use crate::outputs::Library;
 
@@ -36,13 +36,15 @@ unsafe impl DlpackStream for Stream {
 /// A validated tensor, kept alive for as long as this value. On a GPU it is ready on the caller's current stream.
 pub struct Array {
     pub name: &'static str,
-    pub place: Location,
+    pub location: Location,
     pub shape: Vec<usize>,
     /// In elements.
     strides: Vec<isize>,
     start: *const u8,
     kind: Kind,
     owner: ImportedDlpack,
+    /// After [`Array::into_host`] has copied the elements from a GPU, `start` points into this.
+    host_copy: Vec<u8>,
 }
 
 // SAFETY: the host only reads the memory, and DLPack requires deleters to work from any thread.
@@ -51,14 +53,14 @@ unsafe impl Send for Array {}
 unsafe impl Sync for Array {}
 
 impl Array {
-    /// As [`Array::anywhere`], for a tensor that must be on the host.
+    /// Does as [`Array::anywhere`], for a tensor that must be on the host.
     pub fn new(name: &'static str, object: &Bound<PyAny>, axes: &[&str]) -> Result<Self> {
         let array = Self::anywhere(name, object, axes)?;
-        array.check_place(Location::Host)?;
+        array.check_location(Location::Host)?;
         Ok(array)
     }
 
-    /// One value for each request.
+    /// Takes a tensor with one value for each request.
     pub fn per_request(name: &'static str, object: &Bound<PyAny>, requests: usize) -> Result<Self> {
         Self::anywhere(name, object, &["R"])?.expect(&[requests], "one for each request")
     }
@@ -82,7 +84,7 @@ impl Array {
         let elsewhere = || invalid(format!("{name} is on a device that dspark has no backend for; pass {name}.cpu()"));
         let owner = import(object).map_err(|e| unreadable(&e))?.ok_or_else(elsewhere)?;
         let tensor = owner.validate().map_err(|e| unreadable(&e))?;
-        let place = place_of(tensor.device()).ok_or_else(elsewhere)?;
+        let location = location_of(tensor.device()).ok_or_else(elsewhere)?;
         let shape: Vec<usize> = tensor.shape().iter().map(|&size| size as usize).collect();
         ensure!(shape.len() == axes.len(), Invalid, "{name} must have shape [{}], got {shape:?}", axes.join(", "));
         let dtype = tensor.dtype();
@@ -108,7 +110,28 @@ impl Array {
         let strides =
             tensor.strides_or_compact().map_err(|e| unreadable(&e))?.iter().map(|&stride| stride as isize).collect();
         let start = tensor.data_ptr().cast::<u8>().wrapping_add(tensor.byte_offset() as usize);
-        Ok(Self { name, place, shape, strides, start, kind, owner })
+        Ok(Self { name, location, shape, strides, start, kind, owner, host_copy: Vec::new() })
+    }
+
+    /// Returns the tensor on the host. One that is on a GPU is copied, which waits for the caller's stream.
+    pub fn into_host(mut self, py: Python) -> Result<Self> {
+        let Location::Cuda(ordinal) = self.location else { return Ok(self) };
+        self.location = Location::Host;
+        if self.shape.contains(&0) {
+            return Ok(self);
+        }
+        // All that lies between the lowest element and the highest is copied, so that the strides still hold.
+        let size = self.kind.size();
+        let reaches = self.shape.iter().zip(&self.strides).map(|(&count, &stride)| (count as isize - 1) * stride);
+        let before = size * reaches.clone().map(|reach| reach.min(0).unsigned_abs()).sum::<usize>();
+        let span = size * (1 + reaches.map(isize::unsigned_abs).sum::<usize>());
+        let (cuda, lowest) = (open_cuda(py, ordinal, Some(Dtype::F32))?, self.start.addr() - before);
+        let mut bytes = vec![0; span];
+        // SAFETY: the producer vouches for both of those elements, which are in one allocation that `owner` keeps.
+        cuda.run(py, || Ok(unsafe { cuda.read_bytes(lowest as u64, &mut bytes) }?))?;
+        self.host_copy = bytes;
+        self.start = self.host_copy[before..].as_ptr();
+        Ok(self)
     }
 
     /// Fails unless the leading axes have these sizes.
@@ -118,12 +141,12 @@ impl Array {
         Ok(self)
     }
 
-    pub fn check_place(&self, wanted: Location) -> Result<()> {
-        let Self { name, place, .. } = self;
+    pub fn check_location(&self, wanted: Location) -> Result<()> {
+        let Self { name, location, .. } = self;
         ensure!(
-            *place == wanted,
+            *location == wanted,
             Invalid,
-            "{name} is on {place}, and is needed on {wanted}; pass {name}.to(\"{wanted}\")"
+            "{name} is on {location}, and is needed on {wanted}; pass {name}.to(\"{wanted}\")"
         );
         Ok(())
     }
@@ -134,7 +157,7 @@ impl Array {
         Ok(())
     }
 
-    /// Whether a kernel may write each element as that type.
+    /// Returns whether a kernel may write each element as that type.
     pub fn is_writable_as(&self, kind: Kind) -> bool {
         let is_expanded = self.shape.iter().zip(&self.strides).any(|(&size, &stride)| size > 1 && stride == 0);
         self.kind == kind
@@ -142,9 +165,9 @@ impl Array {
             && !self.owner.flags().contains(DlpackFlags::READ_ONLY)
     }
 
-    /// The tensor in place on a GPU, for a kernel that checks its values. A third axis must follow from the second.
+    /// Views the tensor on a GPU, for a kernel that checks its values. A third axis must follow from the second.
     pub fn values(&self, cuda: &Cuda) -> Result<Values> {
-        self.check_place(cuda.location())?;
+        self.check_location(cuda.location())?;
         let name = self.name;
         ensure!(
             self.start.addr().is_multiple_of(self.kind.size()),
@@ -161,7 +184,7 @@ impl Array {
         Ok(unsafe { Values::new(self.start.addr() as u64, self.kind, strides.map(|stride| stride as i64)) })
     }
 
-    /// The tensor in place on the host, as rows along its last axis.
+    /// Views the tensor in place on the host, as rows along its last axis.
     pub fn rows(&self) -> Result<Rows<'_, Cpu>> {
         self.rows_in(Location::Host)
     }
@@ -170,9 +193,9 @@ impl Array {
         self.rows_in(backend.location())
     }
 
-    /// `place` must be `B`'s.
-    fn rows_in<B>(&self, place: Location) -> Result<Rows<'_, B>> {
-        self.check_place(place)?;
+    /// `location` must be `B`'s.
+    fn rows_in<B>(&self, location: Location) -> Result<Rows<'_, B>> {
+        self.check_location(location)?;
         let name = self.name;
         let Kind::Float(dtype) = self.kind else {
             return Err(invalid(format!(
@@ -203,7 +226,7 @@ impl Array {
         Ok(unsafe { Rows::new(self.start, dtype, rows, cols, stride as usize) })
     }
 
-    /// A contiguous f32 copy of any numeric tensor.
+    /// Makes a contiguous f32 copy of any numeric tensor.
     pub fn floats(&self) -> Result<Vec<f32>> {
         if let Some(rows) = self.rows().ok().filter(|rows| rows.rows() * rows.cols() <= 1 << 24 && rows.cols() > 0) {
             return Ok(rows.to_host().to_f32());
@@ -219,7 +242,7 @@ impl Array {
         })
     }
 
-    /// A contiguous copy of non-negative integers.
+    /// Makes a contiguous copy of non-negative integers.
     pub fn indices<T: From<u32>>(&self) -> Result<Vec<T>> {
         let name = self.name;
         self.check_integers()?;
@@ -235,7 +258,7 @@ impl Array {
         })
     }
 
-    /// A contiguous copy of integers of either sign.
+    /// Makes a contiguous copy of integers of either sign.
     pub fn integers(&self) -> Result<Vec<i128>> {
         self.check_integers()?;
         self.collect(|bytes| Ok(self.integer(bytes)))
@@ -254,7 +277,7 @@ impl Array {
 
     /// Converts each element's bits, in row-major order.
     fn collect<T>(&self, convert: impl Fn(u64) -> Result<T>) -> Result<Vec<T>> {
-        self.check_place(Location::Host)?;
+        self.check_location(Location::Host)?;
         let size = self.kind.size();
         let (count, mut values) = (self.shape.iter().product::<usize>(), Vec::new());
         if count > MAX_COPIED || values.try_reserve_exact(count).is_err() {
@@ -296,7 +319,7 @@ fn import(object: &Bound<PyAny>) -> PyResult<Option<ImportedDlpack>> {
         false => py.import("numpy")?.call_method1("asarray", (object,))?,
     };
     let request = ImportRequest::new(object.as_borrowed())?;
-    let stream = match request.device().map_or(Some(Location::Host), place_of) {
+    let stream = match request.device().map_or(Some(Location::Host), location_of) {
         Some(Location::Host) => None,
         Some(Location::Cuda(ordinal)) => Some(Stream(current_stream(py, ordinal)?)),
         None => return Ok(None),
@@ -330,7 +353,7 @@ fn export_unversioned<'py>(object: &Bound<'py, PyAny>, stream: Option<Stream>) -
     }
 }
 
-fn place_of(device: DLDevice) -> Option<Location> {
+fn location_of(device: DLDevice) -> Option<Location> {
     match device.device_type {
         DLDeviceType::CPU | DLDeviceType::CUDAHOST => Some(Location::Host),
         DLDeviceType::CUDA | DLDeviceType::CUDAMANAGED => Some(Location::Cuda(device.device_id as usize)),

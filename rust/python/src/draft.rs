@@ -1,62 +1,73 @@
 //! `dspark.Draft`.
 
+use dspark_core::backend::DraftToken;
 use dspark_core::backend::cpu::Cpu;
 use dspark_core::backend::cuda::{Cuda, Kind, Values};
 use dspark_core::backend::sampling::Rule;
-use dspark_core::backend::{DraftToken, NO_TOKEN};
 use dspark_core::checkpoint::DrafterConfig;
-use dspark_core::draft::Draft;
+use dspark_core::draft::{Draft, StackDraft, visible_token};
 use dspark_core::ensure;
+use dspark_core::survival::check_confidence;
+use dspark_core::verify::check_probabilities;
 use parking_lot::RwLock;
 use pyo3::prelude::*;
 
 use crate::batch::Batch;
-use crate::device::{Location, PerBackend, PyBackend};
+use crate::device::{Location, PerBackend, PyBackend, with_backend};
 use crate::dlpack::Array;
 use crate::errors::{Result, invalid};
-use crate::outputs::Library;
+use crate::outputs::{GpuOutput, Library};
 
-/// A draft of our own.
+/// A draft that one of our drafters drew.
 pub struct Drawn<B: PyBackend> {
-    pub backend: B,
-    pub draft: Draft<B>,
-    pub knows_positions: bool,
-    /// Whether each request was drawn under the coupled rule; empty if only the device knows.
-    pub coupled: Vec<bool>,
-    /// The target's vocabulary, and the slots in a block with the width of each.
-    vocab: usize,
-    hidden: [usize; 2],
+    backend: B,
+    pub block: StackDraft<B>,
+    sizes: Sizes,
 }
 
-/// Locked only while the GIL is released.
+/// The sizes of the tensors that a draft builds on request.
+#[derive(Clone, Copy, Default)]
+struct Sizes {
+    vocab: usize,
+    block: usize,
+    hidden: usize,
+}
+
+/// It is locked only while the GIL is released.
 pub type Contents = PerBackend<RwLock<Drawn<Cpu>>, RwLock<Drawn<Cuda>>>;
 
-/// A block of drafts for each request, with the distribution that they were drawn from.
+/// A block of drafts for each request, with the distributions that they were drawn from.
 ///
-/// To verify drafts made elsewhere, pass their `tokens` [R, K] and, if they were sampled, their `probs`
-/// [R, K, V], which is read in place at verification.
+/// `Drafter.propose` returns one. Construct one yourself to plan and verify drafts that were made elsewhere.
+///
+/// Args:
+///     tokens: The drafted token ids, [R, K].
+///     probs: The distributions that they were sampled from, [R, K, V], which are read in place at verification.
+///         Leave them out if the tokens were not sampled.
+///     confidence: The chance that each draft is accepted if those before it are, [R, K]. A draft's confidence
+///         must be fixed before that draft is drawn.
+///
+/// Example:
+///     ```python
+///     draft = dspark.Draft([[11, 12, 13]], confidence=[[0.9, 0.8, 0.5]])
+///     ```
 #[pyclass(name = "Draft", module = "dspark", frozen)]
 pub struct PyDraft {
     /// The drafted token ids, [R, K].
     #[pyo3(get)]
     pub tokens: Py<PyAny>,
-    /// The chance that each draft is accepted if those before it are, [R, K]; None without a confidence head.
+    /// The chance that each draft is accepted if those before it are, [R, K], or None if unknown.
     #[pyo3(get)]
     confidence: Option<Py<PyAny>>,
     pub probs: Option<Array>,
-    /// `None` for drafts made elsewhere.
+    /// This is `None` for drafts made elsewhere.
     pub contents: Option<Contents>,
     pub shape: [usize; 2],
-    library: Library,
+    pub library: Library,
 }
 
-/// A draft that could not be drawn shows as token 0, so that the caller can feed it to a model.
-pub fn shown(pick: &DraftToken) -> u32 {
-    if pick.token == NO_TOKEN { 0 } else { pick.token }
-}
-
-/// A call that makes drafts.
-pub struct Order<'a, 'py> {
+/// A call that makes drafts. It writes them into `out`, or into a new `Draft`.
+pub struct DraftCall<'a, 'py> {
     pub py: Python<'py>,
     pub config: &'a DrafterConfig,
     pub library: Library,
@@ -66,7 +77,7 @@ pub struct Order<'a, 'py> {
     pub out: Option<&'a Bound<'py, PyDraft>>,
 }
 
-impl<'py> Order<'_, 'py> {
+impl<'py> DraftCall<'_, 'py> {
     pub fn on_cpu(
         self,
         cpu: &Cpu,
@@ -78,18 +89,18 @@ impl<'py> Order<'_, 'py> {
             _ => Ok(library.export(py, vec![0f32; shape[0] * shape[1]], shape)?),
         };
         let result = self.result(|| PerBackend::Cpu(RwLock::new(self.empty(cpu))), zeros)?;
-        let (this, note) = (result.get(), self.note());
+        let (this, record) = (result.get(), self.recorder());
         let Some(PerBackend::Cpu(drawn)) = &this.contents else { return Err(self.misfit()) };
-        let picks = py.detach(|| {
+        let drafts = py.detach(|| {
             let mut drawn = drawn.write();
-            work(&mut drawn.draft)?;
-            note(&mut drawn);
-            Result::Ok(drawn.draft.picks(cpu)?)
+            work(&mut drawn.block.draft)?;
+            record(&mut drawn);
+            Result::Ok(drawn.block.draft.picks(cpu)?)
         })?;
-        let tokens = picks.iter().map(|pick| i64::from(shown(pick))).collect();
+        let tokens = drafts.iter().map(|draft| i64::from(visible_token(draft))).collect();
         library.export_into(py, tokens, &this.shape, Some(this.tokens.bind(py)))?;
         if let Some(confidence) = &this.confidence {
-            let values = picks.iter().map(|pick| pick.confidence).collect();
+            let values = drafts.iter().map(|draft| draft.confidence).collect();
             library.export_into(py, values, &this.shape, Some(confidence.bind(py)))?;
         }
         Ok(result)
@@ -101,20 +112,20 @@ impl<'py> Order<'_, 'py> {
         work: impl FnOnce(&mut Draft<Cuda>) -> Result<()> + Send,
     ) -> Result<Bound<'py, PyDraft>> {
         let Self { py, library, .. } = self;
-        let empty = |kind, shape: &[usize]| Ok(library.on_gpu(py, cuda, (kind, shape), None)?.0);
+        let empty = |kind, shape: &[usize]| Ok(library.on_gpu(py, cuda, kind, shape, None)?.object);
         let result = self.result(|| PerBackend::Cuda(RwLock::new(self.empty(cuda))), empty)?;
-        let (this, note) = (result.get(), self.note());
+        let (this, record) = (result.get(), self.recorder());
         let Some(PerBackend::Cuda(drawn)) = &this.contents else { return Err(self.misfit()) };
-        let open = |kind, tensor: &Py<PyAny>| library.on_gpu(py, cuda, (kind, &this.shape), Some(tensor.bind(py)));
-        let tokens = open(Kind::I64, &this.tokens)?.1;
+        let open = |kind, tensor: &Py<PyAny>| library.on_gpu(py, cuda, kind, &this.shape, Some(tensor.bind(py)));
+        let tokens = open(Kind::I64, &this.tokens)?.array;
         let confidence =
-            this.confidence.as_ref().map(|confidence| Result::Ok(open(Kind::F32, confidence)?.1)).transpose()?;
+            this.confidence.as_ref().map(|confidence| Result::Ok(open(Kind::F32, confidence)?.array)).transpose()?;
         cuda.run(py, || {
             let mut drawn = drawn.write();
-            work(&mut drawn.draft)?;
-            note(&mut drawn);
+            work(&mut drawn.block.draft)?;
+            record(&mut drawn);
             let confidence = confidence.as_ref().map_or(Ok(Values::default()), |array| array.values(cuda))?;
-            Ok(cuda.show_drafts(&drawn.draft.view(), tokens.values(cuda)?, confidence)?)
+            Ok(cuda.show_drafts(&drawn.block.draft.view(), tokens.values(cuda)?, confidence)?)
         })?;
         Ok(result)
     }
@@ -128,24 +139,21 @@ impl<'py> Order<'_, 'py> {
     }
 
     fn empty<B: PyBackend>(&self, backend: &B) -> Drawn<B> {
-        let (backend, draft) = (backend.clone(), Draft::default());
-        Drawn { backend, draft, knows_positions: false, coupled: Vec::new(), vocab: 0, hidden: [0; 2] }
+        Drawn { backend: backend.clone(), block: StackDraft::default(), sizes: Sizes::default() }
     }
 
-    /// Records, in a draft that has been drawn, what the host knows of it.
-    fn note<B: PyBackend>(&self) -> impl FnOnce(&mut Drawn<B>) + Send + use<B> {
-        let known = self.batch.known().unwrap_or_default();
-        let coupled = known.iter().map(|(sampling, _)| sampling.rule() == Rule::Coupled).collect();
-        let facts = (
-            self.knows_positions,
-            coupled,
-            self.config.shape.vocab,
-            [self.config.block_size, self.config.shape.hidden],
-        );
-        move |drawn| (drawn.knows_positions, drawn.coupled, drawn.vocab, drawn.hidden) = facts
+    /// Returns a function that records what the host knows of a draft, once it has been drawn.
+    fn recorder<B: PyBackend>(&self) -> impl FnOnce(&mut Drawn<B>) + Send + use<B> {
+        let (config, knows_positions, rules) = (self.config, self.knows_positions, self.batch.known_rules());
+        let sizes = Sizes { vocab: config.shape.vocab, block: config.block_size, hidden: config.shape.hidden };
+        move |drawn| {
+            drawn.block.knows_positions = knows_positions;
+            drawn.block.rules = rules;
+            drawn.sizes = sizes;
+        }
     }
 
-    /// `out` if it fits, or else a new draft.
+    /// Returns `out` if it fits, or a new draft if there is no `out`.
     fn result(
         &self,
         contents: impl FnOnce() -> Contents,
@@ -162,21 +170,6 @@ impl<'py> Order<'_, 'py> {
             PyDraft { tokens, confidence, probs: None, contents: Some(contents()), shape, library: self.library };
         Ok(Bound::new(self.py, draft)?)
     }
-}
-
-/// Fails if `probs` gives a draft something that is no probability, as logits would.
-fn check_probs(probs: &Array, tokens: &[u32]) -> Result<()> {
-    let rows = probs.rows()?;
-    dspark_core::model::check_tokens("tokens", tokens, rows.cols().max(usize::from(tokens.is_empty())))?;
-    for (row, &token) in tokens.iter().enumerate() {
-        let q = rows.at(row, token as usize);
-        ensure!(
-            q.is_nan() || (0.0..=1.01).contains(&q),
-            Invalid,
-            "probs gives {q} for draft token {token}; pass the probabilities that it was drawn from, not logits"
-        );
-    }
-    Ok(())
 }
 
 #[pymethods]
@@ -196,17 +189,17 @@ impl PyDraft {
             probs.map(|probs| Array::anywhere("probs", probs, &["R", "K", "V"])?.expect(&shape, why)).transpose()?;
         // What is on a GPU stays the caller's tensor, so that a graph's replay sees what it holds then.
         let mut tokens = tokens.clone();
-        if array.place == Location::Host {
+        if array.location == Location::Host {
             let ids = array.indices::<u32>()?;
             probs
                 .iter()
-                .filter(|probs| probs.place == Location::Host)
-                .try_for_each(|probs| check_probs(probs, &ids))?;
+                .filter(|probs| probs.location == Location::Host)
+                .try_for_each(|probs| Result::Ok(check_probabilities(probs.rows()?, &ids)?))?;
             tokens = library.export(py, ids.into_iter().map(i64::from).collect(), &shape)?;
         }
         let confidence = confidence.map(|confidence| {
             let array = Array::anywhere("confidence", confidence, &["R", "K"])?.expect(&shape, why)?;
-            Result::Ok(match array.place {
+            Result::Ok(match array.location {
                 Location::Host => library.export(py, array.floats()?, &shape)?.unbind(),
                 Location::Cuda(_) => confidence.clone().unbind(),
             })
@@ -214,30 +207,31 @@ impl PyDraft {
         Ok(Self { tokens: tokens.unbind(), confidence: confidence.transpose()?, probs, contents: None, shape, library })
     }
 
-    /// The backbone's output for every slot of the block, [R, B, d]; None for drafts made elsewhere.
+    /// The backbone's output at every depth of the block, [R, B, d], or None for drafts made elsewhere.
     #[getter]
     fn hidden<'py>(&self, py: Python<'py>) -> Result<Option<Bound<'py, PyAny>>> {
-        let shape = |[slots, width]: [usize; 2]| [self.shape[0], slots, width];
+        let shape = |sizes: Sizes| [self.shape[0], sizes.block, sizes.hidden];
         Ok(Some(match &self.contents {
             None => return Ok(None),
             Some(PerBackend::Cpu(drawn)) => {
                 let (values, sizes) = py.detach(|| {
                     let drawn = drawn.read();
-                    (drawn.draft.hidden.data().clone(), drawn.hidden)
+                    (drawn.block.draft.hidden.data().clone(), drawn.sizes)
                 });
                 self.library.export(py, values, &shape(sizes))?
             }
             Some(PerBackend::Cuda(drawn)) => self.fill(
                 py,
                 drawn,
-                |drawn| shape(drawn.hidden),
-                |drawn, out| drawn.backend.show_rows(drawn.draft.hidden.view(), out),
+                |drawn| shape(drawn.sizes),
+                |drawn, out| drawn.backend.show_rows(drawn.block.draft.hidden.view(), out),
             )?,
         }))
     }
 
-    /// Logits over the target's vocabulary, [R, K, V], built on request: `softmax(logits / temperature)` is
-    /// exactly the distribution of each draft. None for drafts made elsewhere.
+    /// Logits over the target's vocabulary, [R, K, V], or None for drafts made elsewhere.
+    ///
+    /// They are built on request. `softmax(logits / temperature)` is exactly the distribution of each draft.
     #[getter]
     fn logits<'py>(&self, py: Python<'py>) -> Result<Option<Bound<'py, PyAny>>> {
         let shape = |vocab| [self.shape[0], self.shape[1], vocab];
@@ -246,15 +240,22 @@ impl PyDraft {
             Some(PerBackend::Cpu(drawn)) => {
                 let (values, vocab) = py.detach(|| {
                     let drawn = drawn.read();
-                    Result::Ok((drawn.draft.dense_logits(&drawn.backend, drawn.vocab)?, drawn.vocab))
+                    Result::Ok((drawn.block.draft.dense_logits(&drawn.backend, drawn.sizes.vocab)?, drawn.sizes.vocab))
                 })?;
                 self.library.export(py, values, &shape(vocab))?
             }
             Some(PerBackend::Cuda(drawn)) => self.fill(
                 py,
                 drawn,
-                |drawn| shape(drawn.vocab),
-                |drawn, out| drawn.backend.show_logits(&drawn.draft.view(), &drawn.draft.sampling, drawn.vocab, out),
+                |drawn| shape(drawn.sizes.vocab),
+                |drawn, out| {
+                    drawn.backend.show_logits(
+                        &drawn.block.draft.view(),
+                        &drawn.block.draft.sampling,
+                        drawn.sizes.vocab,
+                        out,
+                    )
+                },
             )?,
         }))
     }
@@ -266,7 +267,28 @@ impl PyDraft {
 }
 
 impl PyDraft {
-    /// A new f32 tensor on the draft's GPU.
+    /// Copies to the host what a planner reads of each draft, [requests, width], for requests under these rules.
+    pub fn for_planning(&self, py: Python, rules: &[Rule]) -> Result<Vec<DraftToken>> {
+        if let Some(contents) = &self.contents {
+            return with_backend!(contents, |drawn| {
+                let backend = py.detach(|| drawn.read().backend.clone());
+                backend.run(py, || {
+                    let block = &drawn.read().block;
+                    block.check_planned_as(rules)?;
+                    Ok(block.draft.picks(&backend)?)
+                })
+            });
+        }
+        // A planner never looks at which token was drafted, so those need no copy.
+        let unrated = DraftToken::certain(0);
+        let Some(confidence) = &self.confidence else { return Ok(vec![unrated; self.shape[0] * self.shape[1]]) };
+        let confidence = Array::anywhere("draft.confidence", confidence.bind(py), &["R", "K"])?;
+        let confidence = confidence.expect(&self.shape, "it was resized")?.into_host(py)?.floats()?;
+        check_confidence(&confidence)?;
+        Ok(confidence.into_iter().map(|confidence| DraftToken { confidence, ..unrated }).collect())
+    }
+
+    /// Makes a new f32 tensor on the draft's GPU, and has `write` fill it.
     fn fill<'py>(
         &self,
         py: Python<'py>,
@@ -278,7 +300,7 @@ impl PyDraft {
             let drawn = drawn.read();
             (drawn.backend.clone(), shape_of(&drawn))
         });
-        let (result, array) = self.library.on_gpu(py, &cuda, (Kind::F32, &shape), None)?;
+        let GpuOutput { object: result, array } = self.library.on_gpu(py, &cuda, Kind::F32, &shape, None)?;
         cuda.run(py, || {
             let drawn = drawn.read();
             ensure!(shape_of(&drawn) == shape, Invalid, "another thread is drafting into this draft; give it its own");

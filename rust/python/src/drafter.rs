@@ -13,16 +13,32 @@ use crate::batch::{Batch, Staging, check_known_tokens};
 use crate::calibration::PyCalibration;
 use crate::device::{Device, Location, PerBackend, PyBackend};
 use crate::dlpack::Array;
-use crate::draft::{Order, PyDraft};
+use crate::draft::{DraftCall, PyDraft};
 use crate::errors::Result;
 use crate::head::PySequentialHead;
+use crate::hooks::hooks;
 use crate::models::PyNetwork;
 use crate::outputs::Library;
 
-/// Locked only while the GIL is released.
-type State = PerBackend<(Cpu, Mutex<SlotDrafter<Cpu>>), (Cuda, Mutex<(ResidentDrafter, Staging)>)>;
+/// Each lock is taken only while the GIL is released.
+#[allow(clippy::large_enum_variant)]
+enum State {
+    Cpu { cpu: Cpu, drafter: Mutex<SlotDrafter<Cpu>> },
+    Cuda { cuda: Cuda, drafter: Mutex<ResidentDrafter>, staging: Mutex<Staging> },
+}
 
-/// A trained drafter, which keeps each request's context in a numbered slot. Make one with `Drafter.load`.
+/// A trained drafter, for a serving stack that runs its own target.
+///
+/// It keeps each request's context in a slot, which is an integer below `max_requests` that you choose. Make one
+/// with `Drafter.load`.
+///
+/// Example:
+///     ```python
+///     drafter = dspark.Drafter.load("auto", target=model)
+///     drafter.extend([0], features, [len(prompt)], tokens=prompt)
+///     draft = drafter.propose([0], [first_token], params)
+///     drafter.release([0])
+///     ```
 #[pyclass(name = "Drafter", module = "dspark", frozen)]
 pub struct PyDrafter {
     #[pyo3(get, name = "_network")]
@@ -31,7 +47,7 @@ pub struct PyDrafter {
     max_requests: usize,
     /// Whether the last features were a torch tensor.
     has_torch: AtomicBool,
-    /// The Markov, copy and confidence heads alone.
+    /// The Markov, copy and confidence heads alone, for a stack that runs the backbone itself.
     #[pyo3(get)]
     head: Py<PySequentialHead>,
 }
@@ -39,14 +55,14 @@ pub struct PyDrafter {
 impl PyDrafter {
     fn slots(&self, slots: &Bound<PyAny>) -> Result<Array> {
         let slots = Array::anywhere("slots", slots, &["R"])?;
-        if slots.place == Location::Host {
+        if slots.location == Location::Host {
             check_slots(slots.sizes()?.into_iter(), self.max_requests)?;
         }
         Ok(slots)
     }
 }
 
-/// Each request's rows of features.
+/// Returns each request's rows of features.
 fn spans(counts: &Array, starts: Option<&Array>, rows: usize) -> Result<Vec<std::ops::Range<usize>>> {
     let (starts, mut end) = (starts.map(Array::sizes).transpose()?, 0);
     let spans = counts.sizes()?.into_iter().enumerate().map(|(request, count)| {
@@ -60,11 +76,18 @@ fn spans(counts: &Array, starts: Option<&Array>, rows: usize) -> Result<Vec<std:
 
 #[pymethods]
 impl PyDrafter {
-    /// Loads a folder, a hub id, or "auto" for the bundled drafter.
+    /// Loads a drafter.
     ///
-    /// `target` (a folder, a hub id or a loaded model) lends any tensors that the checkpoint leaves out, and
-    /// says which token ids exist. On a GPU all of `kv_cache_bytes` is allocated now: by default, a tenth of
-    /// the free memory. `without` lists parts to switch off, to see what they add: "copying", "sequential".
+    /// Args:
+    ///     path: A folder, a Hugging Face id, or "auto" for the bundled drafter.
+    ///     target: A folder, a Hugging Face id or a loaded model. It lends any tensors that the checkpoint leaves
+    ///         out, and says which token ids exist.
+    ///     device: "cpu", "cuda" or "cuda:N".
+    ///     dtype: "float32", "bfloat16" or "auto".
+    ///     max_requests: The number of slots.
+    ///     kv_cache_bytes: The most memory that its KV cache may take. On a GPU all of it is allocated now, and
+    ///         the default is a tenth of the free memory.
+    ///     without: Parts to switch off, to see what they add: "copying", "sequential", or both.
     #[staticmethod]
     #[pyo3(signature = (path, *, target=None, device=None, dtype="float32", max_requests=256, kv_cache_bytes=None, without=None))]
     #[pyo3(
@@ -82,48 +105,54 @@ impl PyDrafter {
         ensure!(max_requests > 0, Invalid, "max_requests must be at least 1, got {max_requests}");
         ensure!(kv_cache_bytes.is_none_or(|bytes| bytes > 0), Invalid, "kv_cache_bytes must be positive, or None");
         let (py, max_requests, bytes) = (path.py(), max_requests as usize, kv_cache_bytes.map(|bytes| bytes as usize));
-        let loaded = py
-            .import("dspark._loading.drafters")?
-            .call_method1("load_network", (path, target, device, dtype, without))?;
+        let loaded = hooks()?.load_network.bind(py).call1((path, target, device, dtype, without))?;
         let (network, device): (Py<PyNetwork>, Py<Device>) = loaded.extract()?;
         let (weights, device) = (network.get(), device.get());
         let state = match &device.backend {
             PerBackend::Cpu(cpu) => {
-                let slots = SlotDrafter::new(cpu, weights.get(cpu)?, device.kv_dtype, max_requests, bytes)?;
-                PerBackend::Cpu((cpu.clone(), Mutex::new(slots)))
+                let drafter = SlotDrafter::new(cpu, weights.get(cpu)?, device.kv_dtype, max_requests, bytes)?;
+                State::Cpu { cpu: cpu.clone(), drafter: Mutex::new(drafter) }
             }
             PerBackend::Cuda(cuda) => {
-                let slots =
+                let drafter =
                     cuda.run(py, || Ok(ResidentDrafter::new(cuda, weights.get(cuda)?, max_requests, bytes)?))?;
-                PerBackend::Cuda((cuda.clone(), Mutex::new((slots, Staging::default()))))
+                State::Cuda { cuda: cuda.clone(), drafter: Mutex::new(drafter), staging: Mutex::default() }
             }
         };
         let head = Py::new(py, PySequentialHead::new(device, network.clone_ref(py))?)?;
         Ok(Self { network, state, max_requests, has_torch: AtomicBool::new(false), head })
     }
 
-    /// The target layers that it reads. Id i is entry i + 1 of transformers' `hidden_states`.
+    /// The m layers of the target that it reads. Id i is entry i + 1 of transformers' `hidden_states`.
     #[getter]
     fn layer_ids(&self) -> Vec<i32> {
         self.network.get().config.layer_ids.clone()
     }
 
-    /// K, the drafts in a block.
+    /// K, the number of drafts in a block.
     #[getter]
     fn num_drafts(&self) -> usize {
         self.network.get().config.num_drafts()
     }
 
-    /// The stored calibration, or the identity.
+    /// The calibration that is stored with the drafter, or the identity if there is none.
     #[getter]
     fn calibration(&self) -> PyCalibration {
         PyCalibration(self.network.get().calibration.clone())
     }
 
-    /// Adds the target's features [rows, m·d] to the contexts in `slots`.
+    /// Adds rows that the target has kept to the contexts in `slots`.
     ///
-    /// Request i owns `counts[i]` rows from `starts[i]`, packed by default. They follow its context, or stand
-    /// at `positions[i]`: lower rewinds, and higher leaves a gap. `tokens`, one a row, turns copying on.
+    /// Call it with the prompt, and then after every round, whether or not that round drafted.
+    ///
+    /// Args:
+    ///     slots: Each request's slot, [R].
+    ///     features: The target's hidden states at `layer_ids`, side by side, [rows, m·d].
+    ///     counts: How many rows belong to each request, [R].
+    ///     starts: Each request's first row, [R]. By default the requests' rows follow one another.
+    ///     positions: Where each request's first row stands in its text, [R]. By default it follows the context.
+    ///         A lower position rewinds the context, and a higher one leaves a gap that is not attended.
+    ///     tokens: The token id of each row, [rows]. Passing them lets the drafter copy from the context.
     #[pyo3(signature = (slots, features, counts, *, starts=None, positions=None, tokens=None))]
     fn extend(
         &self,
@@ -145,7 +174,7 @@ impl PyDrafter {
         });
         let tokens = tokens.transpose()?;
         match &self.state {
-            PerBackend::Cpu((_, drafter)) => py.detach(|| {
+            State::Cpu { drafter, .. } => py.detach(|| {
                 let (slots, positions) = (slots.sizes()?, positions.as_ref().map(Array::sizes).transpose()?);
                 let tokens: Option<Vec<u32>> = tokens.as_ref().map(Array::indices).transpose()?;
                 let appends =
@@ -157,15 +186,15 @@ impl PyDrafter {
                     });
                 Result::Ok(drafter.lock().extend(features.rows()?, &appends.collect::<Vec<_>>())?)
             }),
-            PerBackend::Cuda((cuda, state)) => cuda.run(py, || {
+            State::Cuda { cuda, drafter, staging } => cuda.run(py, || {
                 let is_known =
-                    [Some(&counts), starts.as_ref()].iter().flatten().all(|array| array.place == Location::Host);
+                    [Some(&counts), starts.as_ref()].iter().flatten().all(|array| array.location == Location::Host);
                 let total = is_known.then(|| spans(&counts, starts.as_ref(), rows)).transpose()?;
                 let total = total.map(|spans| spans.iter().map(ExactSizeIterator::len).sum());
                 tokens
                     .iter()
                     .try_for_each(|tokens| check_known_tokens(tokens, self.network.get().config.shape.vocab))?;
-                let (drafter, staging) = &mut *state.lock();
+                let (mut drafter, mut staging) = (drafter.lock(), staging.lock());
                 let inputs = [Some(&slots), Some(&counts), starts.as_ref(), positions.as_ref(), tokens.as_ref()];
                 let [slots, counts, starts, positions, tokens] = staging.integers(cuda, inputs)?;
                 Ok(drafter.extend(
@@ -178,7 +207,13 @@ impl PyDrafter {
         Ok(())
     }
 
-    /// Drafts a block after each slot's anchor, the last token that the target chose. Changes no context.
+    /// Drafts a block for each request. It changes no context.
+    ///
+    /// Args:
+    ///     slots: Each request's slot, [R].
+    ///     anchors: Each request's last token, which the target has chosen but not yet read, [R].
+    ///     params: A `SamplingParams`, one for each request, or a `SamplingBatch`.
+    ///     out: An earlier result of the same shape, to be written again.
     #[pyo3(signature = (slots, anchors, params=None, *, out=None))]
     fn propose<'py>(
         &self,
@@ -192,30 +227,31 @@ impl PyDrafter {
         let requests = slots.shape[0];
         let (anchors, batch) = (Array::per_request("anchors", anchors, requests)?, &Batch::new(py, params, requests)?);
         check_known_tokens(&anchors, config.shape.vocab)?;
-        let order = Order { py, config, library, requests, batch, knows_positions: true, out };
+        let call = DraftCall { py, config, library, requests, batch, knows_positions: true, out };
         match &self.state {
-            PerBackend::Cpu((cpu, drafter)) => order.on_cpu(cpu, |draft| {
-                let sampling: Vec<_> = batch.on_host()?.iter().map(|&(sampling, _)| sampling).collect();
+            State::Cpu { cpu, drafter } => call.on_cpu(cpu, |draft| {
+                let sampling: Vec<_> = batch.on_host()?.iter().map(|request| request.sampling).collect();
                 Ok(drafter.lock().propose(&slots.sizes()?, &anchors.indices()?, &sampling, draft)?)
             }),
-            PerBackend::Cuda((cuda, state)) => order.on_gpu(cuda, |draft| {
-                let (drafter, staging) = &mut *state.lock();
-                Ok(drafter.propose(
-                    &batch.on_gpu(cuda)?,
-                    staging.integers(cuda, [Some(&slots), Some(&anchors)])?,
-                    draft,
-                )?)
+            State::Cuda { cuda, drafter, staging } => call.on_gpu(cuda, |draft| {
+                let (mut drafter, mut staging) = (drafter.lock(), staging.lock());
+                let requests = batch.on_gpu(cuda)?;
+                let [slots, anchors] = staging.integers(cuda, [Some(&slots), Some(&anchors)])?;
+                Ok(drafter.propose(&requests, slots, anchors, draft)?)
             }),
         }
     }
 
     /// Forgets the contexts in `slots`, and frees their memory for others.
+    ///
+    /// Args:
+    ///     slots: The slots of requests that have ended, [R].
     fn release(&self, py: Python, slots: &Bound<PyAny>) -> Result<()> {
         let slots = self.slots(slots)?;
         match &self.state {
-            PerBackend::Cpu((_, drafter)) => py.detach(|| Ok(drafter.lock().release(&slots.sizes()?)?)),
-            PerBackend::Cuda((cuda, state)) => cuda.run(py, || {
-                let (drafter, staging) = &mut *state.lock();
+            State::Cpu { drafter, .. } => py.detach(|| Ok(drafter.lock().release(&slots.sizes()?)?)),
+            State::Cuda { cuda, drafter, staging } => cuda.run(py, || {
+                let (mut drafter, mut staging) = (drafter.lock(), staging.lock());
                 Ok(drafter.release(staging.integers(cuda, [Some(&slots)])?[0], slots.shape[0])?)
             }),
         }
@@ -224,12 +260,12 @@ impl PyDrafter {
     fn __repr__(&self) -> String {
         let config = &self.network.get().config;
         let (layers, ids, head) = (config.shape.layers.len(), &config.layer_ids, self.head.get().__repr__());
-        let place = match &self.state {
-            PerBackend::Cpu((cpu, _)) => cpu.location(),
-            PerBackend::Cuda((cuda, _)) => cuda.location(),
+        let location = match &self.state {
+            State::Cpu { cpu, .. } => cpu.location(),
+            State::Cuda { cuda, .. } => cuda.location(),
         };
         format!(
-            "Drafter(layers={layers}, layer_ids={ids:?}, num_drafts={}, device='{place}', head={head})",
+            "Drafter(layers={layers}, layer_ids={ids:?}, num_drafts={}, device='{location}', head={head})",
             config.num_drafts()
         )
     }

@@ -1,26 +1,33 @@
 //! `dspark.SequentialHead`.
 
-use dspark_core::backend::Backend;
 use dspark_core::backend::cpu::Cpu;
 use dspark_core::backend::cuda::Cuda;
-use dspark_core::backend::sampling::{Sampling, first_round, mix};
 use dspark_core::checkpoint::MarkovKind;
-use dspark_core::draft::{Context, HeadScratch, ResidentHead};
+use dspark_core::draft::{ResidentHead, StackHead, check_positions};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
-use crate::batch::{Batch, Staging, check_known_tokens, check_positions};
+use crate::batch::{Batch, Staging, check_known_tokens};
 use crate::device::{Device, PerBackend};
 use crate::dlpack::Array;
-use crate::draft::{Order, PyDraft};
+use crate::draft::{DraftCall, PyDraft};
 use crate::errors::Result;
 use crate::models::PyNetwork;
 use crate::outputs::Library;
 
-/// On the CPU, with the count of calls. Locked only while the GIL is released.
-type State = PerBackend<(Cpu, Mutex<(HeadScratch<Cpu>, u64)>), (Cuda, Mutex<(ResidentHead, Staging)>)>;
+/// Each lock is taken only while the GIL is released.
+#[allow(clippy::large_enum_variant)]
+enum State {
+    Cpu { cpu: Cpu, head: Mutex<StackHead> },
+    Cuda { cuda: Cuda, head: Mutex<ResidentHead>, staging: Mutex<Staging> },
+}
 
 /// A drafter's heads, for a stack that runs its own backbone. It is `Drafter.head`.
+///
+/// Example:
+///     ```python
+///     draft = drafter.head.sample(hidden, base_logits, anchors, params, positions=positions)
+///     ```
 #[pyclass(name = "SequentialHead", module = "dspark", frozen)]
 pub struct PySequentialHead {
     network: Py<PyNetwork>,
@@ -30,10 +37,12 @@ pub struct PySequentialHead {
 impl PySequentialHead {
     pub fn new(device: &Device, network: Py<PyNetwork>) -> Result<Self> {
         let state = match &device.backend {
-            PerBackend::Cpu(cpu) => PerBackend::Cpu((cpu.clone(), Mutex::new((HeadScratch::new(cpu), first_round())))),
+            PerBackend::Cpu(cpu) => {
+                State::Cpu { cpu: cpu.clone(), head: Mutex::new(StackHead::new(cpu, network.get().get(cpu)?)) }
+            }
             PerBackend::Cuda(cuda) => {
-                let head = ResidentHead::new(cuda, network.get().get(cuda)?);
-                PerBackend::Cuda((cuda.clone(), Mutex::new((head, Staging::default()))))
+                let head = Mutex::new(ResidentHead::new(cuda, network.get().get(cuda)?));
+                State::Cuda { cuda: cuda.clone(), head, staging: Mutex::default() }
             }
         };
         Ok(Self { network, state })
@@ -42,9 +51,15 @@ impl PySequentialHead {
 
 #[pymethods]
 impl PySequentialHead {
-    /// Draws a block from the backbone's `hidden` [R, B, d] and `base_logits` [R, B, V′], where B is the
-    /// checkpoint's block size and V′ its draft vocabulary. The coupled rule needs `positions` [R], where each
-    /// first draft would stand.
+    /// Draws a block for each request from the backbone's output. It does not copy from the context.
+    ///
+    /// Args:
+    ///     hidden: The backbone's hidden states, [R, B, d], where B is the checkpoint's block size.
+    ///     base_logits: The backbone's logits, [R, B, size of the draft vocabulary].
+    ///     anchors: Each request's last token, [R].
+    ///     params: A `SamplingParams`, one for each request, or a `SamplingBatch`.
+    ///     positions: Where each request's first draft would stand, [R]. The coupled rule needs them.
+    ///     out: An earlier result of the same shape, to be written again.
     #[pyo3(signature = (hidden, base_logits, anchors, params=None, *, positions=None, out=None))]
     fn sample<'py>(
         &self,
@@ -58,49 +73,27 @@ impl PySequentialHead {
         let (py, library, config) = (hidden.py(), Library::of(base_logits)?, &self.network.get().config);
         let anchors = Array::anywhere("anchors", anchors, &["R"])?;
         check_known_tokens(&anchors, config.shape.vocab)?;
-        let (requests, why) = (anchors.shape[0], "a row for each slot of each anchor's block");
+        let (requests, why) = (anchors.shape[0], "a row for each depth of each anchor's block");
         let hidden = Array::anywhere("hidden", hidden, &["R", "B", "d"])?
             .expect(&[requests, config.block_size, config.shape.hidden], why)?;
         let base = Array::anywhere("base_logits", base_logits, &["R", "B", "V′"])?
             .expect(&[requests, config.block_size, config.draft_vocab], why)?;
         let (positions, batch) =
             (Array::optional("positions", positions, requests)?, &Batch::new(py, params, requests)?);
-        check_positions(batch, positions.is_some())?;
-        let order = Order { py, config, library, requests, batch, knows_positions: positions.is_some(), out };
+        check_positions(batch.known(), positions.is_some())?;
+        let call = DraftCall { py, config, library, requests, batch, knows_positions: positions.is_some(), out };
         match &self.state {
-            PerBackend::Cpu((cpu, state)) => order.on_cpu(cpu, |draft| {
-                let (hidden, base, network) = (hidden.rows()?, base.rows()?, self.network.get().get(cpu)?);
-                let (anchors, sampling) = (anchors.indices()?, batch.on_host()?);
-                let positions = positions.as_ref().map_or(Ok(vec![0; requests]), Array::indices)?;
-                let (scratch, calls) = &mut *state.lock();
-                *calls = calls.wrapping_add(1);
-                let contexts = (0..requests).map(|request| {
-                    let (position, round) = (positions[request], mix(*calls, request as u64));
-                    let sampling = Sampling { position, round, ..sampling[request].0 };
-                    Context {
-                        request: request as u64,
-                        max_drafts: usize::MAX,
-                        pages: &[],
-                        cells: 0,
-                        positions: None,
-                        text: None,
-                        anchor: anchors[request],
-                        sampling,
-                    }
-                });
-                network.head.begin(cpu, &contexts.collect::<Vec<_>>(), scratch, draft)?;
-                cpu.concat(&[hidden], &mut draft.hidden)?;
-                Ok(network.head.walk(cpu, base, scratch, draft)?)
+            State::Cpu { cpu, head } => call.on_cpu(cpu, |draft| {
+                let (hidden, base, anchors, requests) =
+                    (hidden.rows()?, base.rows()?, anchors.indices()?, batch.on_host()?);
+                let positions = positions.as_ref().map(Array::indices).transpose()?;
+                Ok(head.lock().sample(hidden, base, requests, &anchors, positions.as_deref(), draft)?)
             }),
-            PerBackend::Cuda((cuda, state)) => order.on_gpu(cuda, |draft| {
-                let (rows, requests) = ([hidden.rows_on(cuda)?, base.rows_on(cuda)?], batch.on_gpu(cuda)?);
-                let (head, staging) = &mut *state.lock();
-                Ok(head.sample(
-                    rows,
-                    &requests,
-                    staging.integers(cuda, [Some(&anchors), positions.as_ref()])?,
-                    draft,
-                )?)
+            State::Cuda { cuda, head, staging } => call.on_gpu(cuda, |draft| {
+                let (hidden, base, requests) = (hidden.rows_on(cuda)?, base.rows_on(cuda)?, batch.on_gpu(cuda)?);
+                let mut staging = staging.lock();
+                let [anchors, positions] = staging.integers(cuda, [Some(&anchors), positions.as_ref()])?;
+                Ok(head.lock().sample(hidden, base, &requests, anchors, positions, draft)?)
             }),
         }
     }

@@ -12,10 +12,12 @@ mod drafter;
 mod engine;
 mod errors;
 mod head;
+mod hooks;
 mod models;
 mod options;
 #[allow(unsafe_code)]
 mod outputs;
+mod planner;
 mod replacement;
 mod results;
 mod scheduler;
@@ -38,9 +40,13 @@ mod _core {
     #[pymodule_export]
     use crate::head::PySequentialHead;
     #[pymodule_export]
+    use crate::hooks::install_hooks;
+    #[pymodule_export]
     use crate::models::{NativeModel, PyNetwork, PyTables, copy_matches};
     #[pymodule_export]
     use crate::outputs::DeviceArray;
+    #[pymodule_export]
+    use crate::planner::PyPlanner;
     #[pymodule_export]
     use crate::replacement::PyReplacement;
     #[pymodule_export]

@@ -12,12 +12,12 @@ use dspark_core::ensure;
 use numpy::PyArrayMethods;
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
-use pyo3::sync::PyOnceLock;
 use pyo3::types::PyTuple;
 
 use crate::device::PyBackend;
 use crate::dlpack::Array;
 use crate::errors::{Failure, Result, invalid};
+use crate::hooks::hooks;
 
 /// The library whose tensors a call returns.
 #[derive(Clone, Copy, PartialEq)]
@@ -27,14 +27,22 @@ pub enum Library {
     Other,
 }
 
+/// A tensor on a GPU that a kernel is about to fill.
+pub struct GpuOutput<'py> {
+    /// The caller gets this.
+    pub object: Bound<'py, PyAny>,
+    /// The kernel writes through this.
+    pub array: Array,
+}
+
 impl Library {
-    /// torch if `object` is a torch tensor. Never imports torch.
+    /// Returns the library of `object`, without importing torch.
     pub fn of(object: &Bound<PyAny>) -> PyResult<Self> {
         let is_torch = object.hasattr(pyo3::intern!(object.py(), "__torch_function__"))?;
         Ok(if is_torch { Self::Torch } else { Self::Other })
     }
 
-    /// As [`Library::export`], or written into `out`, an earlier result of the same shape.
+    /// Does as [`Library::export`], or writes into `out`, which is an earlier result of the same shape.
     pub fn export_into<'py, T: numpy::Element>(
         self,
         py: Python<'py>,
@@ -51,7 +59,7 @@ impl Library {
         Ok(out.clone())
     }
 
-    /// A host tensor that owns `values`.
+    /// Makes a host tensor that owns `values`.
     pub fn export<'py, T: numpy::Element>(
         self,
         py: Python<'py>,
@@ -67,19 +75,19 @@ impl Library {
         }
     }
 
-    /// An i64 or f32 tensor on a GPU for a kernel to fill: a new one, or `out` if that fits.
+    /// Returns an i64 or f32 tensor on a GPU for a kernel to fill: a new one, or `out` if that fits.
     pub fn on_gpu<'py>(
         self,
         py: Python<'py>,
         cuda: &Cuda,
-        (kind, shape): (Kind, &[usize]),
+        kind: Kind,
+        shape: &[usize],
         out: Option<&Bound<'py, PyAny>>,
-    ) -> Result<(Bound<'py, PyAny>, Array)> {
-        static EMPTY: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    ) -> Result<GpuOutput<'py>> {
         let object = match (out, self) {
             (Some(out), _) => out.clone(),
             (None, Self::Torch) => {
-                EMPTY.import(py, "dspark._loading.cuda", "empty")?.call1((shape, kind == Kind::I64, cuda.ordinal()))?
+                hooks()?.empty_torch_tensor.bind(py).call1((shape, kind == Kind::I64, cuda.ordinal()))?
             }
             (None, Self::Other) => {
                 let mut buffer = Buffer::default();
@@ -90,16 +98,23 @@ impl Library {
         };
         let array = Array::anywhere("out", &object, &["R", "K", "V"][..shape.len()])?;
         ensure!(
-            array.place == cuda.location() && array.shape == shape && array.is_writable_as(kind),
+            array.location == cuda.location() && array.shape == shape && array.is_writable_as(kind),
             Invalid,
             "out must be an earlier result on {} of the same shape, {shape:?}",
             cuda.location()
         );
-        Ok((object, array))
+        Ok(GpuOutput { object, array })
     }
 }
 
-/// A result on a GPU. Any library reads it in place with its `from_dlpack`.
+/// A result on a GPU, for a caller that did not pass torch tensors.
+///
+/// Any library reads it in place with its `from_dlpack`.
+///
+/// Example:
+///     ```python
+///     tokens = cupy.from_dlpack(verdict.tokens)
+///     ```
 #[pyclass(module = "dspark._core", frozen)]
 pub struct DeviceArray {
     cuda: Cuda,
@@ -166,18 +181,20 @@ impl DeviceArray {
         (self.device().device_type.0, self.device().device_id)
     }
 
+    /// The size of each axis.
     #[getter]
     fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         PyTuple::new(py, &self.shape)
     }
 
-    /// Waits for the stream, and copies the values to the host.
+    /// Waits for the stream, and copies the values to the host as nested lists.
     fn tolist<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyAny>> {
         let bytes = self.cuda.run(py, || Ok(self.cuda.download(&self.buffer)?))?;
         let array = numpy::PyArray1::from_vec(py, bytes).call_method1("view", (self.dtype(),))?;
         Ok(array.call_method1("reshape", (&self.shape,))?.call_method0("tolist")?)
     }
 
+    /// The type of the elements: "int64" or "float32".
     #[getter]
     fn dtype(&self) -> &'static str {
         if self.kind == Kind::I64 { "int64" } else { "float32" }

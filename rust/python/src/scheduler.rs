@@ -1,35 +1,53 @@
 //! `dspark.Scheduler`.
 
+use std::collections::BTreeMap;
+
 use dspark_core::backend::Dtype;
-use dspark_core::backend::cuda::{Cuda, Kind, Schedule};
-use dspark_core::ensure;
-use dspark_core::schedule::{Candidates, CostTable, Load, RoundCost, Scheduler};
+use dspark_core::backend::cuda::{Cuda, Kind, SurvivalTable};
+use dspark_core::schedule::{Candidates, CostTable, ResidentScheduler, RoundCost, Scheduler, check_survival};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
-use crate::batch::Staging;
+use crate::batch::{Staging, row_count};
 use crate::cost::PyCostTable;
 use crate::device::{Location, PyBackend, open_cuda};
 use crate::dlpack::Array;
 use crate::errors::Result;
-use crate::outputs::Library;
+use crate::outputs::{GpuOutput, Library};
 
-/// Chooses how many of each request's drafts to verify. It works wherever the survival is.
+/// Chooses how many of each request's drafts to verify, from a fixed cost table.
 ///
-/// `policy` is "early-stop", "lagged", "auto", "fixed:N" or "threshold:X". Each is safe under every rule.
+/// It works wherever the survival is, so a CUDA graph can capture it. Unlike a `Planner`, it learns nothing.
+///
+/// Args:
+///     cost: What steps cost.
+///     policy: "early-stop", "lagged", "auto", "fixed:N" or "threshold:X". Each is safe under every rule.
+///
+/// Example:
+///     ```python
+///     scheduler = dspark.Scheduler(dspark.CostTable([1, 8, 64], [60, 55, 9]))
+///     lengths = scheduler.plan([[0.9, 0.7, 0.1]])
+///     ```
 #[pyclass(name = "Scheduler", module = "dspark", frozen)]
 pub struct PyScheduler {
     cost: CostTable,
     policy: String,
-    /// Locked only while the GIL is released.
+    /// It is locked only while the GIL is released.
     state: Mutex<State>,
 }
 
-/// Each place has a history of its own.
+/// Each location has a history of its own.
 struct State {
     host: Scheduler,
-    gpus: std::collections::BTreeMap<usize, (Cuda, Schedule, Staging)>,
+    gpus: BTreeMap<usize, GpuState>,
+    /// Where the latest plan was made.
     last: Location,
+}
+
+struct GpuState {
+    cuda: Cuda,
+    scheduler: ResidentScheduler,
+    staging: Staging,
 }
 
 #[pymethods]
@@ -41,8 +59,13 @@ impl PyScheduler {
         Ok(Self { cost: cost.0.clone(), state: Mutex::new(state), policy: policy.into() })
     }
 
-    /// The lengths [R] for `survival` [R, K]. `limits` [R] caps each; `other_rows` counts the prompt rows that
-    /// share the step.
+    /// Returns how many of each request's drafts to verify, [R].
+    ///
+    /// Args:
+    ///     survival: The result of `Calibration.survival`, [R, K].
+    ///     limits: The most drafts that each request may verify, [R].
+    ///     other_rows: How many rows of prompts share the target's step.
+    ///     out: An earlier result of the same shape, to be written again.
     #[pyo3(signature = (survival, *, limits=None, other_rows=0, out=None))]
     fn plan<'py>(
         &self,
@@ -56,36 +79,27 @@ impl PyScheduler {
         let (requests, width) = (survival.shape[0], survival.shape[1]);
         Candidates::check_size(requests, width)?;
         let limits = Array::optional("limits", limits, requests)?;
-        ensure!(
-            u32::try_from(other_rows).is_ok(),
-            Invalid,
-            "other_rows must be from 0 to {}, got {other_rows}",
-            u32::MAX
-        );
-        let base = Load { requests, rows: requests + other_rows as usize, ..Load::default() };
-        let cost = RoundCost { table: &self.cost, base, spent: self.cost.draft_seconds(base), contexts: &[] };
+        let cost = RoundCost::without_contexts(&self.cost, requests, row_count("other_rows", other_rows)?);
 
-        if let Location::Cuda(ordinal) = survival.place {
+        if let Location::Cuda(ordinal) = survival.location {
             let cuda = open_cuda(py, ordinal, Some(Dtype::F32))?;
-            let (result, lengths) = library.on_gpu(py, &cuda, (Kind::I64, &[requests]), out)?;
+            let GpuOutput { object, array: lengths } = library.on_gpu(py, &cuda, Kind::I64, &[requests], out)?;
             cuda.run(py, || {
                 let State { host, gpus, last } = &mut *self.state.lock();
-                let fresh = || (cuda.clone(), Schedule::default(), Staging::default());
-                let (cuda, schedule, staging) = gpus.entry(ordinal).or_insert_with(fresh);
-                let inputs = [survival.values(cuda)?, staging.integers(cuda, [limits.as_ref()])?[0]];
-                *last = survival.place;
-                Ok(schedule.plan(cuda, (&host.policy, &cost), inputs, width, lengths.values(cuda)?)?)
+                let fresh =
+                    || GpuState { cuda: cuda.clone(), scheduler: Default::default(), staging: Default::default() };
+                let GpuState { cuda, scheduler, staging } = gpus.entry(ordinal).or_insert_with(fresh);
+                let [limits] = staging.integers(cuda, [limits.as_ref()])?;
+                let table = SurvivalTable { survival: survival.values(cuda)?, limits, requests, width };
+                *last = survival.location;
+                Ok(scheduler.plan(cuda, &host.policy, &table, &cost, lengths.values(cuda)?)?)
             })?;
-            return Ok(result);
+            return Ok(object);
         }
         let lengths = py.detach(|| {
-            let (survival, limits) = (survival.floats()?, limits.as_ref().map_or(Ok(vec![width; requests]), Array::sizes)?);
-            let falls = |row: &[f32]| row[0] <= 1.0 && row[width - 1] >= 0.0 && row.is_sorted_by(|a, b| a >= b);
-            ensure!(
-                survival.chunks(width.max(1)).all(falls),
-                Invalid,
-                "survival must hold probabilities that never rise along a row; make it with Calibration.survival(confidence)"
-            );
+            let (survival, limits) =
+                (survival.floats()?, limits.as_ref().map_or(Ok(vec![width; requests]), Array::sizes)?);
+            check_survival(&survival, width)?;
             let candidates = Candidates { survival: &survival, width, limits: &limits, others: 0, may_search: false };
             let mut state = self.state.lock();
             state.last = Location::Host;
@@ -94,8 +108,9 @@ impl PyScheduler {
         library.export_into(py, lengths.into_iter().map(|length| length as i64).collect(), &[requests], out)
     }
 
-    /// Under "lagged", the most drafts that the next plan will verify. None while it would stop early instead.
-    /// After a plan on a GPU, reading it waits for the current stream.
+    /// Under "lagged", the most drafts that the next plan will verify.
+    ///
+    /// It is None while that plan would stop early instead. After a plan on a GPU, reading it waits for the stream.
     #[getter]
     fn budget(&self, py: Python) -> Result<Option<usize>> {
         let (last, budget) = py.detach(|| {
@@ -104,7 +119,7 @@ impl PyScheduler {
         });
         let Location::Cuda(ordinal) = last else { return Ok(budget) };
         let cuda = open_cuda(py, ordinal, Some(Dtype::F32))?;
-        cuda.run(py, || Ok(self.state.lock().gpus[&ordinal].1.budget(&cuda)?))
+        cuda.run(py, || Ok(self.state.lock().gpus[&ordinal].scheduler.budget(&cuda)?))
     }
 
     fn __repr__(&self) -> String {

@@ -1,4 +1,11 @@
 //! Stage 1: propose a block of tokens for each request.
+//!
+//! The host form is the [`Drafter`] trait: the host keeps each context's pages and positions, whichever backend does
+//! the arithmetic. The engine runs it directly, and a serving stack on the CPU runs it through [`SlotDrafter`], or
+//! runs the head alone through [`StackHead`].
+//!
+//! The device-resident forms are [`ResidentDrafter`] and [`ResidentHead`]. They keep that bookkeeping on a GPU, for a
+//! serving stack whose inputs the host never reads. The engine does not use them.
 
 mod block;
 mod copy;
@@ -7,6 +14,7 @@ mod head;
 mod network;
 mod resident;
 mod slots;
+mod stack;
 
 pub use block::Draft;
 pub use copy::CopyDrafter;
@@ -15,6 +23,7 @@ pub use head::{HeadScratch, SequentialHead, Without};
 pub use network::{Network, NetworkDrafter};
 pub use resident::{ResidentDrafter, ResidentHead};
 pub use slots::{Append, SlotDrafter, check_slots};
+pub use stack::{StackDraft, StackHead, check_positions, visible_token};
 
 use std::ops::Range;
 

@@ -1,16 +1,16 @@
-//! Drafting on a GPU for someone else's engine. The host reads no per-request input, so each call can be captured
+//! Drafting on a GPU for a serving stack. The host reads no per-request input, so each call can be captured
 //! in a graph, and bad input fails its own request at verification.
 
 use std::sync::Arc;
 
 use super::slots::{check_features, check_slot_count};
 use super::{Draft, Drafter, HeadScratch, Network, NetworkDrafter};
-use crate::backend::cuda::{Appends, Beginning, BlockInputs, Contexts, Cuda, Intake, Requests, Values};
+use crate::backend::cuda::{Appends, Beginning, BlockInputs, Contexts, Cuda, RequestEncoder, Requests, Values};
 use crate::backend::sampling::first_round;
 use crate::backend::{Backend, Rows};
 use crate::{Result, ensure};
 
-/// The counterpart of [`super::SlotDrafter`].
+/// The device-resident form of [`super::SlotDrafter`].
 pub struct ResidentDrafter {
     drafter: NetworkDrafter<Cuda>,
     contexts: Contexts,
@@ -40,8 +40,14 @@ impl ResidentDrafter {
         self.drafter.store_context(features, rows)
     }
 
-    /// `slots` and `anchors` are [requests].
-    pub fn propose(&mut self, requests: &Requests, [slots, anchors]: [Values; 2], out: &mut Draft<Cuda>) -> Result<()> {
+    /// Drafts a block for each slot. `slots` and `anchors` are [requests].
+    pub fn propose(
+        &mut self,
+        requests: &Requests,
+        slots: Values,
+        anchors: Values,
+        out: &mut Draft<Cuda>,
+    ) -> Result<()> {
         let NetworkDrafter { network, pass, ids, scratch, .. } = &mut self.drafter;
         let (config, HeadScratch { previous, texts, filters, .. }) = (&network.config, scratch);
         *filters = requests.filters();
@@ -52,44 +58,51 @@ impl ResidentDrafter {
         self.drafter.draft_blocks(out)
     }
 
-    /// `slots` is [requests].
+    /// Forgets the contexts in `slots`, which is [requests].
     pub fn release(&mut self, slots: Values, requests: usize) -> Result<()> {
         self.contexts.release(&self.drafter.pass.backend, slots, requests)
     }
 }
 
-/// The sequential head alone.
+/// The device-resident form of [`super::StackHead`].
 pub struct ResidentHead {
     cuda: Cuda,
     network: Arc<Network<Cuda>>,
     scratch: HeadScratch<Cuda>,
-    intake: Intake,
+    encoder: RequestEncoder,
 }
 
 impl ResidentHead {
     pub fn new(cuda: &Cuda, network: Arc<Network<Cuda>>) -> Self {
-        Self { cuda: cuda.clone(), network, scratch: HeadScratch::new(cuda), intake: Intake::new(first_round()) }
+        Self {
+            cuda: cuda.clone(),
+            network,
+            scratch: HeadScratch::new(cuda),
+            encoder: RequestEncoder::new(first_round()),
+        }
     }
 
-    /// `hidden` and `base` have a row for every slot of every block. `anchors` is [requests], and so is `positions`
-    /// if given.
+    /// Draws a block after each anchor. `hidden` and `base_logits` have a row for every depth of every block.
+    /// `anchors` is [requests], and so is `positions` if given.
     pub fn sample(
         &mut self,
-        [hidden, base]: [Rows<Cuda>; 2],
+        hidden: Rows<Cuda>,
+        base_logits: Rows<Cuda>,
         requests: &Requests,
-        [anchors, positions]: [Values; 2],
+        anchors: Values,
+        positions: Values,
         out: &mut Draft<Cuda>,
     ) -> Result<()> {
-        let Self { cuda, network, scratch, intake } = self;
+        let Self { cuda, network, scratch, encoder } = self;
         let (vocab, always_greedy) = (network.config.shape.vocab, network.config.always_greedy);
         let begin =
             Beginning { anchors, vocab, always_greedy, sampling: &mut out.sampling, previous: &mut scratch.previous };
-        intake.start_head(cuda, requests, begin, positions)?;
+        encoder.start_head(cuda, requests, begin, positions)?;
         scratch.filters = requests.filters();
         if network.config.copy_head.is_some() {
             cuda.set_texts(&vec![None; requests.count], &mut scratch.texts)?;
         }
         cuda.concat(&[hidden], &mut out.hidden)?;
-        network.head.walk(cuda, base, scratch, out)
+        network.head.walk(cuda, base_logits, scratch, out)
     }
 }

@@ -1,4 +1,4 @@
-//! A drafter for someone else's engine: it keeps each request's context in a numbered slot.
+//! A drafter for a serving stack. It keeps each request's context in a numbered slot.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,13 +12,13 @@ use crate::{Result, ensure};
 
 const MAX_SLOTS: usize = 1 << 20;
 
-/// Rows of features for one slot. They must exist.
+/// The rows of features that join one slot's context. The caller has checked that they exist.
 pub struct Append<'a> {
     pub slot: usize,
     pub rows: Range<usize>,
     /// Where the first row stands, if not right after the context.
     pub position: Option<usize>,
-    /// One for each row.
+    /// The token id of each row.
     pub tokens: Option<&'a [u32]>,
 }
 
@@ -31,6 +31,15 @@ struct Sequence {
     copy_index: CopyIndex,
     /// The position of the next anchor.
     next: usize,
+}
+
+/// Where an [`Append`] goes in its slot's context.
+struct Destination {
+    /// The cell and the position of its first row.
+    cell: usize,
+    position: usize,
+    /// The cells that the slot needs afterwards, including room for a block of drafts.
+    cells_needed: usize,
 }
 
 /// Every call checks all its arguments before it changes anything.
@@ -60,7 +69,7 @@ impl<B: Backend> SlotDrafter<B> {
         check_slots(appends.iter().map(|append| append.slot), self.sequences.len())?;
         let config = &self.drafter.network.config;
         check_features(config, features.cols())?;
-        let (mut places, mut missing) = (Vec::new(), 0);
+        let (mut destinations, mut missing_pages) = (Vec::new(), 0);
         for Append { slot, rows, position, tokens } in appends {
             assert!(rows.end <= features.rows());
             self.check_tokens("tokens", tokens.unwrap_or_default())?;
@@ -73,29 +82,30 @@ impl<B: Backend> SlotDrafter<B> {
                 "slot {slot} would reach {end} positions, and this drafter has {limit}; release it and decode plainly"
             );
             let cell = sequence.positions.partition_point(|&earlier| (earlier as usize) < position);
-            let cells = cell + rows.len() + config.block_size;
-            missing += cells.div_ceil(PAGE).saturating_sub(sequence.pages.len());
-            places.push((cell, position, cells));
+            let cells_needed = cell + rows.len() + config.block_size;
+            missing_pages += cells_needed.div_ceil(PAGE).saturating_sub(sequence.pages.len());
+            destinations.push(Destination { cell, position, cells_needed });
         }
         ensure!(
-            missing <= self.pool.available(),
+            missing_pages <= self.pool.available(),
             Device,
             "the drafter's KV cache is full; release finished slots, or raise kv_cache_bytes"
         );
 
-        for (append, &(_, _, cells)) in appends.iter().zip(&places) {
-            self.pool.reserve(&mut self.sequences[append.slot].pages, cells);
+        for (append, destination) in appends.iter().zip(&destinations) {
+            self.pool.reserve(&mut self.sequences[append.slot].pages, destination.cells_needed);
         }
-        let extensions = appends.iter().zip(&places).map(|(append, &(cell, position, _))| Extension {
-            request: append.slot as u64,
-            tokens: append.tokens,
-            pages: &self.sequences[append.slot].pages,
-            rows: append.rows.clone(),
-            cell,
-            position,
-        });
+        let extensions =
+            appends.iter().zip(&destinations).map(|(append, &Destination { cell, position, .. })| Extension {
+                request: append.slot as u64,
+                tokens: append.tokens,
+                pages: &self.sequences[append.slot].pages,
+                rows: append.rows.clone(),
+                cell,
+                position,
+            });
         self.drafter.extend(features, &extensions.collect::<Vec<_>>())?;
-        for (append, (cell, position, _)) in appends.iter().zip(places) {
+        for (append, Destination { cell, position, .. }) in appends.iter().zip(destinations) {
             let sequence = &mut self.sequences[append.slot];
             sequence.next = position + append.rows.len();
             sequence.positions.truncate(cell);

@@ -7,7 +7,7 @@ use super::{Engine, Segment};
 use crate::Result;
 use crate::backend::{Backend, Check, CopyText, DraftToken, NO_TOKEN};
 use crate::draft::{Context, Extension};
-use crate::schedule::{Load, Mode, Round};
+use crate::schedule::{Load, Mode, Round, Timing};
 
 /// A round's drafts on the host, [blocks, width], with the survival that the scheduler saw.
 #[derive(Default)]
@@ -15,7 +15,7 @@ struct Proposal {
     picks: Vec<DraftToken>,
     survival: Vec<f32>,
     /// The drafting pass and its time, if there was one.
-    timing: Option<(Load, f64)>,
+    timing: Option<Timing>,
 }
 
 impl<B: Backend> Engine<B> {
@@ -32,7 +32,7 @@ impl<B: Backend> Engine<B> {
         let load = self.load(&parts);
         self.verify_and_commit(&parts, &proposal)?;
         self.usage.draft_seconds += planned - start;
-        self.planner.observe((load, (self.clock)() - planned), proposal.timing, has_prefill);
+        self.planner.learn_times(Timing { load, seconds: (self.clock)() - planned }, proposal.timing, has_prefill);
         Ok(self.retire())
     }
 
@@ -72,10 +72,10 @@ impl<B: Backend> Engine<B> {
         let contexts: Vec<_> = drafting.iter().map(|part| self.running[part.index].context()).collect();
         drafter.propose(&contexts, &mut self.draft)?;
         let picks = self.draft.picks(&self.backend)?;
-        let timing = Some((drafted, (self.clock)() - start));
+        let timing = Some(Timing { load: drafted, seconds: (self.clock)() - start });
 
         let round = Round {
-            picks: &picks,
+            drafts: &picks,
             rules: &contexts.iter().map(|context| context.sampling.rule()).collect::<Vec<_>>(),
             limits: &limits,
             contexts: &contexts.iter().map(|context| context.cells).collect::<Vec<_>>(),
@@ -139,7 +139,7 @@ impl<B: Backend> Engine<B> {
             });
             let (picks, emitted) = (&proposal.picks[slots(part)], request.tokens.len() - before);
             if is_round {
-                self.planner.learn(check.sampling.rule(), &picks[..part.length.min(emitted)], accepted);
+                self.planner.learn_acceptance(check.sampling.rule(), &picks[..part.length.min(emitted)], accepted);
                 request.count_round(picks, &proposal.survival[slots(part)], [part.length, accepted, emitted]);
             }
             // A draft that ended the request is its last token, which is never cached.

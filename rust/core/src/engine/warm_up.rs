@@ -5,7 +5,7 @@ use crate::Result;
 use crate::backend::sampling::Sampling;
 use crate::backend::{Backend, CopyIndex, CopyText, PAGE};
 use crate::draft::Context;
-use crate::schedule::CostLearner;
+use crate::schedule::{CostLearner, DraftTime, StepTime};
 
 /// No further step is begun that would take the probe past this many seconds.
 const BUDGET: f64 = 0.6;
@@ -69,6 +69,8 @@ impl<B: Backend> Engine<B> {
             }
         }
         let [one, batch] = drafts.map(|seconds| if seconds.is_finite() { seconds } else { 0.0 });
-        Ok(CostLearner::new(&steps, [one, (batch - one) / (BATCH - 1) as f64]))
+        let steps: Vec<_> = steps.into_iter().map(|(rows, seconds)| StepTime { rows, seconds }).collect();
+        let draft = DraftTime { one_request: one, each_further_request: (batch - one) / (BATCH - 1) as f64 };
+        Ok(CostLearner::new(&steps, draft))
     }
 }

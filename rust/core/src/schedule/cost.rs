@@ -1,4 +1,4 @@
-//! What a round costs.
+//! The cost model says how long a round takes, from its rows, its requests and their contexts.
 
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +26,13 @@ impl Load {
         self.context += context;
         self.row_context += rows * context + rows * rows.saturating_sub(1) / 2;
     }
+}
+
+/// A pass that was run, and how long it took.
+#[derive(Clone, Copy, Debug)]
+pub struct Timing {
+    pub load: Load,
+    pub seconds: f64,
 }
 
 /// Seconds on top of the time that the row count alone gives.
@@ -85,6 +92,11 @@ pub struct CostTable {
 }
 
 impl CostTable {
+    /// Makes a table of step times alone. `rows` must rise, and have a positive time each.
+    pub(super) fn from_curve(rows: Vec<usize>, seconds: Vec<f64>) -> Self {
+        Self { rows, seconds, terms: Terms::default(), by_requests: Vec::new() }
+    }
+
     pub fn new(rows: Vec<usize>, steps_per_second: &[f64], terms: Terms) -> Result<Self> {
         ensure!(
             rows.len().max(steps_per_second.len()) <= MAX_ENTRIES && rows.iter().all(|&count| count <= MAX_ROWS),
@@ -123,12 +135,12 @@ impl CostTable {
         self.seconds.iter().map(|seconds| seconds.recip()).collect()
     }
 
-    /// The time for `rows`, without the terms.
+    /// Returns the time for `rows`, without the terms.
     pub fn row_seconds(&self, rows: usize) -> f64 {
         self.curve(rows).next().unwrap_or_default()
     }
 
-    /// The time for `first` rows, for one more, and so on.
+    /// Yields the time for `first` rows, for one more, and so on.
     pub(super) fn curve(&self, first: usize) -> impl Iterator<Item = f64> {
         let (mut next, mut base, mut from, mut slope) = (0, self.seconds[0], 0, 0.0);
         (first..).map(move |rows| {
@@ -142,12 +154,6 @@ impl CostTable {
             }
             base + slope * (rows - from) as f64
         })
-    }
-
-    /// Each listed row count, its time, and the time of each further row up to the next.
-    pub(crate) fn knots(&self) -> Vec<[f64; 3]> {
-        let knot = |(&rows, &seconds): (&usize, &f64)| [rows as f64, seconds, self.row_seconds(rows + 1) - seconds];
-        self.rows.iter().zip(&self.seconds).map(knot).collect()
     }
 
     pub fn step_seconds(&self, load: Load) -> f64 {
@@ -187,13 +193,19 @@ pub struct RoundCost<'a> {
     pub contexts: &'a [usize],
 }
 
-impl RoundCost<'_> {
-    /// The time that does not depend on the drafts.
-    pub(crate) fn fixed(&self) -> f64 {
+impl<'a> RoundCost<'a> {
+    /// Describes a round that has drafted for all its `requests`, whose context lengths are unknown.
+    pub fn without_contexts(table: &'a CostTable, requests: usize, prompt_rows: usize) -> Self {
+        let base = Load { requests, rows: requests + prompt_rows, ..Load::default() };
+        Self { table, base, spent: table.draft_seconds(base), contexts: &[] }
+    }
+
+    /// Returns the time that does not depend on the drafts.
+    pub(super) fn fixed(&self) -> f64 {
         self.spent + (self.table.step_seconds(self.base) - self.table.row_seconds(self.base.rows))
     }
 
-    /// What one of this request's rows adds for attention.
+    /// Returns what one of this request's rows adds for attention.
     pub(super) fn attention(&self, request: usize) -> f64 {
         self.contexts.get(request).map_or(0.0, |&context| context as f64 * self.table.terms.per_row_and_context_token)
     }
@@ -204,16 +216,12 @@ impl RoundCost<'_> {
         self.fixed() + self.table.row_seconds(self.base.rows + lengths.iter().sum::<usize>()) + attention
     }
 
-    /// The whole round's time by the rows of `requests` and up to `drafts` more, with everything else folded
+    /// Returns the whole round's time by the rows of `requests` and up to `drafts` more, with everything else folded
     /// in at the mean context length.
     pub(super) fn folded(&self, requests: usize, drafts: usize) -> CostTable {
         let attention = (0..requests).map(|request| self.attention(request)).sum::<f64>() / requests as f64;
         let curve = self.table.curve(self.base.rows).take(drafts + 1).enumerate();
-        CostTable {
-            rows: (requests..=requests + drafts).collect(),
-            seconds: curve.map(|(added, seconds)| self.fixed() + seconds + added as f64 * attention).collect(),
-            terms: Terms::default(),
-            by_requests: Vec::new(),
-        }
+        let seconds = curve.map(|(added, seconds)| self.fixed() + seconds + added as f64 * attention).collect();
+        CostTable::from_curve((requests..=requests + drafts).collect(), seconds)
     }
 }

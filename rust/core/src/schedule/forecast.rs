@@ -1,20 +1,27 @@
-//! What drafts have lately been worth, so that a round at any load can tell whether to make them.
+//! The forecast remembers what drafts have lately been worth, so that a round at any load can tell whether to make them.
 
 const BINS: usize = 20;
-/// The most rounds of one request that are remembered.
+/// The most blocks of drafts that are remembered.
 const MEMORY: f64 = 40.0;
+
+/// A number of drafts, and how many of them are expected to be accepted.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Expectation {
+    pub verified: f64,
+    pub accepted: f64,
+}
 
 /// A fading histogram of survival.
 pub(super) struct Forecast {
-    /// For each range of survival, likeliest first: how many drafts fell in it, and their sum.
-    bins: [[f64; 2]; BINS],
-    rounds: f64,
+    /// The drafts that fell in each range of survival, likeliest first.
+    bins: [Expectation; BINS],
+    blocks: f64,
 }
 
 impl Forecast {
-    /// It starts from a couple of rounds of a fair drafter.
+    /// Starts from a couple of blocks of a fair drafter.
     pub fn new(width: usize) -> Self {
-        let mut forecast = Self { bins: [[0.0; 2]; BINS], rounds: 0.0 };
+        let mut forecast = Self { bins: Default::default(), blocks: 0.0 };
         let fair: Vec<f32> = (1..=width).map(|length| 0.7f32.powi(length as i32)).collect();
         (0..2).for_each(|_| forecast.learn(&fair));
         forecast
@@ -22,27 +29,29 @@ impl Forecast {
 
     /// Adds one request's block.
     pub fn learn(&mut self, survival: &[f32]) {
-        self.fade(((MEMORY - 1.0) / self.rounds).min(1.0));
-        self.rounds += 1.0;
+        self.fade(((MEMORY - 1.0) / self.blocks).min(1.0));
+        self.blocks += 1.0;
         for &survival in survival {
-            let [count, sum] = &mut self.bins[(((1.0 - survival) * BINS as f32) as usize).min(BINS - 1)];
-            (*count, *sum) = (*count + 1.0, *sum + f64::from(survival));
+            let bin = &mut self.bins[(((1.0 - survival) * BINS as f32) as usize).min(BINS - 1)];
+            bin.verified += 1.0;
+            bin.accepted += f64::from(survival);
         }
     }
 
     pub fn fade(&mut self, factor: f64) {
-        self.rounds *= factor;
+        self.blocks *= factor;
         // What has all but gone is cleared, before it turns denormal and slow.
-        self.bins
-            .as_flattened_mut()
-            .iter_mut()
-            .for_each(|value| *value = if *value < 1e-9 { 0.0 } else { *value * factor });
+        let fade = |value: f64| if value < 1e-9 { 0.0 } else { value * factor };
+        for bin in &mut self.bins {
+            *bin = Expectation { verified: fade(bin.verified), accepted: fade(bin.accepted) };
+        }
     }
 
-    /// For one request, as the bar is lowered: the drafts that would be verified, and accepted.
-    pub fn choices(&self) -> impl Iterator<Item = [f64; 2]> {
-        self.bins.iter().scan([0.0; 2], |total, [count, sum]| {
-            *total = [total[0] + count / self.rounds, total[1] + sum / self.rounds];
+    /// Yields what one request can expect as the least survival that is verified falls, bin by bin.
+    pub fn choices(&self) -> impl Iterator<Item = Expectation> {
+        self.bins.iter().scan(Expectation::default(), |total, bin| {
+            total.verified += bin.verified / self.blocks;
+            total.accepted += bin.accepted / self.blocks;
             Some(*total)
         })
     }

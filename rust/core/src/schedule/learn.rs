@@ -4,20 +4,37 @@
 //! cost curve does, so most of the process noise scales all the numbers together: a slow spell seen at one
 //! row count then does not make that count look worse than the others.
 
-use super::{CostTable, Load, Terms};
+use super::{CostTable, Load, Terms, Timing};
 
 const KNOTS: [usize; 22] = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 2048];
 const TERMS: usize = KNOTS.len();
 const SIZE: usize = TERMS + 6;
 
-/// Standard deviations, as shares of the value: of one timing; of one that includes a prompt, whose rows
-/// need no logits; and of a step's change in the machine's speed and in each number alone.
+/// The standard deviation of one timing, as a share of its value. The next three are such shares too.
 const NOISE: f64 = 0.06;
+/// A step that includes a prompt is harder to predict, since those rows need no logits.
 const PREFILL_NOISE: f64 = 0.5;
+/// From one step to the next, the machine's speed changes by this much, and each number alone by far less.
 const SPEED_DRIFT: f64 = 0.015;
 const SHAPE_DRIFT: f64 = 0.001;
+/// A clock may be too coarse to see a step, and the filter cannot start from a time of zero.
+const MIN_SECONDS: f64 = 1e-9;
 /// A surprise counts for at most this many standard deviations, so that one stall does little harm.
 const MAX_SURPRISE: f64 = 2.0;
+
+/// The time of one request's step of that many rows, with no context.
+#[derive(Clone, Copy, Debug)]
+pub struct StepTime {
+    pub rows: usize,
+    pub seconds: f64,
+}
+
+/// The time of a drafting pass, in seconds.
+#[derive(Clone, Copy, Debug)]
+pub struct DraftTime {
+    pub one_request: f64,
+    pub each_further_request: f64,
+}
 
 pub struct CostLearner {
     mean: [f64; SIZE],
@@ -28,35 +45,78 @@ pub struct CostLearner {
 }
 
 impl CostLearner {
-    /// Starts from a probe: (rows, seconds) of one request's steps from 1 row up; and the time of its draft, with
-    /// what each further request adds to that.
-    pub fn new(steps: &[(usize, f64)], [draft, further]: [f64; 2]) -> Self {
-        let (rows, seconds): (Vec<_>, Vec<_>) = steps.iter().map(|&(rows, seconds)| (rows, seconds.max(1e-9))).unzip();
-        let (first, last) = (seconds[0], rows.len() - 1);
-        let per_row = seconds[last] / rows[last].max(8) as f64;
-        let probed = CostTable { rows, seconds, terms: Terms::default(), by_requests: Vec::new() };
-        let draft = draft.max(1e-3 * first);
-        let further = further.clamp(0.01 * draft, 0.9 * draft);
+    /// Starts from the engine's warm-up. `steps` rise from 1 row up.
+    pub fn new(steps: &[StepTime], draft: DraftTime) -> Self {
+        let (rows, seconds) = steps.iter().map(|step| (step.rows, step.seconds.max(MIN_SECONDS))).unzip();
+        let mut measured = CostTable::from_curve(rows, seconds);
+        let (first, last) = (measured.seconds[0], steps.len() - 1);
+        let per_row = measured.seconds[last] / measured.rows[last].max(8) as f64;
+        let one_draft = draft.one_request.max(1e-3 * first);
+        let further = draft.each_further_request.clamp(0.01 * one_draft, 0.9 * one_draft);
         // Attention is taken to cost as much as the weights at some thousands of tokens, until steps show better.
-        let terms = [per_row / 50.0, first / 8000.0, per_row / 6000.0, draft - further, further, draft / 4000.0];
+        measured.terms = Terms {
+            per_request: per_row / 50.0,
+            per_context_token: first / 8000.0,
+            per_row_and_context_token: per_row / 6000.0,
+            draft: one_draft - further,
+            draft_per_request: further,
+            draft_per_context_token: one_draft / 4000.0,
+        };
+        Self::from_prior(&measured)
+    }
+
+    /// Starts from a serving stack's warm-up: at least one step and one drafting pass, at any loads, oldest first.
+    pub(super) fn from_rounds(steps: &[Timing], drafts: &[Timing]) -> Self {
+        // The guesses are those of `new`, held down so that attention explains at most half of any step.
+        let least_share = |parts: fn(Load) -> usize| {
+            let shares = steps.iter().map(|step| step.seconds.max(MIN_SECONDS) / parts(step.load) as f64);
+            shares.fold(f64::INFINITY, f64::min)
+        };
+        let latest = drafts[drafts.len() - 1];
+        let draft = latest.seconds.max(1e-3 * least_share(|_| 1));
+        let terms = Terms {
+            per_request: least_share(|load| 50 * load.rows.max(8)),
+            per_context_token: least_share(|load| 8000 + 4 * load.context),
+            per_row_and_context_token: least_share(|load| 6000 * load.rows.max(8) + 4 * load.row_context),
+            draft: 0.6 * draft,
+            draft_per_request: 0.3 * draft / latest.load.requests as f64,
+            draft_per_context_token: draft / (4000 + 10 * latest.load.context) as f64,
+        };
+
+        // The curve is what the terms leave. It never falls, and its points stay far enough apart to give a slope.
+        let terms_alone = CostTable { terms, ..CostTable::from_curve(vec![1], vec![0.0]) };
+        let mut by_rows = steps.to_vec();
+        by_rows.sort_by_key(|step| step.load.rows);
+        let (mut rows, mut seconds, mut least) = (Vec::new(), Vec::new(), f64::INFINITY);
+        for step in by_rows.iter().rev() {
+            least = least.min(step.seconds.max(MIN_SECONDS) - terms_alone.step_seconds(step.load));
+            if rows.first().is_none_or(|&next| 6 * step.load.rows <= 5 * next) {
+                rows.insert(0, step.load.rows);
+                seconds.insert(0, least);
+            }
+        }
+        let mut learner = Self::from_prior(&CostTable { terms, ..CostTable::from_curve(rows, seconds) });
+        steps.iter().for_each(|step| learner.observe_step(step.load, step.seconds, false));
+        drafts.iter().for_each(|draft| learner.observe_draft(draft.load, draft.seconds));
+        learner
+    }
+
+    /// Starts from a table whose curve was measured, and whose terms are guesses.
+    fn from_prior(prior: &CostTable) -> Self {
+        let (terms, most_rows) = (prior.terms.to_array(), prior.rows[prior.rows.len() - 1]);
         let mean: [f64; SIZE] =
-            std::array::from_fn(|i| KNOTS.get(i).map_or_else(|| terms[i - TERMS], |&rows| probed.row_seconds(rows)));
+            std::array::from_fn(|i| KNOTS.get(i).map_or_else(|| terms[i - TERMS], |&rows| prior.row_seconds(rows)));
         let relative = |i: usize, j: usize| {
             let same = f64::from(i == j);
             if i.max(j) >= TERMS {
                 return 0.04 + same;
             }
             let octaves = (KNOTS[i] as f64 / KNOTS[j] as f64).log2().abs();
-            let unprobed = f64::from(KNOTS[i].min(KNOTS[j]) > probed.rows[last]);
-            0.04 + (0.02 + 0.1 * unprobed) * (-octaves / 2.0).exp() + 0.001 * same
+            let unmeasured = f64::from(KNOTS[i].min(KNOTS[j]) > most_rows);
+            0.04 + (0.02 + 0.1 * unmeasured) * (-octaves / 2.0).exp() + 0.001 * same
         };
         let covariance = Box::new(std::array::from_fn(|i| std::array::from_fn(|j| mean[i] * mean[j] * relative(i, j))));
-        let table = CostTable {
-            rows: KNOTS.to_vec(),
-            seconds: vec![0.0; TERMS],
-            terms: Terms::default(),
-            by_requests: Vec::new(),
-        };
+        let table = CostTable::from_curve(KNOTS.to_vec(), vec![0.0; TERMS]);
         let mut learner = Self { mean, covariance, scale: mean, table };
         learner.publish();
         learner

@@ -1,4 +1,13 @@
-//! Stage 3: choose how many of each request's drafts are worth verifying. Numbers in, numbers out.
+//! Stage 3: choose how many of each request's drafts are worth verifying. It takes numbers and returns numbers.
+//!
+//! The host form is [`Scheduler`], which chooses one round's lengths from survival and a [`CostTable`]. [`Planner`]
+//! wraps it with everything that spans rounds: learning the cost, correcting confidence, and deciding whether to
+//! draft at all. The engine runs a `Planner` on every backend, and a serving stack runs the same one through
+//! [`StackPlanner`].
+//!
+//! The device-resident form is [`ResidentScheduler`]. It makes the choices of a `Scheduler` in CUDA kernels, for a
+//! serving stack that keeps survival on a GPU and may capture the call in a graph. It learns nothing, and the engine
+//! does not use it.
 
 mod cost;
 mod files;
@@ -6,12 +15,17 @@ mod forecast;
 mod learn;
 mod planner;
 mod policy;
+mod resident;
 mod scheduler;
+mod stack;
 #[cfg(test)]
 mod tests;
+mod warm_up;
 
-pub use cost::{CostTable, Load, RoundCost, Terms};
-pub use learn::CostLearner;
+pub use cost::{CostTable, Load, RoundCost, Terms, Timing};
+pub use learn::{CostLearner, DraftTime, StepTime};
 pub use planner::{Mode, Planner, Round};
 pub use policy::{Policy, UserSchedule};
-pub use scheduler::{Candidates, Scheduler};
+pub use resident::ResidentScheduler;
+pub use scheduler::{Candidates, Scheduler, check_survival};
+pub use stack::{Report, StackPlanner};

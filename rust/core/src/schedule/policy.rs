@@ -16,7 +16,7 @@ pub enum Policy {
     /// The best number of drafts for the survival of two rounds ago, given to the best current candidates.
     Lagged,
     Fixed(usize),
-    /// Stop at the first confidence below this.
+    /// Each request stops at its first confidence below this.
     Threshold(f32),
     /// It sees every confidence, so it is safe only for greedy and coupled requests.
     User(UserSchedule),

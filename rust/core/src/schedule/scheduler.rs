@@ -1,4 +1,4 @@
-//! Choosing lengths, to maximise expected tokens a second: `Θ = (R + Σ admitted survival) / time`.
+//! The scheduler chooses lengths to maximise expected tokens a second: `Θ = (R + Σ admitted survival) / time`.
 //!
 //! Under the rejection rule, whether a draft is verified must not depend on that draft or on later ones.
 //! Candidates are therefore ranked so that a draft always precedes those after it, and a choice about one
@@ -17,14 +17,14 @@ pub struct Candidates<'a> {
     pub width: usize,
     /// The most drafts that each request may verify.
     pub limits: &'a [usize],
-    /// Requests that emit a token this round but have no drafts.
+    /// How many requests emit a token this round but have no drafts.
     pub others: usize,
     /// Whether every request is greedy or coupled, so that any choice leaves the output as it is.
     pub may_search: bool,
 }
 
 impl Candidates<'_> {
-    /// The most that the bits of a `Ranked` can number.
+    /// Fails if there are more requests or drafts than the bits of a `Ranked` can number.
     pub fn check_size(requests: usize, width: usize) -> Result<()> {
         ensure!(
             width < 1 << 10 && requests < 1 << 22,
@@ -35,13 +35,24 @@ impl Candidates<'_> {
     }
 }
 
-/// A candidate, as an integer that sorts by falling survival, then by slot, then by request.
+/// Fails unless each row of `survival`, which is [requests, width], holds probabilities that never rise.
+pub fn check_survival(survival: &[f32], width: usize) -> Result<()> {
+    let falls = |row: &[f32]| row[0] <= 1.0 && row[width - 1] >= 0.0 && row.is_sorted_by(|a, b| a >= b);
+    ensure!(
+        survival.chunks(width.max(1)).all(falls),
+        Invalid,
+        "survival must hold probabilities that never rise along a row; make it with Calibration.survival(confidence)"
+    );
+    Ok(())
+}
+
+/// A candidate, as an integer that sorts by falling survival, then by depth, then by request.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Ranked(u64);
 
 impl Ranked {
-    fn new(survival: f32, slot: usize, request: usize) -> Self {
-        Self(u64::from(!survival.to_bits()) << 32 | (slot as u64) << 22 | request as u64)
+    fn new(survival: f32, depth: usize, request: usize) -> Self {
+        Self(u64::from(!survival.to_bits()) << 32 | (depth as u64) << 22 | request as u64)
     }
 
     fn survival(self) -> f64 {
@@ -53,10 +64,16 @@ impl Ranked {
     }
 }
 
+/// A round that has been planned.
+struct PastRound {
+    ranked: Vec<Ranked>,
+    requests: usize,
+}
+
 pub struct Scheduler {
     pub policy: Policy,
-    /// The ranked candidates of the last two rounds, older first, each with its number of requests.
-    history: VecDeque<(Vec<Ranked>, usize)>,
+    /// The last two rounds, older first.
+    history: VecDeque<PastRound>,
     budget: Option<usize>,
 }
 
@@ -65,7 +82,7 @@ impl Scheduler {
         Self { policy, history: VecDeque::new(), budget: None }
     }
 
-    /// Under `lagged`, the most drafts that the next plan will verify; `None` until there is history.
+    /// Returns the most drafts that the next plan will verify under `lagged`, or `None` until there is history.
     pub fn budget(&self) -> Option<usize> {
         self.budget
     }
@@ -81,8 +98,11 @@ impl Scheduler {
             Policy::Fixed(count) => vec![*count; requests],
             Policy::Threshold(least) => {
                 let confident =
-                    |row: &[f32], slot: usize| row[slot] >= *least * if slot == 0 { 1.0 } else { row[slot - 1] };
-                survival.chunks(width).map(|row| (0..width).take_while(|&slot| confident(row, slot)).count()).collect()
+                    |row: &[f32], depth: usize| row[depth] >= *least * if depth == 0 { 1.0 } else { row[depth - 1] };
+                survival
+                    .chunks(width)
+                    .map(|row| (0..width).take_while(|&depth| confident(row, depth)).count())
+                    .collect()
             }
             Policy::User(schedule) => {
                 let lengths = schedule(survival, width, cost.folded(requests, survival.len()))?;
@@ -105,19 +125,19 @@ impl Scheduler {
         let admitted = match (&self.policy, self.budget, self.history.back()) {
             (Policy::Lagged, Some(budget), _) => budget.min(ranked.len()),
             (Policy::Auto, ..) if candidates.may_search => start().search(&ranked),
-            (Policy::Auto, _, Some((past, _))) => start().look_ahead(&ranked, past),
+            (Policy::Auto, _, Some(past)) => start().look_ahead(&ranked, &past.ranked),
             _ => start().look_ahead(&ranked, &[]),
         };
         let mut lengths = vec![0; requests];
         ranked[..admitted].iter().for_each(|candidate| lengths[candidate.request()] += 1);
 
-        self.history.push_back((ranked, requests));
+        self.history.push_back(PastRound { ranked, requests });
         if self.history.len() > 2 {
             self.history.pop_front();
         }
         // The round before this one is two rounds before the next. If the load has changed since, its
         // candidates say little, and the next plan stops early instead.
-        let (older, then) = &self.history[0];
+        let PastRound { ranked: older, requests: then } = &self.history[0];
         let usable =
             matches!(self.policy, Policy::Lagged) && self.history.len() == 2 && then.abs_diff(requests) <= requests / 4;
         self.budget = usable.then(|| Walk::new(cost, requests + candidates.others, older.len()).search(older));
@@ -129,7 +149,7 @@ fn rank(Candidates { survival, width, limits, .. }: Candidates) -> Vec<Ranked> {
     let mut ranked = Vec::with_capacity(survival.len());
     for (request, (row, &limit)) in survival.chunks(width).zip(limits).enumerate() {
         let live = row.iter().take(limit).take_while(|&&survival| survival > 0.0);
-        ranked.extend(live.enumerate().map(|(slot, &survival)| Ranked::new(survival, slot, request)));
+        ranked.extend(live.enumerate().map(|(depth, &survival)| Ranked::new(survival, depth, request)));
     }
     ranked.sort_unstable();
     ranked
@@ -169,7 +189,7 @@ impl<'a> Walk<'a> {
         a.tokens * (b.seconds + self.curve[b.admitted]) > b.tokens * (a.seconds + self.curve[a.admitted])
     }
 
-    /// The best number of candidates of all.
+    /// Returns the best number of candidates of all, by a full search.
     fn search(&self, ranked: &[Ranked]) -> usize {
         let rate = |at: Progress| at.tokens / (at.seconds + self.curve[at.admitted]);
         let (mut at, mut best) = (self.start, (rate(self.start), 0));

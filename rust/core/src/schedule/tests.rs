@@ -92,11 +92,11 @@ fn no_policy_lets_later_confidences_decide_an_earlier_draft() {
         let (requests, width) = (rng.usize(1..4), 4);
         let table = random_table(&mut rng, 15, false);
         let [first, second, survival, other] = [(); 4].map(|_| random_survival(&mut rng, requests, width));
-        let (slot, mut changed) = (rng.usize(..width), survival.clone());
-        (slot + 1..width).for_each(|later| changed[later] = survival[slot] * other[later - slot - 1]);
+        let (depth, mut changed) = (rng.usize(..width), survival.clone());
+        (depth + 1..width).for_each(|later| changed[later] = survival[depth] * other[later - depth - 1]);
         let verifies = |survival: &[f32]| {
             let mut scheduler = Scheduler::new(policy.parse().unwrap());
-            [&first, &second, survival].map(|round| plan(&mut scheduler, &table, round, width, false))[2][0] > slot
+            [&first, &second, survival].map(|round| plan(&mut scheduler, &table, round, width, false))[2][0] > depth
         };
         assert_eq!(verifies(&survival), verifies(&changed), "{policy}");
     }
@@ -105,7 +105,7 @@ fn no_policy_lets_later_confidences_decide_an_earlier_draft() {
 #[test]
 fn auto_and_lagged_climb_a_step_in_the_cost() {
     let stepped = table(&[1, 2, 3, 8], |rows| if rows < 3 { 1.0 } else { 1.6 });
-    let survival: Vec<f32> = (1..=7).map(|slot| 0.9f32.powi(slot)).collect();
+    let survival: Vec<f32> = (1..=7).map(|depth| 0.9f32.powi(depth)).collect();
     for (policy, expected) in [("early-stop", [1, 1, 1]), ("auto", [1, 7, 7]), ("lagged", [1, 1, 7])] {
         let mut scheduler = Scheduler::new(policy.parse().unwrap());
         assert_eq!(expected.map(|_| plan(&mut scheduler, &stepped, &survival, 7, false)[0]), expected, "{policy}");
@@ -142,7 +142,9 @@ fn the_learner_finds_the_true_cost_through_noise_stalls_and_a_change_of_speed() 
     let mut truth = table(&[1, 6, 2048], |rows| 0.0015 * rows.max(6) as f64);
     truth.terms =
         Terms { per_context_token: 2e-6, per_row_and_context_token: 5e-7, draft_per_request: 1e-3, ..Terms::default() };
-    let (mut rng, mut learner) = (Rng::with_seed(3), CostLearner::new(&[(1, 0.012), (8, 0.013)], [0.003, 0.0018]));
+    let steps = [StepTime { rows: 1, seconds: 0.012 }, StepTime { rows: 8, seconds: 0.013 }];
+    let mut learner = CostLearner::new(&steps, DraftTime { one_request: 0.003, each_further_request: 0.0018 });
+    let mut rng = Rng::with_seed(3);
     let random_load = |rng: &mut Rng| {
         let (mut load, context) = (Load::default(), rng.usize(50..3000));
         (0..1 << rng.usize(..5)).for_each(|_| load.add(rng.usize(1..=8), context));

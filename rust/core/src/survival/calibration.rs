@@ -1,4 +1,4 @@
-//! Sequential temperature scaling (STS): one temperature for each slot's confidence.
+//! Sequential temperature scaling (STS): the confidence at each depth of a block has a temperature of its own.
 
 use std::path::Path;
 
@@ -7,7 +7,7 @@ use crate::checkpoint::{Json, check_replaceable, check_version, write_json};
 use crate::{Result, ensure};
 
 const FORMAT_VERSION: u32 = 1;
-const MAX_SLOTS: usize = 1024;
+const MAX_DRAFTS: usize = 1024;
 const BINS: usize = 15;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -15,7 +15,7 @@ pub struct Calibration {
     temperatures: Vec<f64>,
 }
 
-/// The expected calibration error of (prediction, outcome) pairs, over 15 equal bins.
+/// Returns the expected calibration error of (prediction, outcome) pairs, over 15 equal bins.
 pub fn calibration_error(pairs: impl Iterator<Item = (f32, bool)>) -> f64 {
     let (mut gaps, mut count) = ([0.0; BINS], 0);
     for (predicted, happened) in pairs {
@@ -33,9 +33,9 @@ impl Calibration {
     pub fn new(temperatures: Vec<f64>) -> Result<Self> {
         let count = temperatures.len();
         ensure!(
-            count <= MAX_SLOTS,
+            count <= MAX_DRAFTS,
             Invalid,
-            "there are {count} temperatures; give one for each draft, {MAX_SLOTS} at most"
+            "there are {count} temperatures; give one for each draft, {MAX_DRAFTS} at most"
         );
         ensure!(
             !temperatures.is_empty() && temperatures.iter().all(|t| (1e-6..=1e6).contains(t)),
@@ -53,26 +53,26 @@ impl Calibration {
         &self.temperatures
     }
 
-    /// One slot's calibrated confidence.
-    pub fn apply(&self, slot: usize, confidence: f32) -> f32 {
-        temper(confidence, self.temperatures[slot])
+    /// Calibrates the confidence of a draft at that depth.
+    pub fn apply(&self, depth: usize, confidence: f32) -> f32 {
+        temper(confidence, self.temperatures[depth])
     }
 
-    /// The running product of calibrated confidences, for rows of one confidence a slot.
+    /// Returns the running product of calibrated confidences. `confidence` is [requests, width].
     pub fn survival(&self, confidence: &[f32]) -> Result<Vec<f32>> {
         check_confidence(confidence)?;
         let mut survival = confidence.to_vec();
         for row in survival.chunks_exact_mut(self.temperatures.len()) {
             let mut product = 1.0;
-            for (slot, value) in row.iter_mut().enumerate() {
-                product *= self.apply(slot, *value);
+            for (depth, value) in row.iter_mut().enumerate() {
+                product *= self.apply(depth, *value);
                 *value = product;
             }
         }
         Ok(survival)
     }
 
-    /// Fits one slot after another, to rounds that were verified at full length: `confidence` is
+    /// Fits one depth after another, to rounds that were verified at full length: `confidence` is
     /// [rounds, width], and `accepted` says how many drafts each round accepted.
     pub fn fit(confidence: &[f32], width: usize, accepted: &[usize]) -> Result<Self> {
         ensure!(width > 0 && !accepted.is_empty(), Invalid, "fitting needs at least one round and one draft");
@@ -84,13 +84,13 @@ impl Calibration {
             "accepted counts drafts only, so it must be at most {width}"
         );
         let (mut temperatures, mut before) = (Vec::new(), vec![1.0; accepted.len()]);
-        for slot in 0..width {
-            let column = || confidence[slot..].iter().step_by(width);
+        for depth in 0..width {
+            let column = || confidence[depth..].iter().step_by(width);
             let error = |temperature: f64| {
                 let survival = column().zip(&before).map(|(&c, before)| before * temper(c, temperature));
-                calibration_error(survival.zip(accepted.iter().map(|&count| count > slot)))
+                calibration_error(survival.zip(accepted.iter().map(|&count| count > depth)))
             };
-            // From 1/8 to 8, nearest to 1 first, so that a tie changes the least.
+            // The grid runs from 1/8 to 8, nearest to 1 first, so that a tie changes the least.
             let grid = (0..=72).flat_map(|step| [step, -step]).map(|step| (f64::from(step) / 24.0).exp2());
             let best = grid.map(|t| (error(t), t)).min_by(|a, b| a.0.total_cmp(&b.0)).map_or(1.0, |(_, t)| t);
             before.iter_mut().zip(column()).for_each(|(before, &c)| *before *= temper(c, best));
@@ -134,7 +134,8 @@ impl Calibration {
     }
 }
 
-fn check_confidence(confidence: &[f32]) -> Result<()> {
+/// Fails unless every confidence is a probability.
+pub fn check_confidence(confidence: &[f32]) -> Result<()> {
     let bad = confidence.iter().find(|c| !(0.0..=1.0).contains(*c));
     ensure!(
         bad.is_none(),

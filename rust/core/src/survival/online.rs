@@ -1,4 +1,4 @@
-//! Confidence as the engine uses it: calibrated, and corrected by what verification has shown so far.
+//! Online calibration: confidence is corrected by what verification has shown so far.
 
 use super::{Calibration, logit, sigmoid};
 use crate::backend::sampling::Rule;
@@ -34,11 +34,11 @@ struct Rate {
     tried: f32,
 }
 
-/// Learns apart for each rule, since greedy, coupled and rejected drafts are accepted at different rates.
+/// The estimator learns separately for each rule, since the rules accept drafts at different rates.
 pub struct Estimator {
     calibration: Calibration,
     biases: [Bias; 3],
-    /// For drafters without a confidence head: by copy-match length if there is a match, else by slot.
+    /// These stand in for a confidence head. A copied draft is counted by the length of its match, any other by depth.
     rates: [Vec<Rate>; 3],
 }
 
@@ -48,44 +48,44 @@ impl Estimator {
         Self { calibration, biases: Default::default(), rates: std::array::from_fn(|_| vec![Rate::default(); buckets]) }
     }
 
-    /// The chance that a draft is accepted if those before it were. It does not depend on the draft's token.
-    pub fn confidence(&self, rule: Rule, slot: usize, pick: &DraftToken) -> f32 {
-        if pick.token == NO_TOKEN {
+    /// Returns the chance that a draft is accepted if those before it were. It ignores which token was drafted.
+    pub fn confidence(&self, rule: Rule, depth: usize, draft: &DraftToken) -> f32 {
+        if draft.token == NO_TOKEN {
             0.0
-        } else if pick.confidence.is_nan() {
-            let Rate { accepted, tried } = self.rates[rule as usize][self.bucket(slot, pick)];
+        } else if draft.confidence.is_nan() {
+            let Rate { accepted, tried } = self.rates[rule as usize][self.bucket(depth, draft)];
             (accepted + 0.5) / (tried + 1.0)
         } else {
-            let calibrated = self.calibration.apply(slot, pick.confidence).clamp(1e-6, 1.0 - 1e-6);
+            let calibrated = self.calibration.apply(depth, draft.confidence).clamp(1e-6, 1.0 - 1e-6);
             sigmoid(logit(calibrated) + self.biases[rule as usize].value)
         }
     }
 
     /// Learns from the drafts that were judged: those verified, up to the first rejection.
     pub fn learn(&mut self, rule: Rule, verified: &[DraftToken], accepted: usize) {
-        for (slot, pick) in verified.iter().enumerate().take(accepted + 1) {
-            if pick.confidence.is_nan() {
-                let bucket = self.bucket(slot, pick);
+        for (depth, draft) in verified.iter().enumerate().take(accepted + 1) {
+            if draft.confidence.is_nan() {
+                let bucket = self.bucket(depth, draft);
                 let rate = &mut self.rates[rule as usize][bucket];
                 *rate = Rate {
-                    accepted: 0.99 * rate.accepted + f32::from(slot < accepted),
+                    accepted: 0.99 * rate.accepted + f32::from(depth < accepted),
                     tried: 0.99 * rate.tried + 1.0,
                 };
             } else {
-                let predicted = self.confidence(rule, slot, pick);
-                self.biases[rule as usize].learn(predicted, slot < accepted);
+                let predicted = self.confidence(rule, depth, draft);
+                self.biases[rule as usize].learn(predicted, depth < accepted);
             }
         }
     }
 
     /// Lets what is known fade before a probe, since it dates from before drafting was paused.
-    pub fn doubt(&mut self) {
+    pub fn discount_history(&mut self) {
         self.biases.iter_mut().for_each(|bias| bias.information *= 0.5);
         self.fade_rates(0.75);
     }
 
-    /// Lets a round pass. A rate too low to be verified learns nothing, so it must drift back until it is tried.
-    pub fn age(&mut self) {
+    /// Fades the rates by one round. A rate too low to be verified learns nothing, so it must drift back until tried.
+    pub fn decay_rates(&mut self) {
         self.fade_rates(0.998);
     }
 
@@ -95,9 +95,9 @@ impl Estimator {
         }
     }
 
-    fn bucket(&self, slot: usize, pick: &DraftToken) -> usize {
-        match pick.matched as usize {
-            0 => slot,
+    fn bucket(&self, depth: usize, draft: &DraftToken) -> usize {
+        match draft.matched as usize {
+            0 => depth,
             length => self.calibration.temperatures().len() + length - 1,
         }
     }

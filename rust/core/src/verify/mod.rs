@@ -1,23 +1,61 @@
 //! Stage 4: judge the drafts against the target's logits, so that the output follows the target exactly.
+//!
+//! # The acceptance rules
+//!
+//! Let `p` be the target's distribution at one position, after the request's temperature and filters, and `q` the
+//! distribution that the draft `x` was drawn from. A request's drafts are judged in order of depth, and each judgement
+//! emits one token. The request's round ends at the first token that is not its draft. If every verified draft is
+//! accepted, one more token is drawn from `p`. A request's [`Rule`](crate::backend::sampling::Rule) is one of three:
+//!
+//! - **Greedy.** The token is `argmax p`, and the draft is accepted if it equals that. This is exact because the
+//!   token is the one that plain decoding emits, and the draft has no part in choosing it.
+//! - **Coupled.** The token at position `t` is `argmax(log p + G[t])`, where the Gumbel noise `G` is a pure function of
+//!   the request's key, `t` and the token id. The draft is accepted if it equals that. By the Gumbel-max trick the
+//!   token follows `p`, and again the draft has no part in choosing it. The drafter uses the same noise only so that
+//!   the two agree more often.
+//! - **Rejection.** The draft is accepted with probability `min(1, p(x) / q(x))`. Otherwise the token is drawn from
+//!   `max(p − q, 0)`, normalised. A token `y` is then emitted as an accepted draft with probability `min(p(y), q(y))`,
+//!   and after a rejection with probability `max(p(y) − q(y), 0)`, which add up to `p(y)`. The proof needs fresh noise
+//!   in each round, and a schedule that decides whether to verify a draft without looking at it or at later ones.
+//!   [`crate::schedule`] keeps to that.
+//!
+//! The rules are computed by [`Backend::verify`]:
+//!
+//! | Part | `backend/cpu/verify.rs` | `backend/cuda/kernels/verify.cu` |
+//! |---|---|---|
+//! | The greedy and coupled tokens | `emitted_token` | `accept_drafts`, after `survey` in `distribution.cu` |
+//! | The rejection rule's test | `accepts` | `accept_drafts` |
+//! | The draw from the residual | `RejectionTest::run` | `sum_residuals`, then `resample` |
+//!
+//! # Two forms
+//!
+//! The host form is [`Verifier`]: the host describes each request in a [`Check`] and reads the [`Verdict`] back,
+//! whichever backend holds the logits. The engine runs it directly, and a serving stack on the CPU runs it through
+//! [`StackVerifier`].
+//!
+//! The device-resident form is [`ResidentVerifier`]. It builds the checks and leaves the verdict on a GPU, for a
+//! serving stack whose inputs the host never reads. The engine does not use it.
 
 mod resident;
+mod stack;
 
-pub use resident::{ResidentVerifier, Source};
+pub use resident::{ResidentDrafts, ResidentVerdict, ResidentVerifier};
+pub use stack::{DraftSource, StackDrafts, StackVerifier, check_lengths, check_probabilities, check_verified_tokens};
 
+use crate::Result;
 use crate::backend::sampling::{Filters, Sampling};
 use crate::backend::{Backend, Check, Drafts, Rows};
-use crate::{Result, ensure};
 
 /// The outcome for each request, on the host.
 pub struct Verdict {
-    /// As [`Backend::verify`] lays them out.
+    /// These are laid out as [`Backend::verify`] writes them, with `stride` for each request.
     values: Vec<i32>,
     stride: usize,
 }
 
 /// The outcome for one request.
 pub struct Outcome<'a> {
-    /// `None` if the row after `tokens` held NaN or +∞, or nothing above −∞.
+    /// How many drafts were accepted. It is `None` if the row after `tokens` held NaN or +∞, or nothing above −∞.
     pub accepted: Option<usize>,
     /// The accepted drafts, then the target's own token.
     pub tokens: &'a [i32],
@@ -37,21 +75,13 @@ impl Check {
         Self { sampling, block: block as u32, length: length as u32, slots: [0, length as u32 + 1], row: row as u64 }
     }
 
-    /// Judges one slot only, against the first row of logits.
-    pub fn only(self, slot: usize) -> Self {
-        Self { slots: [slot as u32, slot as u32 + 1], row: 0, ..self }
+    /// Judges only the draft at one depth, against the first row of logits.
+    pub fn only(self, depth: usize) -> Self {
+        Self { slots: [depth as u32, depth as u32 + 1], row: 0, ..self }
     }
 }
 
-/// Fails unless blocks of `width` drafts and `rows` rows of logits are enough for these lengths.
-pub fn check_lengths(lengths: &[usize], width: usize, rows: usize) -> Result<()> {
-    let (longest, needed) =
-        (lengths.iter().max().map_or(0, |&most| most), lengths.len() + lengths.iter().sum::<usize>());
-    ensure!(longest <= width, Invalid, "lengths must be at most the {width} drafts in a block, got {longest}");
-    ensure!(rows >= needed, Invalid, "target_logits needs {needed} rows, 1 + length for each request; got {rows}");
-    Ok(())
-}
-
+/// Judges batches of drafts, and keeps its working memory from call to call.
 pub struct Verifier<B: Backend> {
     backend: B,
     checks: B::Buffer<Check>,
@@ -63,7 +93,7 @@ impl<B: Backend> Verifier<B> {
         Self { backend: backend.clone(), checks: Default::default(), results: Default::default() }
     }
 
-    /// The checks must be within the drafts and the logits.
+    /// Judges each check, and waits for the result. The checks must be within the drafts and the logits.
     pub fn verify(&mut self, drafts: &Drafts<B>, checks: &[Check], logits: Rows<B>) -> Result<Verdict> {
         let end = |check: &Check| check.row as usize + (check.slots[1] - check.slots[0]) as usize;
         assert!(checks.iter().all(|check| check.length as usize <= drafts.width && end(check) <= logits.rows()));

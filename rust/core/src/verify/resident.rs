@@ -1,22 +1,34 @@
-//! Verification on a GPU for someone else's engine, with no copy to the host.
+//! Verification on a GPU for a serving stack, with no copy to the host.
 
+use super::DraftSource;
 use crate::Result;
-use crate::backend::cuda::{Buffer, Cuda, Intake, Requests, Submitted, Values};
+use crate::backend::cuda::{Buffer, Cuda, RequestEncoder, Requests, Submitted, Values};
 use crate::backend::{Backend, Check, DraftToken, Drafts, Rows, Vocabulary};
-use crate::draft::Draft;
 
-/// Where drafts came from.
-pub enum Source<'a> {
-    /// With whether the draft knows its positions.
-    Ours(&'a Draft<Cuda>, bool),
-    /// With the probabilities that they were drawn from, if they were sampled.
-    Elsewhere(Option<Rows<'a, Cuda>>),
+/// The drafts that a stack submits, on the device.
+pub struct ResidentDrafts<'a> {
+    pub source: DraftSource<'a, Cuda>,
+    /// [requests, width].
+    pub tokens: Values,
+    pub width: usize,
+    /// How many of each request's drafts are verified: [requests].
+    pub lengths: Values,
+    /// Where each request's first draft would stand: [requests], or none.
+    pub positions: Values,
 }
 
-/// The counterpart of [`super::Verifier`].
+/// The i64 tensors that a verdict is written to.
+pub struct ResidentVerdict {
+    /// [requests].
+    pub accepted: Values,
+    /// [requests, width + 1].
+    pub tokens: Values,
+}
+
+/// The device-resident form of [`super::StackVerifier`]. Bad input fails its own request, since a kernel cannot raise.
 pub struct ResidentVerifier {
-    intake: Intake,
-    picks: Buffer<DraftToken>,
+    encoder: RequestEncoder,
+    external_drafts: Buffer<DraftToken>,
     checks: Buffer<Check>,
     results: Buffer<i32>,
 }
@@ -24,33 +36,34 @@ pub struct ResidentVerifier {
 impl ResidentVerifier {
     /// `first_round` comes from [`crate::backend::sampling::first_round`].
     pub fn new(first_round: u64) -> Self {
-        let (picks, checks, results) = Default::default();
-        Self { intake: Intake::new(first_round), picks, checks, results }
+        let (external_drafts, checks, results) = Default::default();
+        Self { encoder: RequestEncoder::new(first_round), external_drafts, checks, results }
     }
 
-    /// `tokens` is [requests, width]; `lengths` and, if given, `positions` are [requests].
+    /// Queues the kernels that judge the drafts and write `out`.
     pub fn verify(
         &mut self,
         cuda: &Cuda,
         requests: &Requests,
-        (source, width, [tokens, lengths, positions]): (Source, usize, [Values; 3]),
+        drafts: &ResidentDrafts,
         logits: Rows<Cuda>,
-        [accepted, emitted]: [Values; 2],
+        out: ResidentVerdict,
     ) -> Result<()> {
+        let ResidentDrafts { ref source, tokens, width, lengths, positions } = *drafts;
         let drawn = match source {
-            Source::Ours(draft, knows_positions) => Some((draft.view().picks, &draft.sampling, knows_positions)),
-            Source::Elsewhere(_) => None,
+            DraftSource::Internal(own) => Some((own.draft.view().picks, &own.draft.sampling, own.knows_positions)),
+            DraftSource::External { .. } => None,
         };
         let submitted = Submitted { lengths, positions, tokens, width, drawn, logits: [logits.rows(), logits.cols()] };
-        self.intake.make_checks(cuda, requests, &submitted, &mut self.picks, &mut self.checks)?;
+        self.encoder.make_checks(cuda, requests, &submitted, &mut self.external_drafts, &mut self.checks)?;
         let vocabulary = &Vocabulary { columns: 0, tokens: None, live: 0 };
-        let drafts = match source {
-            Source::Ours(draft, _) => draft.view(),
-            Source::Elsewhere(probabilities) => {
-                Drafts { width, picks: &self.picks, logits: &[], vocabulary, probabilities }
+        let drafts = match *source {
+            DraftSource::Internal(own) => own.draft.view(),
+            DraftSource::External { probabilities } => {
+                Drafts { width, picks: &self.external_drafts, logits: &[], vocabulary, probabilities }
             }
         };
         cuda.verify(&drafts, (&self.checks, requests.filters()), logits, &mut self.results)?;
-        cuda.show_verdict(&self.results, width, accepted, emitted)
+        cuda.show_verdict(&self.results, width, out.accepted, out.tokens)
     }
 }

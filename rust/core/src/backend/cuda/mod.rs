@@ -26,9 +26,9 @@ use bytemuck::Pod;
 pub use compile::compile;
 pub use driver::count;
 pub use memory::Buffer;
-pub use planning::Schedule;
+pub use planning::{Knot, Optimizer, Planning, SurvivalTable};
 pub use records::{Kind, Values};
-pub use requests::{Beginning, Intake, Requests, Submitted};
+pub use requests::{Beginning, RequestEncoder, Requests, Submitted};
 pub use slots::{Appends, BlockInputs, BlockSpec, Contexts, Texts};
 
 use self::device::Device;

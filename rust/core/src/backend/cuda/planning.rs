@@ -1,11 +1,11 @@
-//! Survival and scheduling on the device, for callers whose host never sees a confidence.
+//! Launches of the kernels in `kernels/planning.cu`, which turn confidences into lengths without the host reading any.
+
+use bytemuck::{Pod, Zeroable};
 
 use super::Cuda;
 use super::memory::Buffer;
 use super::records::{Address, PAYLOAD_WORDS, THREADS, Values, WARPS, payload, records};
-use crate::schedule::{Policy, RoundCost};
-use crate::survival::Calibration;
-use crate::{Error, Result, ensure};
+use crate::{Result, ensure};
 
 /// Ranking takes time in the square of this.
 pub(super) const MAX_CANDIDATES: usize = 1 << 16;
@@ -15,17 +15,75 @@ records! {
     Cost { knots: Address, fixed: f64, rows: f64, count: u32, unused: u32 }
 }
 
-/// The host needs only its size, and its second word: the budget.
+/// The host needs only the size of the kernels' history, and its second word, which is the budget.
 pub(super) type History = [u64; 3 + 2 * MAX_CANDIDATES + 2 * (MAX_CANDIDATES + 1)];
 
+/// One round's survival, on the device.
+pub struct SurvivalTable {
+    /// [requests, width].
+    pub survival: Values,
+    /// The most drafts that each request may verify: [requests], or none.
+    pub limits: Values,
+    pub requests: usize,
+    pub width: usize,
+}
+
+/// A point of a cost curve.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Knot {
+    pub rows: f64,
+    pub seconds: f64,
+    /// The time of each further row, up to the next knot.
+    pub slope: f64,
+}
+
+/// The ways in which the `plan` kernel can choose a number of drafts. The values are those of its own enum.
+#[derive(Clone, Copy)]
+pub enum Optimizer {
+    EarlyStop = 0,
+    Lagged = 1,
+    LookAhead = 2,
+}
+
 impl Cuda {
-    /// As [`Calibration::survival`], from `confidence` to f32 `out`, both [requests, width].
-    pub fn survival(&self, calibration: &Calibration, confidence: Values, requests: usize, out: Values) -> Result<()> {
-        let temperatures: Vec<f32> = calibration.temperatures().iter().map(|&each| each as f32).collect();
+    /// Writes the running product of tempered confidences to the f32 tensor `out`. Both tensors are
+    /// [requests, width], with a temperature for each column.
+    pub fn survival(&self, temperatures: &[f32], confidence: Values, requests: usize, out: Values) -> Result<()> {
         let width = temperatures.len();
         check_size(requests, width)?;
-        let (temperatures, blocks) = (payload(bytemuck::cast_slice(&temperatures)), requests.div_ceil(THREADS));
+        let (temperatures, blocks) = (payload(bytemuck::cast_slice(temperatures)), requests.div_ceil(THREADS));
         self.device.launch("survive", blocks, &[&confidence, &temperatures, &(requests as u32), &(width as u32), &out])
+    }
+
+    /// Gives each request up to `count` drafts, and stops at its first confidence below `threshold`. `lengths` is
+    /// i64 [requests].
+    pub fn plan_by_threshold(
+        &self,
+        table: &SurvivalTable,
+        count: usize,
+        threshold: f32,
+        lengths: Values,
+    ) -> Result<()> {
+        let (candidates, count) = (table.record()?, count.min(table.width) as u32);
+        let blocks = table.requests.div_ceil(THREADS);
+        self.device.launch("plan_by_rule", blocks, &[&candidates, &count, &threshold, &lengths])
+    }
+
+    /// Copies device memory to the host. It waits for the stream.
+    ///
+    /// # Safety
+    /// The `bytes.len()` bytes from `address` on belong to one live allocation on this device.
+    pub unsafe fn read_bytes(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        self.device.download(address, bytes)
+    }
+}
+
+impl SurvivalTable {
+    fn record(&self) -> Result<Candidates> {
+        let Self { survival, limits, requests, width } = *self;
+        check_size(requests, width)?;
+        Ok(Candidates { survival, limits, requests: requests as u32, width: width as u32 })
     }
 }
 
@@ -38,61 +96,55 @@ fn check_size(requests: usize, width: usize) -> Result<()> {
     Ok(())
 }
 
-/// The state of [`crate::schedule::Scheduler`], on a device. It serves one cost table.
+/// The device memory of the `plan` kernel: a cost curve, and the candidates of the last two rounds.
 #[derive(Default)]
-pub struct Schedule {
-    knots: Buffer<[f64; 3]>,
+pub struct Planning {
+    knots: Buffer<Knot>,
     keys: Buffer<u64>,
     history: Buffer<u32>,
 }
 
-impl Schedule {
-    /// From `survival` [requests, width] and `limits` ([requests] or none) to i64 `lengths` [requests].
-    pub fn plan(
+impl Planning {
+    pub fn is_started(&self) -> bool {
+        self.history.len() > 0
+    }
+
+    /// Uploads the cost curve, and begins an empty history.
+    pub fn start(&mut self, cuda: &Cuda, knots: &[Knot]) -> Result<()> {
+        self.knots.upload(cuda, knots)?;
+        self.history.zeroed(cuda, size_of::<History>() / 4)?;
+        Ok(())
+    }
+
+    /// Writes to `lengths`, which is i64 [requests], the lengths that the optimizer finds fastest. Without drafts the
+    /// step has `base_rows` rows, and it takes `fixed_seconds` on top of the curve.
+    pub fn optimize(
         &mut self,
         cuda: &Cuda,
-        (policy, cost): (&Policy, &RoundCost),
-        [survival, limits]: [Values; 2],
-        width: usize,
+        optimizer: Optimizer,
+        table: &SurvivalTable,
+        fixed_seconds: f64,
+        base_rows: usize,
         lengths: Values,
     ) -> Result<()> {
-        let (device, requests) = (cuda.device, cost.base.requests);
-        check_size(requests, width)?;
-        let candidates = Candidates { survival, limits, requests: requests as u32, width: width as u32 };
-        let by_rule = |count: usize, threshold: f32| {
-            let count = count.min(width) as u32;
-            device.launch("plan_by_rule", requests.div_ceil(THREADS), &[&candidates, &count, &threshold, &lengths])
-        };
-        let policy: u32 = match *policy {
-            _ if requests * width == 0 => return by_rule(0, 0.0),
-            Policy::Fixed(count) => return by_rule(count, 0.0),
-            Policy::Threshold(least) => return by_rule(width, least),
-            Policy::User(_) => {
-                return Err(Error::Unsupported("a schedule function runs on the host; name a policy".into()));
-            }
-            Policy::EarlyStop => 0,
-            Policy::Lagged => 1,
-            Policy::Auto => 2,
-        };
-        if self.history.len() == 0 {
-            self.knots.upload(cuda, &cost.table.knots())?;
-            self.history.zeroed(cuda, size_of::<History>() / 4)?;
-        }
-        let (count, history) = (requests * width, self.history.address());
+        assert!(self.is_started());
+        let (device, candidates, optimizer) = (cuda.device, table.record()?, optimizer as u32);
+        let (count, history) = (table.requests * table.width, self.history.address());
         let keys = self.keys.resize(cuda, count)?;
         let cost = Cost {
             knots: self.knots.address(),
-            fixed: cost.fixed(),
-            rows: cost.base.rows as f64,
+            fixed: fixed_seconds,
+            rows: base_rows as f64,
             count: self.knots.len() as u32,
             unused: 0,
         };
-        device.launch("list_candidates", requests.div_ceil(THREADS), &[&candidates, &keys])?;
+        device.launch("list_candidates", table.requests.div_ceil(THREADS), &[&candidates, &keys])?;
         device.launch("sort_candidates", count.div_ceil(WARPS), &[&keys, &(count as u32), &history])?;
-        device.launch("plan", 1, &[&keys, &candidates.requests, &candidates.width, &policy, &cost, &history, &lengths])
+        let Candidates { requests, width, .. } = candidates;
+        device.launch("plan", 1, &[&keys, &requests, &width, &optimizer, &cost, &history, &lengths])
     }
 
-    /// As [`crate::schedule::Scheduler::budget`]. It waits for the stream.
+    /// Returns how many drafts [`Optimizer::Lagged`] will admit next, if it knows. It waits for the stream.
     pub fn budget(&self, cuda: &Cuda) -> Result<Option<usize>> {
         let words = self.history.download(cuda, self.history.len().min(2))?;
         Ok(words.get(1).and_then(|&word| (word as usize).checked_sub(1)))

@@ -6,7 +6,7 @@ use super::memory::Buffer;
 use super::records::{Address, CHUNK, THREADS, Values, View, records};
 use super::sampling::Vocabulary;
 use crate::Result;
-use crate::backend::sampling::{Filters, Sampling};
+use crate::backend::sampling::{Filters, RequestSampling, Sampling};
 use crate::backend::{Check, DraftToken, Drafts, Dtype, Rows};
 
 records! {
@@ -21,8 +21,8 @@ records! {
 /// The requests of one call, with their sampling options.
 pub struct Requests<'a> {
     pub count: usize,
-    /// The options, given once for all or once for each request. The flag says whether the key is a seed.
-    pub each: &'a [(Sampling, bool)],
+    /// The options, given once for all or once for each request.
+    pub each: &'a [RequestSampling],
     /// Temperature, top-k, top-p, min-p and seed, each [count], which take the place of those fields where given.
     pub columns: [Values; 5],
     /// Whether a seed from `columns` selects the coupled rule.
@@ -34,7 +34,7 @@ pub struct Requests<'a> {
 impl Requests<'_> {
     pub fn filters(&self) -> Filters {
         let [_, top_k, top_p, min_p, _] = self.columns.map(Values::is_given);
-        self.each.iter().fold(Filters { top_k, top_p, min_p }, |filters, (sampling, _)| filters.with(sampling))
+        self.each.iter().fold(Filters { top_k, top_p, min_p }, |filters, each| filters.with(&each.sampling))
     }
 }
 
@@ -78,13 +78,13 @@ pub struct Submitted<'a> {
 }
 
 /// Turns a stage's requests into records on the device, and counts its calls there.
-pub struct Intake {
+pub struct RequestEncoder {
     first_round: u64,
     calls: Buffer<u64>,
     each: Buffer<Sampling>,
 }
 
-impl Intake {
+impl RequestEncoder {
     /// `first_round` comes from [`crate::backend::sampling::first_round`].
     pub fn new(first_round: u64) -> Self {
         Self { first_round, calls: Buffer::default(), each: Buffer::default() }
@@ -95,7 +95,7 @@ impl Intake {
         if self.calls.len() == 0 {
             self.calls.upload(cuda, &[self.first_round])?;
         }
-        let marked = |&(sampling, seeded): &(Sampling, bool)| match seeded {
+        let marked = |&RequestSampling { sampling, is_seeded }: &RequestSampling| match is_seeded {
             true => Sampling { round: 1, ..sampling },
             false => Sampling { round: 0, key: 0, ..sampling },
         };

@@ -3,7 +3,7 @@
 use super::Cuda;
 use super::memory::Buffer;
 use super::records::{Address, THREADS, Values, records};
-use super::requests::{Beginning, Intake, Requests};
+use super::requests::{Beginning, RequestEncoder, Requests};
 use crate::backend::sampling::first_round;
 use crate::backend::{BatchLayout, PAGE};
 use crate::{Result, ensure};
@@ -89,7 +89,7 @@ pub struct Contexts {
     _sequences: Buffer<Sequence>,
     _arrays: [Buffer<u32>; 3],
     spans: Buffer<Span>,
-    intake: Intake,
+    intake: RequestEncoder,
 }
 
 impl Contexts {
@@ -120,7 +120,7 @@ impl Contexts {
             max_positions: spec.max_positions as u32,
             block: spec.block_size as u32,
         };
-        let (_arrays, spans, intake) = ([pool, positions, tokens], Buffer::default(), Intake::new(first_round()));
+        let (_arrays, spans, intake) = ([pool, positions, tokens], Buffer::default(), RequestEncoder::new(first_round()));
         Ok(Self { spec, slots, cells, _sequences: sequences, _arrays, spans, intake })
     }
 

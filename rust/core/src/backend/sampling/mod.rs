@@ -50,6 +50,22 @@ pub struct Sampling {
     pub min_p: f32,
 }
 
+/// One request's sampling options in a serving stack's call to a stage.
+#[derive(Clone, Copy)]
+pub struct RequestSampling {
+    pub sampling: Sampling,
+    /// Whether the key is the caller's seed.
+    pub is_seeded: bool,
+}
+
+impl RequestSampling {
+    /// A request without a seed gets a stream of noise of its own, from the call's random key and its `index` there.
+    pub fn new(sampling: Sampling, is_seeded: bool, call_key: u64, index: usize) -> Self {
+        let key = if is_seeded { sampling.key } else { mix(call_key, index as u64) };
+        Self { sampling: Sampling { key, ..sampling }, is_seeded }
+    }
+}
+
 /// Which filters any request of a batch may have. A backend can skip the work for the others.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Filters {
