@@ -3,6 +3,7 @@
 python examples/serving_loop.py
 """
 
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -41,10 +42,11 @@ def generate(
     model: Any, drafter: dspark.Drafter, prompts: list[list[int]], params: dspark.SamplingParams
 ) -> tuple[list[list[int]], int]:
     """Returns each prompt's answer, and the number of passes that the batch took."""
-    # Use your own hardware's rates here: `dspark profile` measures them for dspark's runtimes.
-    scheduler = dspark.Scheduler(dspark.CostTable(tokens=[1, 8, 64], steps_per_second=[25, 18, 5]))
+    # The planner learns what rounds cost as it goes. A server would keep one for its whole life.
+    planner = dspark.Planner(drafter.calibration)
     verifier = dspark.Verifier()
     slots = torch.arange(len(prompts))
+    no_drafts, no_lengths = dspark.Draft(torch.zeros(len(prompts), 0, dtype=torch.int64)), torch.zeros_like(slots)
     batch = Batch(model, len(prompts), drafter.layer_ids)
 
     def commit(tokens: torch.Tensor, features: torch.Tensor, counts: torch.Tensor) -> None:
@@ -56,9 +58,7 @@ def generate(
     counts = torch.tensor([len(prompt) for prompt in prompts])
     logits, features = batch.forward(tokens)
     commit(tokens, features, counts)
-    verdict = verifier.verify(
-        dspark.Draft(tokens[:, :0]), 0 * slots, logits[slots, counts - 1], params, positions=counts
-    )
+    verdict = verifier.verify(no_drafts, no_lengths, logits[slots, counts - 1], params, positions=counts)
     answers: list[list[int]] = [[] for _ in prompts]
     passes = 1
 
@@ -73,17 +73,22 @@ def generate(
             return answers, passes
         anchors = torch.tensor([answer[-1] for answer in answers])
 
-        draft = drafter.propose(slots, anchors, params)
-        survival = drafter.calibration.survival(draft.confidence)
-        lengths = scheduler.plan(survival, limits=(remaining - 1).clamp(min=0))
+        context_lengths = batch.mask.sum(1)
+        draft, lengths, started = no_drafts, no_lengths, perf_counter()
+        if planner.should_draft(context_lengths):
+            draft = drafter.propose(slots, anchors, params)
+            lengths = planner.plan(draft, params, limits=(remaining - 1).clamp(min=0))
+        drafted = perf_counter()
 
         tokens = torch.cat([anchors[:, None], draft.tokens[:, : lengths.max()]], 1)
         logits, features = batch.forward(tokens)
-        verdict = verifier.verify(draft, lengths, logits[torch.arange(tokens.shape[1]) <= lengths[:, None]], params)
+        verified = logits[torch.arange(tokens.shape[1]) <= lengths[:, None]]
+        verdict = verifier.verify(draft, lengths, verified, params, positions=context_lengths + 1)
         if (verdict.accepted < 0).any():
             raise RuntimeError("the model gave NaN logits")
         # The anchor and the accepted drafts stay. A finished request rides along, and keeps nothing.
         commit(tokens, features, (1 + verdict.accepted) * (remaining > 0))
+        planner.observe(verdict.accepted, step_seconds=perf_counter() - drafted, draft_seconds=drafted - started)
         passes += 1
 
 
