@@ -13,8 +13,8 @@ from typing import Any
 import timing
 
 import dspark
+from dspark._generation.engine import Caller, Request
 from dspark._generation.llm import pipeline_of
-from dspark._generation.requests import Mailbox, Request
 from dspark._loading import drafters, hub
 from dspark._text.prompts import SAMPLE_PROMPTS
 
@@ -28,16 +28,16 @@ def step_seconds(llm: dspark.LLM, shapes: Sequence[tuple[int, int, int]]) -> lis
     running = []
     for users, rows, context in shapes:
         engine = pipeline_of(llm).new_engine(f"fixed:{rows - 1}" if rows > 1 else None)
-        list(Mailbox(engine).run([Request(text[:context], dspark.SamplingParams(max_tokens=1))], 1))
-        mailbox = Mailbox(engine)
-        mailbox.add([Request(text[:context], dspark.SamplingParams(max_tokens=400, ignore_eos=True))] * users)
-        while engine.usage()["waiting"] or not all(delta.stats.rounds for delta in mailbox.receive()):
-            mailbox.receive()
-        running.append((engine, mailbox))
+        list(engine.caller("inline").run([Request(text[:context], dspark.SamplingParams(max_tokens=1))], 1))
+        caller = engine.caller("inline")
+        caller.add([Request(text[:context], dspark.SamplingParams(max_tokens=400, ignore_eos=True))] * users)
+        while engine.usage()["waiting"] or not all(delta.stats.rounds for delta in caller.receive()):
+            caller.receive()
+        running.append((engine, caller))
 
-    def step(engine: Any, mailbox: Mailbox) -> float:
+    def step(engine: Any, caller: Caller) -> float:
         before = engine.usage()["target_seconds"]
-        mailbox.receive()
+        caller.receive()
         return engine.usage()["target_seconds"] - before
 
     turns = [[step(*each) for each in running] for _ in range(25)]

@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import dspark
+from dspark._generation.engine import Request
 from dspark._generation.llm import pipeline_of
-from dspark._generation.requests import Mailbox, Request
 from dspark._loading.drafters import BUNDLED
 from dspark._measuring.bench import load
 from dspark._measuring.bench.simulation import Simulation
@@ -34,7 +34,9 @@ def warm(llm: dspark.LLM, names: Any, prompts: list[list[int]]) -> dict[str, Any
     """Engines that have the prompts cached, so that reading them does not blur the differences."""
     engines = {name: pipeline_of(llm).new_engine(SCHEDULES[name]) for name in names}
     for engine in engines.values():
-        list(Mailbox(engine).run((Request(prompt, dspark.SamplingParams(max_tokens=1)) for prompt in prompts), 1))
+        list(
+            engine.caller("inline").run((Request(prompt, dspark.SamplingParams(max_tokens=1)) for prompt in prompts), 1)
+        )
     return engines
 
 

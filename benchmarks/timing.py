@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from dspark import SamplingParams, _core
-from dspark._generation.requests import Mailbox, Request
+from dspark._generation.engine import Engine, Request
 from dspark._loading import machine
 from dspark._text.messages import Conversation
 from dspark._text.prompts import read_prompts
@@ -47,17 +47,17 @@ def medians(contenders: Mapping[str, Callable[[], object]], turns: int, calls: i
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
-def round_ms(engine: _core.Engine, requests: int) -> dict[str, float]:
+def round_ms(engine: Engine, requests: int) -> dict[str, float]:
     """The median of a round and of its phases, with a short context.
 
     Each round ends with a copy to the host, so the host's clock is enough for the whole.
     """
     params, rounds = SamplingParams(max_tokens=500, ignore_eos=True), []
-    with Mailbox(engine) as mailbox:
-        mailbox.add([Request([index, 1, 2, 3, 4, 5, 6, 7], params) for index in range(requests)])
+    with engine.caller("inline") as caller:
+        caller.add([Request([index, 1, 2, 3, 4, 5, 6, 7], params) for index in range(requests)])
         while len(rounds) < 6:
             before, start = engine.usage(), time.perf_counter()
-            if sum(delta.stats.rounds > 1 for delta in mailbox.receive()) == requests:
+            if sum(delta.stats.rounds > 1 for delta in caller.receive()) == requests:
                 whole, after = time.perf_counter() - start, engine.usage()
                 phases = {name: after[f"{name}_seconds"] - before[f"{name}_seconds"] for name in _PHASES}
                 rounds.append({"round": whole, **phases})

@@ -21,8 +21,8 @@ NAMES = sorted(folder.name for folder in FIXTURES.iterdir())
 REFUSED = {
     ("gemma4-markov", "speculators"): "Gemma layers",
     ("speculators-dspark", "deepspec"): "sliding windows",
-    ("speculators-dspark-skip-anchor", "deepspec"): "first slot proposes nothing",
-    ("zlab-dflash", "deepspec"): "first slot proposes nothing",
+    ("speculators-dspark-skip-anchor", "deepspec"): "first row proposes nothing",
+    ("zlab-dflash", "deepspec"): "first row proposes nothing",
 }
 
 

@@ -22,9 +22,6 @@ LAYERS = [
 """A package may import from the lines below its own, and from its own line if that makes no cycle."""
 DEPTHS = {package: depth for depth, line in enumerate(LAYERS) for package in line}
 
-INTERFACE = ("_torch", "_loading.targets")
-"""The torch runtime implements the interface in this module, so importing it is not counted towards a cycle."""
-
 LLM_FILE = "_generation/llm.py"
 
 
@@ -80,7 +77,7 @@ def layering_faults(sources):
     for each in imports(sources):
         if DEPTHS[each.imported] < DEPTHS[each.importer]:
             faults.append(f"{each.place} imports {each.imported}, which is above it")
-        elif (each.importer, each.module.rpartition(".")[0]) != INTERFACE:
+        else:
             needs.setdefault(each.importer, set()).add(each.imported)
     try:
         graphlib.TopologicalSorter(needs).prepare()

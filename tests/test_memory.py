@@ -25,7 +25,7 @@ def test_waiting_requests_share_their_long_options(tiny, tmp_path, queue):
     script = f"""
 import dspark, pathlib
 from dspark._generation.llm import pipeline_of
-from dspark._generation.requests import Request
+from dspark._generation.engine import Request
 peak = lambda: int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 llm = dspark.LLM({str(tmp_path)!r}, drafter=None)
 params = dspark.SamplingParams(logit_bias=dict.fromkeys(range(49_000), 1.0), stop_token_ids=range(9_000))

@@ -12,8 +12,8 @@ import torch
 from toys import FIXTURES, greedy, table_drafter, toy_llm, with_poisoned_token
 
 import dspark
+from dspark._generation.engine import Request
 from dspark._generation.llm import pipeline_of
-from dspark._generation.requests import Mailbox, Request
 from dspark._generation.results import total
 
 PROMPT = np.random.default_rng(0).integers(160, size=300).tolist()
@@ -115,7 +115,7 @@ def test_features_are_the_outputs_of_the_named_layers(tiny, tmp_path, runtime):
             layer.self_attn.o_proj.weight.zero_(), layer.mlp.down_proj.weight.zero_(), layer.mlp.down_proj.bias.fill_(1)
     model.save_pretrained(tmp_path)
     engine = pipeline_of(dspark.LLM(tmp_path, drafter=None, runtime=runtime)).new_engine(None, layer_ids=[-1, 1, 3])
-    ((_, (delta,)),) = Mailbox(engine, keep_features=True).run([Request([5, 6], greedy(1))], 1)
+    ((_, (delta,)),) = engine.caller("inline", keep_features=True).run([Request([5, 6], greedy(1))], 1)
     assert (delta._features.reshape(2, 3, 48) == np.array([-1, 1, 3])[:, None]).all()
 
 
@@ -127,12 +127,12 @@ def test_the_last_layer_is_tapped_after_the_final_norm(tiny, tmp_path, runtime, 
         states = model(torch.tensor([prompt]), output_hidden_states=True).hidden_states
     last = model.config.num_hidden_layers - 1
     llm = dspark.LLM(tmp_path, drafter=None, runtime=runtime, dtype="float32")
-    engine = llm._new_engine(None, layer_ids=[last - 1, last])
-    ((_, (delta,)),) = Mailbox(engine, keep_features=True).run([Request(prompt, greedy(1))], 1)
+    engine = pipeline_of(llm).new_engine(None, layer_ids=[last - 1, last])
+    ((_, (delta,)),) = engine.caller("inline", keep_features=True).run([Request(prompt, greedy(1))], 1)
     expected = torch.cat(states[-2:], -1)[0].numpy()
     np.testing.assert_allclose(delta._features.reshape(expected.shape), expected, atol=1e-3)
     with pytest.raises(dspark.Error, match=f"offers -1 to {last},"):
-        llm._new_engine(None, layer_ids=[last + 1])
+        pipeline_of(llm).new_engine(None, layer_ids=[last + 1])
 
 
 def knowing_drafter(folder, answers):

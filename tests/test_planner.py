@@ -92,6 +92,15 @@ def test_it_is_as_fast_as_with_the_true_cost_when_the_load_changes(loads):
         assert learning.speed > 0.92 * told.speed, requests
 
 
+def test_it_finds_a_bend_in_the_cost_that_lies_beyond_its_first_warm_up():
+    bent = CostTable([1, 300, 600], [320, 320, 175], seconds={"draft": 5e-4})
+    learning, told = Stack(bent), Stack(bent, bent)
+    for stack in (learning, told):
+        for rounds, requests in ((100, 30), (20, 80), (100, 80)):
+            stack.run(rounds, requests, 0.75, 0.75)
+    assert learning.speed > 0.92 * told.speed
+
+
 def test_a_given_cost_is_kept_and_needs_no_times():
     stack = Stack(DEAR, cost=COST)
     assert len(drafted(stack.run(20, 2, 0.8, 0.8))) == 20 and stack.planner.cost == COST
@@ -165,25 +174,29 @@ def test_it_searches_fully_only_where_the_rules_allow():
     assert (trap_lengths(0, REJECTION)[0] > 0) == (trap_lengths(1, REJECTION)[0] > 0)
 
 
-@pytest.mark.parametrize("learns", [False, True])
-def test_the_output_follows_the_target_under_rejection(learns):
+def follows_the_target(learns, planned_as):
     """The second confidence gives away the first draft, and the cost has a step that tempts a search to use that."""
     p, cost = np.array([0.9, 0.1]), CostTable([1, 2, 3], [1, 1 / 1.62, 1 / 1.63])
     logits, probs = np.log(np.tile(p, (3, 1))).astype("f"), np.full((1, 2, 2), [0.7, 0.3], "f")
-    planner, verifier, random = (
-        Planner(Calibration([1, 1]), None if learns else cost),
-        Verifier(),
-        np.random.default_rng(0),
-    )
-    emitted, drafting = [], 0
-    for tokens in (random.random((6000, 1, 2)) > 0.7).astype(int):
-        draft, lengths = Draft(tokens, probs, [[0.6, 0.01 if tokens[0, 0] else 0.99]]), [0]
-        if planner.should_draft([10]):
-            lengths, drafting = planner.plan(draft, REJECTION), drafting + 1
+    planner, verifier = Planner(Calibration([1, 1]), None if learns else cost), Verifier()
+    emitted, verified = [], 0
+    for tokens in (np.random.default_rng(0).random((3000, 1, 2)) > 0.7).astype(int):
+        draft = Draft(tokens, probs, [[0.6, 0.01 if tokens[0, 0] else 0.99]])
+        lengths = planner.plan(draft, planned_as) if planner.should_draft([10]) else [0]
         verdict = verifier.verify(draft, lengths, logits, REJECTION)
-        planner.observe(verdict.accepted, step_seconds=cost.step_seconds(1 + lengths[0]), draft_seconds=0)
+        # A planner that learns is told the outcome. The other is not, so that its confidences stay tempting.
+        accepted = verdict.accepted if learns else [-1]
+        planner.observe(accepted, step_seconds=cost.step_seconds(1 + lengths[0]), draft_seconds=0)
         emitted.append(verdict.tokens[0, 0])
-    assert drafting > 3000 and follows(emitted, p)
+        verified += lengths[0] > 0
+    assert verified > 1000
+    return follows(emitted, p)
+
+
+def test_the_output_follows_the_target_under_rejection():
+    assert follows_the_target(learns=True, planned_as=REJECTION)
+    assert follows_the_target(learns=False, planned_as=REJECTION)
+    assert not follows_the_target(learns=False, planned_as=GREEDY), "a full search should fail this test"
 
 
 def test_it_plans_our_own_drafts_under_the_rule_that_they_were_drawn_with(tmp_path):

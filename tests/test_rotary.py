@@ -12,6 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 import dspark
 from dspark._generation.llm import pipeline_of
+from dspark._support.targets import Segment
 
 pytestmark = pytest.mark.filterwarnings("error:transformers decodes")
 
@@ -75,10 +76,10 @@ def test_drafts_that_cross_the_switch_are_rolled_back_exactly(rotated, kind, rop
     reference = copy.deepcopy(model).generate(torch.tensor([prompt]), **options)
     text, expected = reference.sequences[0].tolist(), torch.cat(reference.logits)
     target = pipeline_of(dspark.LLM(model, **PLAIN)).model.target
-    target.forward([(1, 0, prompt, 1)], [])
+    target.forward([Segment(1, 0, prompt, 1)], [])
     for start in range(len(prompt), len(prompt) + 6, 1 + accepted):
         rows = text[start : start + 1 + accepted] + [100] * (4 - accepted)
-        logits, features = target.forward([(1, start, rows, 5)], [0])
+        logits, features = target.forward([Segment(1, start, rows, 5)], [0])
         step = start + 1 - len(prompt)
         torch.testing.assert_close(logits[: 1 + accepted], expected[step : step + 1 + accepted], atol=1e-4, rtol=0)
         assert features.shape == (5, 48)
@@ -103,9 +104,9 @@ def test_a_neural_drafter_does_not_change_the_text(rotated, kind, rope_type):
 def test_longrope_still_verifies_a_block_in_one_pass_beyond_the_switch(rotated):
     model, passes = rotated("phi3", "longrope"), []
     target = pipeline_of(dspark.LLM(model, **PLAIN)).model.target
-    target.forward([(1, 0, LOOP * 5, 1)], [])
+    target.forward([Segment(1, 0, LOOP * 5, 1)], [])
     model.register_forward_hook(lambda *_: passes.append(1))
-    target.forward([(1, 20, LOOP, 4)], [])
+    target.forward([Segment(1, 20, LOOP, 4)], [])
     assert len(passes) == 1
 
 

@@ -1,15 +1,14 @@
-"""Many requests, threads and interruptions on one engine."""
+"""Many requests and threads on one engine."""
 
 import asyncio
 import itertools
-import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from toys import FIXTURES, chain, greedy, tokenizer_of, toy_llm
+from toys import FIXTURES, chain, chatty, greedy, is_empty, toy_llm
 
 import dspark
 from dspark import SamplingParams
@@ -18,18 +17,6 @@ from dspark._generation.llm import pipeline_of
 DRAFTER = FIXTURES / "qwen3-markov"
 PAGE_BYTES = 2 * (6 + 2) * 2 * 16 * 32 * 4
 CYCLE = chain([0, 1, 2, 0], 3)
-
-
-def is_empty(llm):
-    usage = llm.engine.usage()
-    return usage["running"] == usage["waiting"] == usage["pages_in_use"] == 0
-
-
-def chatty(**options):
-    tokenizer = tokenizer_of("abc")
-    llm = toy_llm(CYCLE, "copy", tokenizer=tokenizer, **options)
-    llm.tokenizer.template = dspark._text.chat.ChatTemplate("{{ messages[0].content }}", {})
-    return llm
 
 
 def test_ten_thousand_requests_with_random_arrivals_aborts_and_a_small_pool(tiny_folder, allocated_bytes):
@@ -156,33 +143,6 @@ def test_a_callback_cannot_deadlock_the_engine():
     llm = toy_llm(CYCLE)
     (answer,) = llm.generate([0], greedy(logits_processors=[lambda *_: llm.generate([0])]))
     assert "cannot call the engine" in answer.error
-
-
-@pytest.fixture
-def interruptible():
-    """A shell's background jobs start with Ctrl-C ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
-@pytest.mark.usefixtures("interruptible")
-@pytest.mark.parametrize("where", ["processor", "target", "schedule"])
-def test_ctrl_c_returns_within_a_round_and_leaves_the_engine_usable(where):
-    calls = itertools.count()
-
-    def press(place, result):
-        if place == where and next(calls) == 5:
-            signal.raise_signal(signal.SIGINT)
-        return result
-
-    llm = toy_llm(CYCLE, "copy", lambda survival, _: press("schedule", [0] * len(survival)))
-    forward = pipeline_of(llm).model.target.forward
-    pipeline_of(llm).model.target.forward = lambda *args: press("target", forward(*args))
-    with pytest.raises(KeyboardInterrupt):
-        llm.generate([0], greedy(400, logits_processors=[lambda _, logits: press("processor", logits)]))
-    assert len(pipeline_of(llm).model.target.passes) <= 7 and is_empty(llm)
-    assert llm.generate([0], greedy(3))[0].token_ids == [1, 2, 0]
 
 
 def test_one_bad_prompt_starts_none():

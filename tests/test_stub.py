@@ -12,7 +12,9 @@ from dspark import _core
 
 STUB = ast.parse(Path(_core.__file__).with_name("_core.pyi").read_text("utf-8"))
 CLASSES = {node.name: node for node in STUB.body if isinstance(node, ast.ClassDef)}
-EXPORTED = [name for name in CLASSES if name in dspark.__all__ or name == "DeviceArray"]
+EXPORTED = [
+    name for name in CLASSES if getattr(dspark, name, None) is getattr(_core, name, ...) or name == "DeviceArray"
+]
 
 
 def public_members(name):

@@ -11,6 +11,7 @@ from toys import FIXTURES, greedy
 
 import dspark
 from dspark._generation.llm import pipeline_of
+from dspark._support.targets import Segment
 
 DRAFTER = FIXTURES / "qwen3-markov"
 PROMPTS = [[5, 9, 5, 9, 5, 9], list(range(20, 32)), [7]]
@@ -67,10 +68,10 @@ def test_a_sliding_window_is_rolled_back_exactly(tiny, packed, length, accepted)
     target = pipeline_of(dspark.LLM(model, drafter=None)).model.target
     target._packed = target._packed if packed else None
     text = list(range(40, 40 + length))
-    target.forward([(1, 0, text, 0)], [])
+    target.forward([Segment(1, 0, text, 0)], [])
     for anchor in range(3):
         rows = [anchor, 100, 101, 102, 103]
-        logits, _ = target.forward([(1, len(text), rows, 5)], [])
+        logits, _ = target.forward([Segment(1, len(text), rows, 5)], [])
         with torch.no_grad():
             torch.testing.assert_close(logits, model(torch.tensor([text + rows])).logits[0, -5:], atol=1e-4, rtol=0)
         text += rows[: 1 + accepted]
@@ -98,8 +99,7 @@ def test_the_model_is_used_uncopied_and_left_as_it_was(tiny):
     assert [answer.token_ids for answer in llm.generate(PROMPTS, greedy(8))] == reference
     assert rows[:2] == [(1, 6 + 12 + 1), (1, 3 * 3)]
     failing = model.model.layers[4].register_forward_hook(lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        llm.generate(PROMPTS)
+    assert all("ZeroDivisionError" in answer.error for answer in llm.generate(PROMPTS))
     failing.remove()
     assert state() == before
     assert llm.generate(PROMPTS[0], greedy(8))[0].token_ids == reference[0]
@@ -142,8 +142,8 @@ def test_a_rejected_draft_whose_embedding_is_nan_has_no_effect(tiny, packed):
         reference = model(torch.tensor([prompt + answer])).logits[0, len(prompt) :]
     target = pipeline_of(dspark.LLM(model, drafter=None)).model.target
     target._packed = target._packed if packed else None
-    target.forward([(1, 0, prompt, 1), (2, 0, prompt, 1)], [])
-    logits, features = target.forward([(1, 4, [*answer[:2], 100, 7], 4), (2, 4, answer[:1], 1)], [2])
+    target.forward([Segment(1, 0, prompt, 1), Segment(2, 0, prompt, 1)], [])
+    logits, features = target.forward([Segment(1, 4, [*answer[:2], 100, 7], 4), Segment(2, 4, answer[:1], 1)], [2])
     torch.testing.assert_close(logits[[0, 1, 4]], reference[[0, 1, 0]], atol=1e-4, rtol=0)
     assert features[[0, 1, 4]].isfinite().all()
-    torch.testing.assert_close(target.forward([(1, 6, answer[2:], 1)], [])[0], reference[2:], atol=1e-4, rtol=0)
+    torch.testing.assert_close(target.forward([Segment(1, 6, answer[2:], 1)], [])[0], reference[2:], atol=1e-4, rtol=0)

@@ -187,6 +187,19 @@ def toy_llm(table, drafter=None, schedule="fixed:7", *, max_positions=512, **opt
     return dspark.LLM(TableTarget(table, max_positions), drafter=drafter, schedule=schedule, **options)
 
 
+def is_empty(llm):
+    usage = llm.engine.usage()
+    return usage["running"] == usage["waiting"] == usage["pages_in_use"] == 0
+
+
+def chatty(**options):
+    """An LLM that continues a message with the letters a, b and c in a cycle."""
+    tokenizer = tokenizer_of("abc")
+    llm = toy_llm(chain([0, 1, 2, 0], 3), "copy", tokenizer=tokenizer, **options)
+    llm.tokenizer.template = dspark._text.chat.ChatTemplate("{{ messages[0].content }}", {})
+    return llm
+
+
 def greedy(max_tokens=24, **options):
     return dspark.SamplingParams(temperature=0, max_tokens=max_tokens, **options)
 

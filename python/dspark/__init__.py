@@ -16,6 +16,7 @@ from dspark._core import (
 from dspark._export.export import export
 from dspark._generation import hooks as _hooks
 from dspark._generation.custom_generate import generate
+from dspark._generation.engine import Engine
 from dspark._generation.llm import LLM
 from dspark._generation.params import SamplingBatch, SamplingParams
 from dspark._generation.results import Completion, Delta, Stats
@@ -34,6 +35,7 @@ __all__ = [
     "Delta",
     "Draft",
     "Drafter",
+    "Engine",
     "Error",
     "Evaluation",
     "Planner",

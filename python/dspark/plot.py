@@ -37,13 +37,13 @@ def acceptance(evaluations: Evaluation | Mapping[str, Evaluation], *, ax: "Axes 
     ax = _axes(ax, "Acceptance by position", "draft in the block", "accepted, if the earlier drafts were")
     named = {"drafter": evaluations} if isinstance(evaluations, Evaluation) else evaluations
     for name, each in named.items():
-        slots = np.arange(each.survival.shape[1])
-        judged, won = (each.accepted[:, None] >= slots).sum(0), (each.accepted[:, None] > slots).sum(0)
+        depths = np.arange(each.survival.shape[1])
+        judged, won = (each.accepted[:, None] >= depths).sum(0), (each.accepted[:, None] > depths).sum(0)
         shown = judged >= min(_LEAST_IN_BIN, judged.max(initial=1))
         rates = won[shown] / judged[shown]
         label = f"{name}: accepted length {each.figures['accepted_length']:.2f}"
         ax.errorbar(
-            slots[shown] + 1, rates, np.sqrt(rates * (1 - rates) / judged[shown]), fmt="o-", capsize=2, label=label
+            depths[shown] + 1, rates, np.sqrt(rates * (1 - rates) / judged[shown]), fmt="o-", capsize=2, label=label
         )
     ax.set_ylim(0, 1)
     ax.locator_params("x", integer=True)

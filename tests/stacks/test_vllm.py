@@ -21,8 +21,8 @@ from vllm.v1.worker.gpu.spec_decode import init_speculator
 from vllm.v1.worker.gpu.spec_decode.eagle.eagle3_utils import get_eagle3_aux_layers_from_config
 
 import dspark
+from dspark._generation.engine import Request
 from dspark._generation.llm import pipeline_of
-from dspark._generation.requests import Mailbox, Request
 
 CPU, SLOTS, LAYERS = torch.device("cpu"), 3, (2, 11, 20, 29)
 
@@ -84,10 +84,9 @@ def record(smol):
     ]
     prompts = [smol.tokenizer.encode_chat(question) for question in questions]
     params = dspark.SamplingParams(temperature=0, max_tokens=60, ignore_eos=True)
-    mailbox = Mailbox(
-        pipeline_of(smol).new_engine(lambda survival, _: [0] * len(survival)), trace=True, keep_features=True
-    )
-    finished = sorted(mailbox.run([Request(prompt, params) for prompt in prompts], 4), key=lambda pair: pair[0])
+    engine = pipeline_of(smol).new_engine(lambda survival, _: [0] * len(survival))
+    caller = engine.caller("inline", trace=True, keep_features=True)
+    finished = sorted(caller.run([Request(prompt, params) for prompt in prompts], 4), key=lambda pair: pair[0])
 
     def script(index, deltas):
         tokens = prompts[index] + [token for delta in deltas for token in delta.token_ids]

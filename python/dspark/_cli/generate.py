@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from dspark._cli import options, piped
+from dspark._generation.engine import Request
 from dspark._generation.params import SamplingParams
 from dspark._generation.pipeline import Pipeline
-from dspark._generation.requests import Mailbox, Request
 from dspark._generation.results import Completion, Delta, as_json, join, total
 from dspark._support.terminal import say
 from dspark._text.chat import ChatWithTools
@@ -126,7 +126,7 @@ def _batch(
     started = time.perf_counter()
     written: list[Completion] = []
     ready: dict[int, Completion] = {}
-    for index, deltas in Mailbox(pipeline.engine).run(
+    for index, deltas in pipeline.engine.caller().run(
         (Request(prompt, params) for prompt in prompts), pipeline.settings.max_batch
     ):
         ready[index] = join(deltas)

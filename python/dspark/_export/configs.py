@@ -36,7 +36,7 @@ def losses(form: str, source: Json, spec: DrafterSpec) -> list[str]:
         other, faults = (
             "speculators",
             {
-                "a block whose first slot proposes nothing": spec.num_drafts < spec.block_size,
+                "a block whose first row proposes nothing": spec.num_drafts < spec.block_size,
                 "sliding windows": spec.window and not ours.get("context_window"),
                 "a reduced vocabulary without a vanilla Markov head": is_reduced and spec.head != "vanilla",
             },
@@ -46,7 +46,7 @@ def losses(form: str, source: Json, spec: DrafterSpec) -> list[str]:
             "deepspec",
             {
                 "Gemma layers": spec.is_gemma,
-                "a window that moves with the slot": spec.window and spec.window_moves,
+                "a window that moves with each draft": spec.window and spec.window_moves,
             },
         )
     if found := [name for name, has in faults.items() if has]:
@@ -98,7 +98,7 @@ def write(form: str, source: Json, spec: DrafterSpec, sizes: Mapping[str, int], 
         "aux_hidden_state_layer_ids": [layer + 1 for layer in spec.layer_ids],
         "draft_vocab_size": sizes["draft_vocab"],
         "sample_from_anchor": spec.num_drafts == spec.block_size,
-        "sliding_window_non_causal": spec.sees_later_slots,
+        "sliding_window_non_causal": spec.attends_ahead,
     }
 
 
@@ -107,4 +107,4 @@ def _attention(spec: DrafterSpec, *, slides: bool) -> Json:
     keys: Json = {"model_type": "qwen3", "tie_word_embeddings": False, "layer_types": kinds}
     keys |= {"use_sliding_window": slides, "sliding_window": spec.window if slides else None}
     # vLLM and llama.cpp read this, and not speculators' own key.
-    return keys | ({"is_causal": False} if slides and spec.sees_later_slots else {})
+    return keys | ({"is_causal": False} if slides and spec.attends_ahead else {})

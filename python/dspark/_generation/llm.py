@@ -1,5 +1,6 @@
 """`LLM`, the public way to generate text. It checks arguments, and leaves the work to a `Pipeline`."""
 
+import contextlib
 import inspect
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
@@ -7,9 +8,9 @@ from numbers import Integral
 from typing import Any
 
 from dspark import _core
+from dspark._generation.engine import Request
 from dspark._generation.params import SamplingParams, for_each
 from dspark._generation.pipeline import EngineSettings, Pipeline, RawPrompt, Schedule, encode_each
-from dspark._generation.requests import Mailbox, Request
 from dspark._generation.results import Completion, Delta, join, traced
 from dspark._loading import drafters
 from dspark._loading.models import LoadOptions
@@ -18,7 +19,7 @@ from dspark._support.files import StrPath
 from dspark._support.progress import Progress
 from dspark._text.messages import Conversation, MessageLike
 from dspark._text.tokenizer import Tokenizer
-from dspark.errors import InvalidArgument
+from dspark.errors import Error, InvalidArgument
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -30,7 +31,8 @@ class _CannotBeSet(InvalidArgument, AttributeError):
 class LLM:
     """A language model that generates text faster with a drafter, and gives the same output as without one.
 
-    Threads may share one `LLM`, and their requests then run in the same batches.
+    Any number of threads and asyncio tasks may share one `LLM`. Their requests run in the same batches, and are
+    admitted fairly. `close`, or a `with` block, frees its memory at once.
 
     Args:
         model: A Hugging Face id or a folder, of a model or a PEFT adapter; or a loaded transformers model.
@@ -116,7 +118,8 @@ class LLM:
             cost=_stored("cost", cost, _core.CostTable),
             calibration=_stored("calibration", calibration, _core.Calibration),
         )
-        self._pipeline = pipeline = Pipeline.load(model, options, drafter, settings)
+        pipeline = Pipeline.load(model, options, drafter, settings)
+        self._open_pipeline: Pipeline | None = pipeline
         self.model = pipeline.model.name
         self.drafter = pipeline.drafter.name if pipeline.drafter else None
         self.schedule = schedule
@@ -237,7 +240,7 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncIterator[Delta]:
-        """Answers one conversation piece by piece, for asyncio. Tokenising and decoding run off the event loop.
+        """Answers one conversation piece by piece, for asyncio. It blocks no thread while it waits for tokens.
 
         Args:
             conversation: A list of messages, or a string that stands for one user message.
@@ -255,18 +258,41 @@ class LLM:
         import asyncio
 
         token_ids = await asyncio.to_thread(self._pipeline.encode_chat, conversation, tools, chat_template_kwargs)
-        with await asyncio.to_thread(self._pipeline.start, token_ids, params) as mailbox:
-            while mailbox.unfinished:
-                for delta in await asyncio.to_thread(mailbox.receive):
-                    yield delta
+        async with contextlib.aclosing(self._pipeline.start(token_ids, params).async_deltas()) as deltas:
+            async for delta in deltas:
+                yield delta
+
+    def close(self) -> None:
+        """Aborts every request, and frees the weights, the caches and the engine's threads. `with` calls this.
+
+        Calls that are waiting on other threads, and any later ones, raise `dspark.Error`. Closing twice does nothing.
+
+        Example:
+            >>> with dspark.LLM() as llm:
+            ...     print(llm.chat("Hello")[0].text)
+        """
+        self.engine.close()
+        self._open_pipeline = None
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def __repr__(self) -> str:
         shown = ("drafter", "schedule", "runtime", "device", "dtype")
         return f"LLM({self.model!r}, {', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
+    @property
+    def _pipeline(self) -> Pipeline:
+        if self._open_pipeline is None:
+            raise Error("this LLM has been closed; make a new one")
+        return self._open_pipeline
+
     def _complete(self, prompts: Sequence[Any], params: Params, trace: bool, progress: bool) -> list[Completion]:
         requests = map(Request, prompts, for_each(params, len(prompts), self.default_params))
-        answers = Mailbox(self.engine, trace=bool(trace)).run(requests, len(prompts))
+        answers = self.engine.caller(trace=bool(trace)).run(requests, len(prompts))
         tokenizer = self._pipeline.model.tokenizer
         pieces = tokenizer.pieces if tokenizer else []
         finished = {

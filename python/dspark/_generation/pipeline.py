@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from dspark import _core
 from dspark._generation import defaults
+from dspark._generation.engine import Caller, Engine, Request
+from dspark._generation.engine.handle import Handle
 from dspark._generation.params import SamplingParams, for_each
-from dspark._generation.requests import Mailbox, Request
 from dspark._loading import drafters, machine, models
 from dspark._loading.drafters import LoadedDrafter
 from dspark._loading.loaded import LoadedModel
@@ -83,7 +84,7 @@ class Pipeline:
         settings = replace(self.settings, schedule=schedule, calibration=None)
         return Pipeline(self.model, drafters.choose(drafter, self.model), settings, self.default_params)
 
-    def new_engine(self, schedule: Schedule | None, **changes: Any) -> _core.Engine:
+    def new_engine(self, schedule: Schedule | None, **changes: Any) -> Engine:
         """Makes another engine on the same weights.
 
         Args:
@@ -95,11 +96,11 @@ class Pipeline:
             return self._build_engine(None, replace(settings, schedule="auto", calibration=None))
         return self._build_engine(self.drafter, replace(settings, schedule=schedule))
 
-    def start(self, token_ids: Any, params: SamplingParams | None) -> Mailbox:
-        """Adds one request to `engine`, and returns the mailbox in which its deltas arrive."""
-        mailbox = Mailbox(self.engine)
-        mailbox.add([Request(token_ids, for_each(params, 1, self.default_params)[0])])
-        return mailbox
+    def start(self, token_ids: Any, params: SamplingParams | None) -> Caller:
+        """Adds one request to `engine`, and returns the caller at which its deltas arrive."""
+        caller = self.engine.caller()
+        caller.add([Request(token_ids, for_each(params, 1, self.default_params)[0])])
+        return caller
 
     def encode(self, prompt: RawPrompt) -> Any:
         """Returns the token ids of a text, with no chat template. Token ids stay as they are."""
@@ -123,16 +124,20 @@ class Pipeline:
 
         return encode_each(encode, prompts)
 
-    def _build_engine(self, drafter: LoadedDrafter | None, settings: EngineSettings) -> _core.Engine:
+    def _build_engine(self, drafter: LoadedDrafter | None, settings: EngineSettings) -> Engine:
         model, tokenizer = self.model, self.model.tokenizer
         from_the_model = {
             "pieces": tokenizer.pieces if tokenizer else [],
             "special_tokens": tokenizer.special_tokens if tokenizer else [],
             "end_tokens": model.end_tokens,
-            "default_params": self.default_params,
         }
         proposer = drafter.proposer if drafter else None
-        return _core.Engine(model.backend, model.target, proposer, vars(settings) | from_the_model)
+
+        def build(target: Any, schedule: Any) -> _core.Engine:
+            fields = vars(settings) | from_the_model | {"schedule": schedule}
+            return _core.Engine(model.backend, target, proposer, fields)
+
+        return Engine(lambda: Handle(build, model.target, settings.schedule, model.device), self.default_params)
 
 
 def encode_each(encode: Callable[[Any], Any], prompts: Sequence[Any]) -> list[Any]:

@@ -1,7 +1,6 @@
 """Calling a user's logits processors, so that no request meets the state of another."""
 
 import sys
-import threading
 import types
 import weakref
 from collections.abc import Callable
@@ -11,21 +10,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dspark._generation.snapshot import Snapshot
+from dspark._support.locks import fork_safe_lock
 from dspark.errors import InvalidArgument
 
 LogitsProcessor = Callable[[list[int], NDArray[np.float32]], Any]
 
 
+class SharedProcessorState(InvalidArgument):
+    """A processor that keeps state turned out to be shared by several requests."""
+
+
 class BoundProcessor:
     """A processor in the service of one request. The engine calls it with the tokens that are new."""
 
-    def __init__(self, processor: LogitsProcessor, refusals: list[InvalidArgument]) -> None:
-        """If the processor turns out to share state with other requests, the error is added to `refusals`."""
+    def __init__(self, processor: LogitsProcessor) -> None:
         clone = getattr(processor, "clone", None)
         self._processor: LogitsProcessor = clone() if callable(clone) else processor
         self._sharing = _Sharing() if callable(clone) else _Sharing.of(processor)
         self._sharing.join(self, processor)
-        self._history, self._refusals = _History(), refusals
+        self._history = _History()
 
     def __call__(self, new_tokens: list[int], logits: NDArray[np.float32]) -> Any:
         sharing = self._sharing
@@ -41,13 +44,12 @@ class BoundProcessor:
         if not is_harmless and Snapshot(self._processor) != sharing.state:
             sharing.refused |= sharing.users
         if self in sharing.refused:
-            message = (
+            sharing.users.discard(self)
+            raise SharedProcessorState(
                 f"the logits processor {self._processor!r:.100} keeps state, and several requests share it; "
                 "give each prompt its own SamplingParams with a new processor, "
                 "or give the processor a clone() method that returns one for each request"
             )
-            self._refusals.append(InvalidArgument(message))
-            raise InvalidArgument(message)
         return result
 
 
@@ -55,7 +57,7 @@ class _Sharing:
     """The unfinished requests that use one processor, and its state when the second of them arrived."""
 
     _known: ClassVar[weakref.WeakValueDictionary[tuple[int, ...], "_Sharing"]] = weakref.WeakValueDictionary()
-    _lock = threading.Lock()
+    _lock = fork_safe_lock()
 
     def __init__(self) -> None:
         self.users: weakref.WeakSet[BoundProcessor] = weakref.WeakSet()

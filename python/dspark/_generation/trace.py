@@ -34,12 +34,12 @@ class Round:
 
 
 class _Event(NamedTuple):
-    """A token that was emitted or drafted. Only a draft has a round and a slot."""
+    """A token that was emitted or drafted. Only a draft has a round and a depth."""
 
     kind: str
     position: int
     round: Round | None = None
-    slot: int = 0
+    depth: int = 0
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,8 @@ class Trace:
         - "unverified": a draft that the scheduler left out.
         """
         decoder, records = codecs.getincrementaldecoder("utf-8")("replace"), []
-        for kind, position, drafted, slot in self._events():
-            token = drafted.drafts[slot] if drafted else self._token_ids[position]
+        for kind, position, drafted, depth in self._events():
+            token = drafted.drafts[depth] if drafted else self._token_ids[position]
             piece = self._pieces[token]
             records.append(
                 {
@@ -83,7 +83,7 @@ class Trace:
                     "token_id": token,
                     "text": decoder.decode(piece) if kind in html.EMITTED else piece.decode(errors="replace"),
                     **{
-                        name: getattr(drafted, name)[slot] if drafted else None
+                        name: getattr(drafted, name)[depth] if drafted else None
                         for name in ("confidence", "survival", "matched")
                     },
                 }
@@ -94,11 +94,11 @@ class Trace:
         position = 0
         for each in self.rounds:
             yield from (_Event("own", at) for at in range(position, each.position))
-            for slot in range(len(each.drafts)):
-                kind = "accepted" if slot < each.accepted else "rejected" if slot < each.verified else "unverified"
+            for depth in range(len(each.drafts)):
+                kind = "accepted" if depth < each.accepted else "rejected" if depth < each.verified else "unverified"
                 # Drafts beyond the answer's end were never judged.
                 if kind == "accepted" or each.emitted > each.accepted:
-                    yield _Event(kind, each.position + slot, each, slot)
+                    yield _Event(kind, each.position + depth, each, depth)
             if each.emitted > each.accepted:
                 yield _Event("corrected" if each.accepted < each.verified else "own", each.position + each.accepted)
             position = each.position + each.emitted

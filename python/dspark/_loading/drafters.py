@@ -71,7 +71,7 @@ class DrafterSpec:
     output_multiplier: float
     softcap: float | None
     is_causal: bool
-    """Whether, in full layers too, a slot sees no later slot."""
+    """Whether, in full layers too, a row of a block sees no later row."""
     layer_ids: list[int]
     target_name: str | None
     block_size: int
@@ -87,7 +87,7 @@ class DrafterSpec:
     window: int | None
     sliding: list[bool]
     window_moves: bool
-    sees_later_slots: bool
+    attends_ahead: bool
     always_greedy: bool
 
     @classmethod

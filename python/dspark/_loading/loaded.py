@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from dspark import _core
-from dspark._loading.targets import Target
 from dspark._support.checks import INT_MAX, integer
+from dspark._support.targets import Target
 from dspark._text.tokenizer import Tokenizer
 from dspark.errors import InvalidArgument
 

@@ -8,10 +8,10 @@ from typing import Any
 from dspark import _core
 from dspark._loading import devices, hub
 from dspark._loading.loaded import LoadedModel, end_tokens
-from dspark._loading.targets import Target
 from dspark._support import extras
 from dspark._support.checks import boolean, choice, optional_integer
 from dspark._support.files import StrPath, read_json
+from dspark._support.targets import Target
 from dspark._text.tokenizer import Tokenizer
 from dspark.errors import Error, InvalidArgument, Unsupported
 

@@ -35,7 +35,7 @@ def adopt(model: Any, tokenizer: Tokenizer | None, *, device: str, dtype: str, t
     defaults = getattr(model, "generation_config", None)
     ends = end_tokens(getattr(defaults or model.config, "eos_token_id", None), tokenizer)
     backend = devices.beside(own_device, "float32" if own_dtype == "float32" else dtype, threads)
-    target.results_on, name = backend.name, model.name_or_path or type(model).__name__
+    target.results_on, name = backend.name, model.name_or_path or model.__class__.__name__
     settings = defaults.to_diff_dict() if defaults else {}
     return LoadedModel(
         target=target,

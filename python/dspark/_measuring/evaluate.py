@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dspark import _core
 from dspark._generation import html
+from dspark._generation.engine import Engine
 from dspark._generation.llm import LLM, pipeline_of
 from dspark._generation.params import SamplingParams, for_each
 from dspark._generation.pipeline import Pipeline
@@ -44,19 +44,19 @@ class Evaluation:
     def records(self) -> list[dict[str, Any]]:
         """Returns a flat record for each draft, ready for `pandas.DataFrame`.
 
-        Each has its "round", its "slot" in the block, its "confidence" and "survival", whether it was "judged"
-        (which it was if the drafts before it were accepted), and whether it was "accepted".
+        Each has its "round", its "slot" (its depth in the block), its "confidence" and "survival", whether it was
+        "judged" (which it was if the drafts before it were accepted), and whether it was "accepted".
         """
         return [
             {
                 "round": index,
-                "slot": slot,
-                "confidence": float(self.confidence[index, slot]),
-                "survival": float(self.survival[index, slot]),
-                "judged": bool(slot <= self.accepted[index]),
-                "accepted": bool(slot < self.accepted[index]),
+                "slot": depth,
+                "confidence": float(self.confidence[index, depth]),
+                "survival": float(self.survival[index, depth]),
+                "judged": bool(depth <= self.accepted[index]),
+                "accepted": bool(depth < self.accepted[index]),
             }
-            for index, slot in np.ndindex(self.survival.shape)
+            for index, depth in np.ndindex(self.survival.shape)
         ]
 
     def calibration_error(self, survival: NDArray[np.floating[Any]]) -> float:
@@ -103,7 +103,7 @@ def evaluate(
     return evaluate_on(pipeline.new_engine(WHOLE_BLOCK), encoded, params)
 
 
-def evaluate_on(engine: _core.Engine, prompts: Sequence[Sequence[int]], params: SamplingParams) -> Evaluation:
+def evaluate_on(engine: Engine, prompts: Sequence[Sequence[int]], params: SamplingParams) -> Evaluation:
     """Does the work of `evaluate`, on prompts that are encoded already and under the engine's own schedule."""
     recording = record(engine, Progress().counting(prompts, len(prompts), "prompt"), params)
     outcomes = Outcomes.of(whole_rounds(recording.rounds))

@@ -50,8 +50,8 @@ def summarize(recording: Recording) -> dict[str, Any]:
     if not rounds:
         return result
     confidence, survival, accepted = Outcomes.of(rounds)
-    slots = np.arange(survival.shape[1])
-    survived, judged = accepted[:, None] > slots, accepted[:, None] >= slots
+    depths = np.arange(survival.shape[1])
+    survived, judged = accepted[:, None] > depths, accepted[:, None] >= depths
     result["acceptance_by_position"] = [
         float(wins / tries) if tries else None for wins, tries in zip(survived.sum(0), judged.sum(0), strict=True)
     ]

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from dspark import _core
+from dspark._generation.engine import Request
 from dspark._generation.params import SamplingParams
 from dspark._generation.pipeline import Pipeline
-from dspark._generation.requests import Mailbox, Request
 from dspark.errors import InvalidArgument
 
 
@@ -37,11 +37,11 @@ def profile(pipeline: Pipeline, seconds: float, context: int, report: Callable[[
         report(f"{users} requests at {length} tokens of context", index / len(loads))
         # One request fills the prefix cache for the others.
         params = SamplingParams(max_tokens=63, temperature=0, ignore_eos=True)
-        list(Mailbox(engine).run([Request(text[:length], SamplingParams(max_tokens=1, temperature=0))], 1))
+        list(engine.caller("inline").run([Request(text[:length], SamplingParams(max_tokens=1, temperature=0))], 1))
         deadline, rounds = time.monotonic() + seconds / len(loads), 0
-        with Mailbox(engine) as mailbox:
+        with engine.caller("inline") as caller:
             while rounds < 4 or time.monotonic() < deadline:
-                mailbox.add([Request(text[:length], params)] * (users - mailbox.unfinished))
-                rounds += any(delta.stats.rounds for delta in mailbox.receive())
+                caller.add([Request(text[:length], params)] * (users - caller.unfinished))
+                rounds += any(delta.stats.rounds for delta in caller.receive())
     assert engine.cost is not None
     return engine.cost

@@ -6,11 +6,10 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from dspark import _core
 from dspark._generation import results
+from dspark._generation.engine import Engine, Request, cut_off
 from dspark._generation.params import SamplingParams
 from dspark._generation.pipeline import Pipeline
-from dspark._generation.requests import Mailbox, Request, cut_off
 from dspark._generation.results import Stats, total
 from dspark._generation.trace import Round
 from dspark.errors import Error
@@ -39,7 +38,7 @@ def whole_rounds(requests: Iterable[Iterable[Round]]) -> list[Round]:
 
 
 def record(
-    engine: _core.Engine, prompts: Iterable[Sequence[int]], params: SamplingParams, *, seconds: float = math.inf
+    engine: Engine, prompts: Iterable[Sequence[int]], params: SamplingParams, *, seconds: float = math.inf
 ) -> Recording:
     """Decodes the prompts and keeps every round.
 
@@ -57,7 +56,7 @@ def record(
         return Request(prompt, replace(params, seed=seed), stop_when)
 
     timely = itertools.takewhile(lambda _: len(started) < 2 or time.monotonic() < deadline, prompts)
-    finished = Mailbox(engine, trace=True).run(map(request, timely), _BATCH)
+    finished = engine.caller("inline", trace=True).run(map(request, timely), _BATCH)
     for index, deltas in sorted(finished, key=lambda pair: pair[0]):
         if deltas[-1].error:
             raise Error(f"prompt {index + 1} failed: {deltas[-1].error}")

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jinja2 import nodes
+from jinja2 import TemplateError, nodes
 
 from dspark._text import sandbox
 from dspark._text.length import check_characters
@@ -14,6 +14,21 @@ from dspark.errors import InvalidArgument
 
 LengthCheck = Callable[[str], None]
 """Raises if a prompt that starts with this text is too long."""
+
+_TEMPLATE_ERRORS = (
+    TemplateError,
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    MemoryError,
+    NameError,
+    RuntimeError,
+    StopIteration,
+    TypeError,
+    ValueError,
+)
+"""What a template, which is a program, can raise. Anything else, such as an alarm's timeout, is not its doing."""
 
 
 class Refusal(InvalidArgument):
@@ -53,7 +68,7 @@ class Template:
             return sandbox.run(self._compiled, variables, check or (lambda text: check_characters(len(text))))
         except InvalidArgument:
             raise
-        except Exception as error:  # A template is a program, and can raise anything.
+        except _TEMPLATE_ERRORS as error:
             reason = str(error)[:500] or type(error).__name__
             raise Refusal(f"the model's chat template refuses this conversation: {reason}") from None
 

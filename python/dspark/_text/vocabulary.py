@@ -47,6 +47,8 @@ class FastVocabulary:
         try:
             return list(self._pipeline.encode(text, add_special_tokens=add_special_tokens).ids)
         except Exception as error:  # `tokenizers` raises nothing narrower.
+            if type(error) is not Exception and not isinstance(error, TypeError | ValueError):
+                raise  # It is from a signal's handler.
             raise InvalidArgument(f"the tokenizer cannot encode this text: {error}") from None
 
     def encode_as_text(self, text: str) -> list[int]:

@@ -16,7 +16,7 @@ class Description:
     def __init__(self, model: Any) -> None:
         if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
             raise InvalidArgument(
-                f"a {type(model).__name__} has no language-model head; load it with AutoModelForCausalLM"
+                f"a {model.__class__.__name__} has no language-model head; load it with AutoModelForCausalLM"
             )
         self.model = model
         self.config = config = model.config.get_text_config(decoder=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
-from dspark._loading.targets import Segment
+from dspark._support.targets import Segment
 from dspark._torch.caches import NoCache
 from dspark._torch.runner import Output, Runner
 from dspark.errors import Error
@@ -56,7 +56,7 @@ class PackedAttention:
         for segment in segments:
             tokens += segment.tokens
             positions += range(segment.start, segment.start + len(segment.tokens))
-            wanted += range(len(tokens) - segment.logits, len(tokens))
+            wanted += range(len(tokens) - segment.logit_rows, len(tokens))
         self._segments, self._masks, self.layer_windows = segments, {}, []
         configs = (self._runner.inner.config, self._runner.config)
         originals = [config._attn_implementation_internal for config in configs]
@@ -71,7 +71,7 @@ class PackedAttention:
                 config._attn_implementation_internal = original
         if len(self.layer_windows) != self._runner.config.num_hidden_layers:
             raise NotPackable("not every layer went through the attention function once")
-        all_logits = torch.split(output.logits, [segment.logits for segment in segments])
+        all_logits = torch.split(output.logits, [segment.logit_rows for segment in segments])
         all_features = torch.split(output.features, [len(segment.tokens) for segment in segments])
         return list(map(Output, all_logits, all_features))
 

@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -12,13 +11,14 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
+from dspark._support.locks import fork_safe_lock
 from dspark._torch.adapters import VirtualTokens
 from dspark._torch.caches import RewindableCache
 from dspark._torch.description import Description
 from dspark._torch.rotary import DynamicFrequencies
 from dspark.errors import Unsupported
 
-_BORROWED = threading.RLock()
+_BORROWED = fork_safe_lock()
 """A pass borrows the model's config and hooks, so passes take turns."""
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from transformers import DynamicCache
 
-from dspark._loading.targets import PlainSegment, Segment
+from dspark._support.targets import Segment
 from dspark._torch import adapters, trials
 from dspark._torch.caches import holds_only_keys_and_values
 from dspark._torch.description import Description, readable
@@ -46,14 +46,13 @@ class TorchTarget(Description):
     def is_packed(self) -> bool:
         return self._packed is not None
 
-    def forward(self, segments: Sequence[PlainSegment], layer_ids: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def forward(self, segments: Sequence[Segment], layer_ids: Sequence[int]) -> tuple[Tensor, Tensor]:
         adapters.refuse_unsupported(self.model)  # The model is the caller's, who may have added an adapter since.
-        named = [Segment(*each) for each in segments]
         with self.runner.borrowing():
-            outputs = self._run(named, layer_ids)
+            outputs = self._run(segments, layer_ids)
             output = Output.join(outputs)
             if output.logits[:, 0].isnan().any():
-                pairs = zip(named, outputs, strict=True)
+                pairs = zip(segments, outputs, strict=True)
                 output = Output.join([self._without_leaks(segment, each, layer_ids) for segment, each in pairs])
         return readable(output.logits, self.results_on), readable(output.features, self.results_on)
 
@@ -95,29 +94,29 @@ class TorchTarget(Description):
         for segment, head in zip(segments, heads, strict=True):
             parts = [next(free)] if head.tokens else []
             if len(head.tokens) < len(segment.tokens):
-                start, logits = segment.start + len(head.tokens), segment.logits - head.logits
+                start, logit_rows = segment.start + len(head.tokens), segment.logit_rows - head.logit_rows
                 prompt_length = self._prompt_lengths.get(segment.request)
-                parts.append(self._replays[segment.request].run(start, logits, prompt_length, layer_ids))
+                parts.append(self._replays[segment.request].run(start, logit_rows, prompt_length, layer_ids))
             outputs.append(Output.join(parts))
         return outputs
 
     def _record(self, segment: Segment, rule: PassRule) -> Segment:
         """Notes the segment's tokens for a replay, and returns its head: the part that needs none."""
-        request, start, tokens, logits = segment
+        request, start, tokens, logit_rows = segment
         end = start + len(tokens)
         if request not in self._replays:
             self._replays[request] = Replay(self.runner, rule)
         self._replays[request].record(start, tokens)
-        if logits:  # The first row that needs logits is the prompt's last.
-            self._prompt_lengths.setdefault(request, end - logits + 1)
+        if logit_rows:  # The first row that needs logits is the prompt's last.
+            self._prompt_lengths.setdefault(request, end - logit_rows + 1)
             self._prompt_lengths.move_to_end(request)
             if len(self._prompt_lengths) > _REMEMBERED_PROMPTS:
                 self._prompt_lengths.popitem(last=False)
         if start >= rule.free_length or self._prompt_lengths.get(request, end) > rule.free_length:
             self._drop_cache(request)
-            return Segment(request, start, [], logits=0)
+            return Segment(request, start, [], logit_rows=0)
         beyond = max(0, end - rule.free_length)
-        return Segment(request, start, tokens[: len(tokens) - beyond], logits=max(0, logits - beyond))
+        return Segment(request, start, tokens[: len(tokens) - beyond], logit_rows=max(0, logit_rows - beyond))
 
     def _run_freely(self, segments: Sequence[Segment], layer_ids: Sequence[int]) -> list[Output]:
         if self._packed and segments:
@@ -125,17 +124,17 @@ class TorchTarget(Description):
         for segment in segments:
             if segment.start == 0:
                 self._texts[segment.request] = CachedText(self.runner)
-        return [self._texts[each.request].run(each.start, each.tokens, each.logits, layer_ids) for each in segments]
+        return [self._texts[each.request].run(each.start, each.tokens, each.logit_rows, layer_ids) for each in segments]
 
     def _without_leaks(self, segment: Segment, output: Output, layer_ids: Sequence[int]) -> Output:
         """Runs drafts again one by one if their logits are NaN.
 
         Attention gives a later row the weight 0, and 0 x NaN is NaN, so one bad draft spoils the rows before it.
         """
-        request, start, tokens, logits = segment
-        if logits < 2 or not output.logits[:, 0].isnan().any():
+        request, start, tokens, logit_rows = segment
+        if logit_rows < 2 or not output.logits[:, 0].isnan().any():
             return output
-        known = len(tokens) - logits + 1
-        pieces = [Segment(request, start, tokens[:known], logits=1)]
-        pieces += [Segment(request, start + row, [tokens[row]], logits=1) for row in range(known, len(tokens))]
+        known = len(tokens) - logit_rows + 1
+        pieces = [Segment(request, start, tokens[:known], logit_rows=1)]
+        pieces += [Segment(request, start + row, [tokens[row]], logit_rows=1) for row in range(known, len(tokens))]
         return Output.join([self._run([piece], layer_ids)[0] for piece in pieces])

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from dspark._loading.targets import Segment
+from dspark._support.targets import Segment
 from dspark._torch import rotary
 from dspark._torch.caches import NoCache
 from dspark._torch.packed import PackedAttention
@@ -86,9 +86,9 @@ def _follows_position_ids(runner: Runner, tokens: list[int], max_positions: int)
 
 def _packs(runner: Runner, packed: PackedAttention, tokens: list[int], expected: Tensor) -> bool:
     try:
-        first = packed.run([Segment(request=0, start=0, tokens=tokens[:3], logits=3)], [])
-        other = Segment(request=1, start=0, tokens=tokens[::-1], logits=0)
-        second = packed.run([other, Segment(request=0, start=3, tokens=tokens[3:], logits=2)], [])
+        first = packed.run([Segment(request=0, start=0, tokens=tokens[:3], logit_rows=3)], [])
+        other = Segment(request=1, start=0, tokens=tokens[::-1], logit_rows=0)
+        second = packed.run([other, Segment(request=0, start=3, tokens=tokens[3:], logit_rows=2)], [])
     except Exception:  # Whatever a model raises on meeting our attention function, its own still works.
         return False
     return _agree(runner, Output.join(first + second).logits, expected)

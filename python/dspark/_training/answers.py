@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from dspark import _core
+from dspark._generation.engine import Engine, Request, cut_off
 from dspark._generation.params import SamplingParams
-from dspark._generation.requests import Mailbox, Request, cut_off
 from dspark._generation.results import Delta, join
 from dspark._training.folder import shards
 from dspark._training.prompts import Example, PromptFeed
@@ -73,7 +73,7 @@ class AnswerSettings:
     def request(self, example: Example, deadline: float) -> Request:
         if example.answer:
             params = SamplingParams(max_tokens=1, temperature=0, logprobs=self.top)
-            return Request(example.prompt + example.answer, params, scored=len(example.answer))
+            return Request(example.prompt + example.answer, params, scored_prompt_tokens=len(example.answer))
         params = SamplingParams(
             max_tokens=self.max_tokens,
             min_tokens=1,
@@ -98,7 +98,7 @@ class AnswerStore:
 
     def write(
         self,
-        engine: _core.Engine,
+        engine: Engine,
         feed: PromptFeed,
         settings: AnswerSettings,
         *,
@@ -129,7 +129,7 @@ class AnswerStore:
                     yield settings.request(example, started + seconds)
                 feed.advance()
 
-        for index, deltas in Mailbox(engine, keep_features=True).run(requests(), batch):
+        for index, deltas in engine.caller("inline", keep_features=True).run(requests(), batch):
             example = running.pop(index)
             record = vars(_record(example, deltas, settings.top))
             pending |= {f"{example.number}.{name}": tensor for name, tensor in record.items()}

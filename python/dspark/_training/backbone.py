@@ -122,16 +122,16 @@ class Attention(nn.Module):
         return mixed.flatten(3)
 
     def _unseen(self, anchors: Tensor, rows: int) -> Tensor:
-        """Returns a mask [S, A, B, rows + B] of what each slot does not see of the context, and then of its block."""
-        slots = torch.arange(self.spec.block_size, device=anchors.device)
-        back = (anchors[..., None, None] - torch.arange(rows, device=anchors.device)).expand(-1, -1, len(slots), -1)
-        ahead = slots - slots[:, None]
+        """Returns a mask [S, A, B, rows + B] of what each row does not see of the context, and then of its block."""
+        depths = torch.arange(self.spec.block_size, device=anchors.device)
+        back = (anchors[..., None, None] - torch.arange(rows, device=anchors.device)).expand(-1, -1, len(depths), -1)
+        ahead = depths - depths[:, None]
         far, near = back < 1, torch.zeros_like(ahead, dtype=torch.bool)
         if self.window and self.spec.window_moves:
-            far, near = far | (back + slots[:, None] >= self.window), ahead.abs() >= self.window
+            far, near = far | (back + depths[:, None] >= self.window), ahead.abs() >= self.window
         elif self.window:
             far = far | (back > self.window)
-        if self.spec.is_causal or (self.window and not self.spec.sees_later_slots):
+        if self.spec.is_causal or (self.window and not self.spec.attends_ahead):
             near = near | (ahead > 0)
         return torch.cat([far, near.expand(*anchors.shape, -1, -1)], -1)
 
@@ -188,8 +188,8 @@ class Backbone(nn.Module):
     def forward(self, features: Tensor, blocks: Tensor, packing: Packing) -> Tensor:
         """Maps features [rows, m·d] and embedded blocks [A, B, d] to hidden states [A, B, d]."""
         context, spec, where = self.hidden_norm(self.fc(features)), self.spec, PackedPositions(packing, blocks.device)
-        slots = where.anchors[:, None] + torch.arange(spec.block_size, device=blocks.device)
-        rotations = Rotations(blocks=rotation(spec, slots), context=rotation(spec, where.rows))
+        positions = where.anchors[:, None] + torch.arange(spec.block_size, device=blocks.device)
+        rotations = Rotations(blocks=rotation(spec, positions), context=rotation(spec, where.rows))
         blocks = blocks * spec.embedding_scale
         for layer in self.layers:
             blocks = layer(blocks, context, where, rotations)

@@ -95,7 +95,7 @@ class Batches:
 
     def collate(self, groups: Sequence[AnchorGroup]) -> Batch:
         spec, device = self._spec, self._device
-        contexts, anchors_in_them, slots = [], [], []
+        contexts, anchors_in_them, by_depth = [], [], []
         for record, anchors in groups:
             first = max(int(anchors.min()) - spec.window, 0) if spec.window and all(spec.sliding) else 0
             contexts.append(record.features[first : int(anchors.max())])
@@ -105,7 +105,7 @@ class Batches:
             at = wanted.clamp(max=len(tokens) - 2)
             matches = torch.from_numpy(_core.copy_matches(tokens[: int(at.max()) + 1]))
             ids, logprobs = (top[at + 1 - record.start] for top in (record.top_ids, record.top_logprobs))
-            slots.append(
+            by_depth.append(
                 {
                     "previous": tokens[at],
                     "label": tokens[at + 1],
@@ -120,7 +120,7 @@ class Batches:
         return Batch(
             Packing(list(map(len, contexts)), anchors_in_them, padded=device.type != "cpu"),
             torch.cat([context.to(device) for context in contexts]).float(),
-            **{name: torch.cat([each[name] for each in slots]).to(device) for name in slots[0]},
+            **{name: torch.cat([each[name] for each in by_depth]).to(device) for name in by_depth[0]},
         )
 
     def _shuffle(self, epoch: int) -> list[tuple[StoredAnswer, NDArray[np.int64]]]:

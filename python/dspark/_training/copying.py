@@ -50,8 +50,8 @@ def describe(matches: Tensor, own: Tensor, best: Tensor, outside: Tensor) -> Ten
     """
     _, length, distance, occurrences, votes = matches.unbind(-1)
     own = own.clamp(min=_LOG_FLOOR)
-    slots = (torch.arange(best.shape[1], device=best.device) / best.shape[1]).expand_as(best)
-    always = torch.stack([slots, best / 2, best.exp()], -1)
+    depths = (torch.arange(best.shape[1], device=best.device) / best.shape[1]).expand_as(best)
+    always = torch.stack([depths, best / 2, best.exp()], -1)
     if_matched = torch.stack(
         [
             outside.float(),

@@ -26,7 +26,7 @@ def objective(
     """
     p, is_label = batch.top_probs, batch.top_ids == batch.label[..., None]
     both = torch.stack([prediction.mixture, prediction.network])
-    # Tokens that the drafter cannot propose at this slot teach it nothing.
+    # Tokens that the drafter cannot propose at this depth teach it nothing.
     ce = -((is_label if paper else p) * (both > RULED_OUT / 2) * both).sum(-1)
     overlap = torch.minimum(both.exp(), p).sum(-1)
     hit = (prediction.best_token == batch.top_ids[..., 0]).float()
@@ -71,9 +71,9 @@ def acceptance(prediction: Prediction, batch: Batch) -> Tensor:
 
 
 def _reach(accepted: Tensor, floor: float) -> Tensor:
-    """Returns each slot's weight.
+    """Returns the weight of each depth.
 
-    A slot matters only if the drafts before it are accepted. `floor` keeps some weight on the others.
+    A draft matters only if the drafts before it are accepted. `floor` keeps some weight on the others.
     """
     passed = floor + (1 - floor) * accepted
     return torch.cat([torch.ones_like(passed[:, :1]), passed[:, :-1].cumprod(-1)], -1)

@@ -51,7 +51,7 @@ class Markov(nn.Module):
         raise NotImplementedError
 
     def mix(self, hidden: Tensor, embedded: Tensor) -> Tensor:
-        """Returns `z` for the last slots of each block, one for each of `embedded`."""
+        """Returns `z` for the last rows of each block, one for each of `embedded`."""
         unused = hidden.shape[1] - embedded.shape[1]
         if self.gate_proj is not None:
             return embedded.mul(self.gate_proj(torch.cat([hidden[:, unused:], embedded], -1)).sigmoid())

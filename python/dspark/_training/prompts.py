@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
+from dspark._generation.engine import Request
 from dspark._generation.params import SamplingParams
 from dspark._generation.pipeline import Pipeline
-from dspark._generation.requests import Mailbox, Request
 from dspark._generation.results import join
 from dspark._text import turns
 from dspark._text.chat import ChatWithTools
@@ -137,7 +137,7 @@ def write_own(pipeline: Pipeline, seconds: float, seed: int) -> list[str]:
         SamplingParams(max_tokens=64 if text.template else 16, min_tokens=4, min_p=0.02, seed=seed << 32 | index)
         for index in indices
     )
-    finished = Mailbox(pipeline.engine).run((Request(opening, each) for each in params), 2 * _FEWEST)
+    finished = pipeline.engine.caller("inline").run((Request(opening, each) for each in params), 2 * _FEWEST)
     return [prompt for _, deltas in finished if (prompt := join(deltas).text.strip())]
 
 

@@ -66,7 +66,7 @@ def _scales(network: Network, statistics: AnswerStatistics) -> Scales:
         "markov_head.out_proj.weight": logit,
         "copy_head.scalar_proj.weight": 3.0,
     }
-    # With a tied head, a slot's own embedding predicts its own token, so the layers must outweigh it.
+    # With a tied head, a row's own embedding predicts its own token, so the layers must outweigh it.
     spread = float(frozen.embedding[frozen.vocabulary].std(0).mean())
     for layer, factor in enumerate(np.geomspace(16, 4, len(spec.sliding))[::-1]):
         for branch in ("self_attn.o_proj", "mlp.down_proj"):

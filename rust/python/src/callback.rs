@@ -2,24 +2,32 @@
 
 use std::sync::Arc;
 
-use dspark_core::Error;
 use dspark_core::backend::{PAGE, Rows};
 use dspark_core::model::{Segment, Target, TargetInfo, TargetOutput};
 use pyo3::prelude::*;
 
 use crate::device::PyBackend;
 use crate::dlpack::Array;
-use crate::errors::{Result, call_back};
+use crate::errors::{Result, call_back, call_model};
 
 pub struct CallbackTarget<B> {
     backend: B,
     object: Py<PyAny>,
     info: TargetInfo,
     context_limit_reason: Option<String>,
-    /// The last pass's logits and features, which the engine reads in place.
+    /// The last pass's logits and features. A GPU may still be reading them after the round, so they last until the next.
     output: Option<Arc<PythonOutput<B>>>,
-    /// Requests to release at the next call, if an exception got in the way at the last.
+    /// The requests that are still to be released. An exception leaves them here for the next call.
     released: Vec<u64>,
+}
+
+/// The fields of a `dspark._support.targets.Segment`, which cross as a dictionary.
+#[derive(IntoPyObject)]
+struct SegmentRecord<'a> {
+    request: u64,
+    start: usize,
+    tokens: &'a [u32],
+    logit_rows: usize,
 }
 
 pub fn describe(object: &Bound<PyAny>) -> Result<TargetInfo> {
@@ -62,26 +70,25 @@ impl<B: PyBackend> Target<B> for CallbackTarget<B> {
     fn forward(&mut self, segments: &[Segment], layer_ids: &[i32]) -> dspark_core::Result<Arc<dyn TargetOutput<B>>> {
         self.output = None;
         let total = |count: fn(&Segment) -> usize| segments.iter().map(count).sum();
-        let arrays = call_back(|py| {
-            let rows: Vec<_> = segments
-                .iter()
-                .map(|segment| (segment.request, segment.start, &segment.tokens, segment.logit_rows))
-                .collect();
-            let (logits, features): (Bound<PyAny>, Bound<PyAny>) =
-                self.object.bind(py).call_method1("forward", (rows, layer_ids))?.extract()?;
+        let output = call_model(|py| {
+            let records = segments.iter().map(|segment| SegmentRecord {
+                request: segment.request,
+                start: segment.start,
+                tokens: &segment.tokens,
+                logit_rows: segment.logit_rows,
+            });
+            let result = self.object.bind(py).call_method1("forward", (Vec::from_iter(records), layer_ids))?;
+            let (logits, features): (Bound<PyAny>, Bound<PyAny>) = result.extract()?;
             let why = "the model does not match its config";
-            Ok([
-                Array::anywhere("the model's logits", &logits, &["rows", "V"])?
-                    .expect(&[total(|segment| segment.logit_rows), self.info.vocab], why)?,
-                Array::anywhere("the model's hidden states", &features, &["rows", "m·d"])?
-                    .expect(&[total(|segment| segment.tokens.len()), layer_ids.len() * self.info.hidden], why)?,
-            ])
+            let logits = Array::anywhere("the model's logits", &logits, &["rows", "V"])?
+                .expect(&[total(|segment| segment.logit_rows), self.info.vocab], why)?;
+            let features = Array::anywhere("the model's hidden states", &features, &["rows", "m·d"])?
+                .expect(&[total(|segment| segment.tokens.len()), layer_ids.len() * self.info.hidden], why)?;
+            logits.rows_on(&self.backend)?;
+            features.rows_on(&self.backend)?;
+            Ok(PythonOutput { backend: self.backend.clone(), logits, features })
         })?;
-        let [logits, features] = arrays;
-        for array in [&logits, &features] {
-            array.rows_on(&self.backend).map_err(|e| Error::Callback(Box::new(PyErr::from(e))))?;
-        }
-        Ok(self.output.insert(Arc::new(PythonOutput { backend: self.backend.clone(), logits, features })).clone())
+        Ok(self.output.insert(Arc::new(output)).clone())
     }
 
     fn release(&mut self, request: u64) -> dspark_core::Result<()> {

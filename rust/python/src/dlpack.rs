@@ -82,7 +82,9 @@ impl Array {
             Library::of(object)? == Library::Torch && object.call_method0(pyo3::intern!(py, "is_neg"))?.is_truthy()?;
         ensure!(!is_negated, Invalid, "{name} is a lazily negated view; pass {name}.resolve_neg()");
         let elsewhere = || invalid(format!("{name} is on a device that dspark has no backend for; pass {name}.cpu()"));
-        let owner = import(object).map_err(|e| unreadable(&e))?.ok_or_else(elsewhere)?;
+        let owner = import(object)
+            .map_err(|e| if is_about_a_value(py, &e) { unreadable(&e) } else { e.into() })?
+            .ok_or_else(elsewhere)?;
         let tensor = owner.validate().map_err(|e| unreadable(&e))?;
         let location = location_of(tensor.device()).ok_or_else(elsewhere)?;
         let shape: Vec<usize> = tensor.shape().iter().map(|&size| size as usize).collect();
@@ -332,6 +334,18 @@ fn import(object: &Bound<PyAny>) -> PyResult<Option<ImportedDlpack>> {
         }
         imported => imported.map(Some),
     }
+}
+
+/// Returns whether an exception is of a kind that libraries raise for a value that they cannot convert. Any other, such
+/// as one from a signal's handler, must reach the caller as itself.
+fn is_about_a_value(py: Python, error: &PyErr) -> bool {
+    use pyo3::exceptions::{PyAttributeError, PyOverflowError, PyRuntimeError, PyValueError};
+    error.is_instance_of::<PyTypeError>(py)
+        || error.is_instance_of::<PyValueError>(py)
+        || error.is_instance_of::<PyBufferError>(py)
+        || error.is_instance_of::<PyRuntimeError>(py)
+        || error.is_instance_of::<PyOverflowError>(py)
+        || error.is_instance_of::<PyAttributeError>(py)
 }
 
 fn requires_grad(object: &Bound<PyAny>) -> PyResult<bool> {

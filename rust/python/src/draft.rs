@@ -95,7 +95,7 @@ impl<'py> DraftCall<'_, 'py> {
             let mut drawn = drawn.write();
             work(&mut drawn.block.draft)?;
             record(&mut drawn);
-            Result::Ok(drawn.block.draft.picks(cpu)?)
+            Result::Ok(drawn.block.draft.download_tokens(cpu)?)
         })?;
         let tokens = drafts.iter().map(|draft| i64::from(visible_token(draft))).collect();
         library.export_into(py, tokens, &this.shape, Some(this.tokens.bind(py)))?;
@@ -134,7 +134,7 @@ impl<'py> DraftCall<'_, 'py> {
         [self.requests, self.config.num_drafts()]
     }
 
-    fn misfit(&self) -> crate::errors::Failure {
+    fn misfit(&self) -> crate::errors::AnyError {
         invalid(format!("out must be an earlier result of this drafter with the same shape, {:?}", self.shape()))
     }
 
@@ -145,7 +145,7 @@ impl<'py> DraftCall<'_, 'py> {
     /// Returns a function that records what the host knows of a draft, once it has been drawn.
     fn recorder<B: PyBackend>(&self) -> impl FnOnce(&mut Drawn<B>) + Send + use<B> {
         let (config, knows_positions, rules) = (self.config, self.knows_positions, self.batch.known_rules());
-        let sizes = Sizes { vocab: config.shape.vocab, block: config.block_size, hidden: config.shape.hidden };
+        let sizes = Sizes { vocab: config.spec.vocab, block: config.block_size, hidden: config.spec.hidden };
         move |drawn| {
             drawn.block.knows_positions = knows_positions;
             drawn.block.rules = rules;
@@ -275,7 +275,7 @@ impl PyDraft {
                 backend.run(py, || {
                     let block = &drawn.read().block;
                     block.check_planned_as(rules)?;
-                    Ok(block.draft.picks(&backend)?)
+                    Ok(block.draft.download_tokens(&backend)?)
                 })
             });
         }

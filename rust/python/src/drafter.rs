@@ -193,7 +193,7 @@ impl PyDrafter {
                 let total = total.map(|spans| spans.iter().map(ExactSizeIterator::len).sum());
                 tokens
                     .iter()
-                    .try_for_each(|tokens| check_known_tokens(tokens, self.network.get().config.shape.vocab))?;
+                    .try_for_each(|tokens| check_known_tokens(tokens, self.network.get().config.spec.vocab))?;
                 let (mut drafter, mut staging) = (drafter.lock(), staging.lock());
                 let inputs = [Some(&slots), Some(&counts), starts.as_ref(), positions.as_ref(), tokens.as_ref()];
                 let [slots, counts, starts, positions, tokens] = staging.integers(cuda, inputs)?;
@@ -226,7 +226,7 @@ impl PyDrafter {
         let library = if self.has_torch.load(Ordering::Relaxed) { Library::Torch } else { Library::of(anchors)? };
         let requests = slots.shape[0];
         let (anchors, batch) = (Array::per_request("anchors", anchors, requests)?, &Batch::new(py, params, requests)?);
-        check_known_tokens(&anchors, config.shape.vocab)?;
+        check_known_tokens(&anchors, config.spec.vocab)?;
         let call = DraftCall { py, config, library, requests, batch, knows_positions: true, out };
         match &self.state {
             State::Cpu { cpu, drafter } => call.on_cpu(cpu, |draft| {
@@ -259,7 +259,7 @@ impl PyDrafter {
 
     fn __repr__(&self) -> String {
         let config = &self.network.get().config;
-        let (layers, ids, head) = (config.shape.layers.len(), &config.layer_ids, self.head.get().__repr__());
+        let (layers, ids, head) = (config.spec.layers.len(), &config.layer_ids, self.head.get().__repr__());
         let location = match &self.state {
             State::Cpu { cpu, .. } => cpu.location(),
             State::Cuda { cuda, .. } => cuda.location(),

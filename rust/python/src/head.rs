@@ -72,10 +72,10 @@ impl PySequentialHead {
     ) -> Result<Bound<'py, PyDraft>> {
         let (py, library, config) = (hidden.py(), Library::of(base_logits)?, &self.network.get().config);
         let anchors = Array::anywhere("anchors", anchors, &["R"])?;
-        check_known_tokens(&anchors, config.shape.vocab)?;
+        check_known_tokens(&anchors, config.spec.vocab)?;
         let (requests, why) = (anchors.shape[0], "a row for each depth of each anchor's block");
         let hidden = Array::anywhere("hidden", hidden, &["R", "B", "d"])?
-            .expect(&[requests, config.block_size, config.shape.hidden], why)?;
+            .expect(&[requests, config.block_size, config.spec.hidden], why)?;
         let base = Array::anywhere("base_logits", base_logits, &["R", "B", "V′"])?
             .expect(&[requests, config.block_size, config.draft_vocab], why)?;
         let (positions, batch) =

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use dspark_core::Error;
 use pyo3::prelude::*;
 
-use crate::errors::Failure;
+use crate::errors::AnyError;
 
 /// The stub of `install_hooks`, in `_core.pyi`, says what each one takes and returns.
 pub struct Hooks {
@@ -21,7 +21,7 @@ static HOOKS: OnceLock<Hooks> = OnceLock::new();
 
 pub fn hooks() -> PyResult<&'static Hooks> {
     let missing = || Error::Invalid("dspark._core was loaded without its package; import dspark".into());
-    HOOKS.get().ok_or_else(|| Failure::from(missing()).into())
+    HOOKS.get().ok_or_else(|| AnyError::from(missing()).into())
 }
 
 /// Hands the extension the Python functions that it calls. Only the first call has any effect.

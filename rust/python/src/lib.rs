@@ -3,6 +3,7 @@
 mod batch;
 mod calibration;
 mod callback;
+mod caller;
 mod cost;
 mod device;
 #[allow(unsafe_code)]
@@ -27,6 +28,8 @@ mod verifier;
 mod _core {
     #[pymodule_export]
     use crate::calibration::{PyCalibration, calibration_error};
+    #[pymodule_export]
+    use crate::caller::PyCaller;
     #[pymodule_export]
     use crate::cost::PyCostTable;
     #[pymodule_export]

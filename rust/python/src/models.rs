@@ -6,7 +6,7 @@ use std::sync::Arc;
 use dspark_core::backend::cpu::Cpu;
 use dspark_core::backend::{CopyIndex, Dtype, PAGE};
 use dspark_core::checkpoint::DrafterConfig;
-use dspark_core::draft::{Network, Without, check_fit};
+use dspark_core::draft::{Ablations, Network, check_fit};
 use dspark_core::model::{Model, NativeTarget, Tables, Target, TargetInfo};
 use dspark_core::survival::Calibration;
 use pyo3::prelude::*;
@@ -68,7 +68,7 @@ impl NativeModel {
     }
 }
 
-/// The native model, or any object with the methods of `dspark._loading.targets.Target`.
+/// The native model, or any object with the methods of `dspark._support.targets.Target`.
 pub fn target<B: PyBackend>(backend: &B, kv_dtype: Dtype, object: &Bound<PyAny>) -> Result<Box<dyn Target<B>>> {
     let Ok(native) = object.cast::<NativeModel>() else { return Ok(Box::new(CallbackTarget::new(backend, object)?)) };
     let model = native.get().model.get(backend, "the model")?;
@@ -148,7 +148,7 @@ impl PyNetwork {
         without: Vec<String>,
     ) -> Result<Self> {
         let lacks = |part| without.iter().any(|name| name == part);
-        let without = Without { copying: lacks("copying"), sequential: lacks("sequential") };
+        let without = Ablations { copying: lacks("copying"), sequential: lacks("sequential") };
         with_backend!(&device.backend, |backend| backend.run(py, || {
             let tables = target.map(|tables| tables.get(backend)).transpose()?;
             let network = Network::load(backend, &folder, tables.as_deref(), real_tokens, without)?;
@@ -165,7 +165,7 @@ impl PyNetwork {
         Ok(check_fit(&config, describe(target)?, real_tokens.unwrap_or(usize::MAX))?)
     }
 
-    /// The fields of a `dspark._loading.drafters.Layout`.
+    /// The fields of a `dspark._loading.drafters.DrafterSpec`.
     #[staticmethod]
     fn describe(py: Python<'_>, folder: PathBuf) -> Result<Bound<'_, PyAny>> {
         Ok(crate::results::to_python(py, &DrafterConfig::read(&folder)?.describe())?)

@@ -8,8 +8,6 @@ use dspark_core::backend::sampling::Sampling;
 use dspark_core::engine::{Lists, Options, Processor};
 use dspark_core::schedule::Policy;
 use dspark_core::{Error, ensure};
-use parking_lot::Mutex;
-use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 
 use crate::cost::PyCostTable;
@@ -25,7 +23,7 @@ pub struct Params {
     top_p: f32,
     min_p: f32,
     seed: Option<i128>,
-    /// Whether the rule is coupled; `None` for "auto".
+    /// Whether the rule is coupled. It is `None` for "auto".
     #[pyo3(attribute("rule"), from_py_with = couples)]
     coupled: Option<bool>,
 }
@@ -79,7 +77,7 @@ impl Params {
     }
 }
 
-/// From the operating system, so that forked processes do not share it.
+/// Returns a noise key from the operating system, so that forked processes do not share it.
 pub fn random_key() -> Result<u64> {
     Ok(getrandom::u64().map_err(|e| Error::Device(format!("the system gives no random numbers ({e}); pass a seed")))?)
 }
@@ -105,7 +103,7 @@ pub struct Submission<'py> {
     /// Each is called with the tokens that are new since its last call, and a row of logits.
     processors: Vec<Py<PyAny>>,
     stop_when: Option<Py<PyAny>>,
-    scored: usize,
+    scored_prompt_tokens: usize,
 }
 
 /// The lists of each `SamplingParams` in a call, by its address, so that they are converted and held once.
@@ -129,40 +127,16 @@ impl SharedLists {
     }
 }
 
-/// Holds a `KeyboardInterrupt` or `SystemExit` from a request's callback until the round is over.
-#[derive(Clone, Default)]
-pub struct Interrupt(Arc<Mutex<Option<PyErr>>>);
-
-impl Interrupt {
-    pub fn raise(&self) -> PyResult<()> {
-        self.0.lock().take().map_or(Ok(()), Err)
-    }
-
-    fn call<'py>(
-        &self,
-        function: &Bound<'py, PyAny>,
-        args: impl pyo3::call::PyCallArgs<'py>,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        function.call1(args).inspect_err(|error| {
-            if !error.is_instance_of::<PyException>(function.py()) {
-                *self.0.lock() = Some(error.clone_ref(function.py()));
-            }
-        })
-    }
-}
-
 impl Submission<'_> {
-    /// Everything but `sampling`.
-    pub fn options(&self, lists: &mut SharedLists, interrupt: &Interrupt) -> Result<Options> {
+    pub fn options(&self, lists: &mut SharedLists, needs_coupling: bool) -> Result<Options> {
         let (py, fields) = (self.params.py(), self.params.extract::<Fields>()?);
         let stop_when = self.stop_when.as_ref().map(|function| {
-            let (function, interrupt) = (function.clone_ref(py), interrupt.clone());
-            Box::new(move |tokens: &[u32]| {
-                call_back(|py| Ok(interrupt.call(function.bind(py), (tokens,))?.is_truthy()?))
-            }) as _
+            let function = function.clone_ref(py);
+            Box::new(move |tokens: &[u32]| call_back(|py| Ok(function.bind(py).call1((tokens,))?.is_truthy()?))) as _
         });
-        let processors = self.processors.iter().map(|function| processor(function.clone_ref(py), interrupt.clone()));
+        let processors = self.processors.iter().map(|function| processor(function.clone_ref(py)));
         Ok(Options {
+            sampling: self.params.extract::<Params>()?.sampling(random_key()?, needs_coupling)?,
             max_tokens: fields.max_tokens.unwrap_or(usize::MAX),
             min_tokens: fields.min_tokens,
             lists: lists.of(&self.params)?,
@@ -174,18 +148,18 @@ impl Submission<'_> {
             logprobs: fields.logprobs.map(|count| usize::try_from(count).unwrap_or(usize::MAX)),
             processors: processors.collect(),
             stop_when,
-            scored: self.scored,
+            scored_prompt_tokens: self.scored_prompt_tokens,
             ..Options::default()
         })
     }
 }
 
-fn processor(function: Py<PyAny>, interrupt: Interrupt) -> Processor {
+fn processor(function: Py<PyAny>) -> Processor {
     let mut seen = 0;
     Box::new(move |tokens, logits| {
         let new_tokens = &tokens[std::mem::replace(&mut seen, tokens.len())..];
         call_back(|py| {
-            let result = interrupt.call(function.bind(py), (new_tokens, numpy::PyArray1::from_slice(py, logits)))?;
+            let result = function.bind(py).call1((new_tokens, numpy::PyArray1::from_slice(py, logits)))?;
             ensure!(!result.is_none(), Invalid, "a logits processor returned None; return the logits");
             let array = Array::new("a logits processor's result", &result, &["V"])?
                 .expect(&[logits.len()], "one logit for each token")?;
@@ -195,7 +169,7 @@ fn processor(function: Py<PyAny>, interrupt: Interrupt) -> Processor {
     })
 }
 
-/// A schedule's name, or `fn(survival, cost) -> lengths`.
+/// Converts a schedule's name, or `fn(survival, cost) -> lengths`.
 pub fn policy(schedule: &Bound<PyAny>) -> Result<Policy> {
     if !schedule.is_callable() {
         let name: String = schedule

@@ -16,7 +16,7 @@ use pyo3::types::PyTuple;
 
 use crate::device::PyBackend;
 use crate::dlpack::Array;
-use crate::errors::{Failure, Result, invalid};
+use crate::errors::{AnyError, Result, invalid};
 use crate::hooks::hooks;
 
 /// The library whose tensors a call returns.
@@ -151,7 +151,7 @@ impl DlpackExporter for DeviceArray {
             CudaStreamRequest::PerThreadDefault => 2,
             CudaStreamRequest::Pointer(stream) => stream,
         };
-        Ok(self.cuda.hand_over(stream).map_err(Failure::from)?)
+        Ok(self.cuda.hand_over(stream).map_err(AnyError::from)?)
     }
 
     fn export_legacy(&self, _: Python) -> PyResult<Managed<DLManagedTensor>> {

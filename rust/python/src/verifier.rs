@@ -17,7 +17,7 @@ use crate::batch::{Batch, Staging};
 use crate::device::{Location, PerBackend, PyBackend, open_cuda, shared_cpu};
 use crate::dlpack::Array;
 use crate::draft::{Drawn, PyDraft};
-use crate::errors::{Failure, Result, invalid};
+use crate::errors::{AnyError, Result, invalid};
 use crate::outputs::{GpuOutput, Library};
 
 /// Judges drafts against the target's logits, so that what is emitted follows the target exactly.
@@ -83,7 +83,7 @@ impl VerifyCall<'_> {
         })
     }
 
-    fn misplaced(&self) -> Failure {
+    fn misplaced(&self) -> AnyError {
         invalid(format!(
             "the draft was not made on {}, where target_logits is; load the drafter there",
             self.logits.location

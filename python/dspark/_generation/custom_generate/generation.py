@@ -2,7 +2,6 @@
 
 import warnings
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,9 +12,9 @@ from torch import Tensor
 
 from dspark._generation.custom_generate import processors
 from dspark._generation.custom_generate.steps import Steps, Streamers
+from dspark._generation.engine import Request
 from dspark._generation.params import SamplingParams
 from dspark._generation.pipeline import EngineSettings, Pipeline
-from dspark._generation.requests import Mailbox, Request
 from dspark._loading.models import LoadOptions
 from dspark._torch import adapters, rotary
 from dspark._torch.description import NO_LIMIT
@@ -34,7 +33,6 @@ class Generation:
         self._processors, self._criteria, self._config = logits_processors, criteria, config
         limits = [each.max_length for each in criteria if type(each) is transformers.MaxLengthCriteria]
         self._max_length = min([*limits, NO_LIMIT])
-        self._failure: BaseException | None = None
 
     def run(self, drafter: Any, schedule: Any, streamers: Streamers, model_kwargs: dict[str, Any]) -> Any:
         model = _with_virtual_tokens(self._model)
@@ -82,13 +80,11 @@ class Generation:
 
     def _speculate(self, pipeline: Pipeline, steps: Steps) -> Any:
         problem = None
-        with Mailbox(pipeline.engine) as mailbox:
-            mailbox.add(
+        with pipeline.engine.caller("inline") as caller:
+            caller.add(
                 [self._request(row, steps, pipeline.model.target.vocab_size) for row in range(len(self._input_ids))]
             )
-            for delta in mailbox.deltas():
-                if self._failure:
-                    raise self._failure
+            for delta in caller.deltas():
                 if steps.are_over:
                     return steps.result()
                 # A row may fail beyond the step at which a criterion, still waiting for the others, will end it.
@@ -120,22 +116,10 @@ class Generation:
             seed=int(torch.randint(2**62, ())) if self._config.do_sample else None,
             stop_token_ids=[token for tokens in ends for token in np.ravel(tokens) if 0 <= token < vocab_size],
             ignore_eos=True,
-            logits_processors=[self._guarded(process)] if own or steps.keeps_scores else [],
+            logits_processors=[process] if own or steps.keeps_scores else [],
             **options,
         )
-        return Request(prompt, params, self._guarded(lambda tokens: steps.add_token(row, tokens[-1])))
-
-    def _guarded(self, callback: Callable[..., Any]) -> Callable[..., Any]:
-        """Keeps what a callback raises for the caller, since the engine reports only its message."""
-
-        def guarded(*args: Any) -> Any:
-            try:
-                return callback(*args)
-            except BaseException as error:
-                self._failure = self._failure or error
-                raise
-
-        return guarded
+        return Request(prompt, params, lambda tokens: steps.add_token(row, tokens[-1]))
 
 
 def _with_virtual_tokens(model: Any) -> Any:

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dspark import _core
-from dspark._generation.requests import Mailbox, Request
+from dspark._generation.engine import Engine, Request
 from dspark._generation.results import Stats, total
 from dspark.errors import Error
 
@@ -40,7 +39,7 @@ class _Timeline:
 class LoadTest:
     """One engine under some traffic. Its clock runs only while it steps or is idle, so tests can take turns."""
 
-    def __init__(self, engine: _core.Engine, traffic: Traffic, request: Callable[[int], Request]) -> None:
+    def __init__(self, engine: Engine, traffic: Traffic, request: Callable[[int], Request]) -> None:
         self.now = 0.0
         self._engine, self._traffic, self._request = engine, traffic, request
         self._timelines: dict[int, _Timeline] = {}
@@ -53,18 +52,18 @@ class LoadTest:
             arrivals = np.random.default_rng(0).exponential(1 / traffic.rate, traffic.count).cumsum().tolist()
         else:
             arrivals = [0.0] * min(traffic.users or 1, traffic.count)
-        with Mailbox(self._engine) as mailbox:
-            while mailbox.unfinished or len(self._timelines) < len(arrivals):
-                if not mailbox.unfinished:
+        with self._engine.caller("inline") as caller:
+            while caller.unfinished or len(self._timelines) < len(arrivals):
+                if not caller.unfinished:
                     self.now = max(self.now, arrivals[len(self._timelines)])
                 for arrived in itertools.takewhile(lambda time: time <= self.now, arrivals[len(self._timelines) :]):
-                    self._timelines[mailbox.add([self._request(len(self._timelines))])[0]] = _Timeline(arrived)
-                is_loaded = mailbox.unfinished == traffic.users
+                    self._timelines[caller.add([self._request(len(self._timelines))])[0]] = _Timeline(arrived)
+                is_loaded = caller.unfinished == traffic.users
                 if not (is_loaded or traffic.drains):
                     return
-                started = self._engine._now()
-                deltas = mailbox.receive()
-                spent = self._engine._now() - started
+                started = self._engine.now()
+                deltas = caller.receive()
+                spent = self._engine.now() - started
                 self.now += spent
                 if is_loaded:
                     self._loaded_tokens += sum(len(delta.token_ids) for delta in deltas)
@@ -109,9 +108,7 @@ class LoadTest:
         }
 
 
-def compare(
-    engines: Mapping[str, _core.Engine], traffic: Traffic, request: Callable[[int], Request]
-) -> list[dict[str, Any]]:
+def compare(engines: Mapping[str, Engine], traffic: Traffic, request: Callable[[int], Request]) -> list[dict[str, Any]]:
     """Gives each engine the same traffic. They take short turns, so a noisy machine slows all alike."""
     tests = {name: LoadTest(engine, traffic, request) for name, engine in engines.items()}
     running = {name: test.rounds() for name, test in tests.items()}

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from dspark import _core
+from dspark._generation.engine import Engine, Request
+from dspark._generation.engine.handle import Handle
 from dspark._generation.params import SamplingParams
 from dspark._generation.pipeline import Pipeline, Schedule
-from dspark._generation.requests import Request
 from dspark._generation.trace import Round
 from dspark._measuring.recording import draft_everywhere
 from dspark.errors import InvalidArgument
@@ -25,8 +26,11 @@ class Simulation:
             for length, rounds in zip(self._lengths, draft_everywhere(pipeline, prompts, params), strict=True)
         ]
 
-    def engine(self, cost: _core.CostTable, schedule: Schedule | None, max_batch: int) -> _core.Engine:
-        return _core.Engine._simulated(cost, self._traces, self._calibration, schedule, max_batch)
+    def engine(self, cost: _core.CostTable, schedule: Schedule | None, max_batch: int) -> Engine:
+        def build(_target: None, schedule: Schedule | None) -> _core.Engine:
+            return _core.Engine.simulated(cost, self._traces, self._calibration, schedule, max_batch)
+
+        return Engine(lambda: Handle(build, None, schedule, "cpu"), SamplingParams())
 
     def request(self, index: int) -> Request:
         trace = index % len(self._traces)

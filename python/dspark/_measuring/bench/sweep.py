@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from dspark import _core
+from dspark._generation.engine import Engine, Request
 from dspark._generation.llm import LLM, pipeline_of
 from dspark._generation.params import SamplingParams, for_each
 from dspark._generation.pipeline import Pipeline, Schedule
-from dspark._generation.requests import Request
 from dspark._measuring.bench import load
 from dspark._measuring.bench.simulation import Simulation
 from dspark._measuring.evaluate import encode_prompts
@@ -96,7 +96,7 @@ def sweep(
         seed = None if params.seed is None else params.seed + index
         return Request(prompts[index % len(prompts)], replace(params, seed=seed))
 
-    engines: Mapping[str, _core.Engine]
+    engines: Mapping[str, Engine]
     if simulate is None:
         # Prompts repeat, and must not be free the second time.
         engines = {

@@ -197,7 +197,7 @@ pub struct DrawArgs<'a, B: Backend> {
 pub struct Drafts<'a, B: Backend> {
     pub width: usize,
     /// The drafts, [R, width].
-    pub picks: &'a B::Buffer<DraftToken>,
+    pub draft_tokens: &'a B::Buffer<DraftToken>,
     /// The logits of `q` at each depth, [R, columns + 1]. They are not read where a draft is certain.
     pub logits: &'a [Tensor<B>],
     pub vocabulary: &'a Vocabulary<B>,
@@ -209,14 +209,14 @@ pub struct Drafts<'a, B: Backend> {
 /// One request's part in a verification: which of its drafts to check, and against which rows of the target's logits.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Check {
+pub struct DraftCheck {
     pub sampling: Sampling,
     /// Which block of the drafts is this request's.
     pub block: u32,
     /// How many of its drafts are verified.
     pub length: u32,
     /// The depths to verify in this call, as `[from, to)`. Depth `length` is the target's own token.
-    pub slots: [u32; 2],
+    pub depths: [u32; 2],
     /// The row of logits for the first of those depths.
     pub row: u64,
 }

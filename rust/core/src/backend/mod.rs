@@ -117,7 +117,7 @@ pub trait Backend: Clone + Send + Sync + 'static {
     fn find_copies(
         &self,
         texts: &Self::Texts,
-        picks: &Self::Buffer<DraftToken>,
+        draft_tokens: &Self::Buffer<DraftToken>,
         depth: Depth,
         out: &mut Copies<Self>,
     ) -> Result<()>;
@@ -137,7 +137,7 @@ pub trait Backend: Clone + Send + Sync + 'static {
         &self,
         args: &DrawArgs<Self>,
         logits: &mut Tensor<Self>,
-        picks: &mut Self::Buffer<DraftToken>,
+        draft_tokens: &mut Self::Buffer<DraftToken>,
         drawn: &mut Self::Buffer<u32>,
     ) -> Result<()>;
     /// Verifies drafts against the target's logits. For each check, `out` gets `width + 2` integers: the number
@@ -145,7 +145,8 @@ pub trait Backend: Clone + Send + Sync + 'static {
     fn verify(
         &self,
         drafts: &Drafts<Self>,
-        checks: (&Self::Buffer<Check>, Filters),
+        checks: &Self::Buffer<DraftCheck>,
+        filters: Filters,
         logits: Rows<Self>,
         out: &mut Self::Buffer<i32>,
     ) -> Result<()>;

@@ -56,24 +56,24 @@ impl DecoderConfig {
 
     /// Reads the keys that the families have in common, and wires the layers as Qwen3 does.
     fn read_common(config: &Json, head_dim_key: &str, kv_heads: usize) -> Result<Self> {
-        let place = &config.place;
+        let source = &config.source;
         let (hidden, query_heads) = (config.size("hidden_size")?, config.size("num_attention_heads")?);
         let layers = config.size("num_hidden_layers")?;
-        ensure!(layers <= MAX_LAYERS, Checkpoint, "{place}: num_hidden_layers is {layers}; the limit is {MAX_LAYERS}");
+        ensure!(layers <= MAX_LAYERS, Checkpoint, "{source}: num_hidden_layers is {layers}; the limit is {MAX_LAYERS}");
         let head_dim = config.size_or(head_dim_key, hidden / query_heads)?;
         ensure!(
             (2..=MAX_HEAD_DIM).contains(&head_dim) && head_dim % 2 == 0,
             Checkpoint,
-            "{place}: {head_dim_key} must be even and at most {MAX_HEAD_DIM}, got {head_dim}"
+            "{source}: {head_dim_key} must be even and at most {MAX_HEAD_DIM}, got {head_dim}"
         );
         ensure!(
             query_heads % kv_heads == 0,
             Checkpoint,
-            "{place}: {query_heads} attention heads cannot share {kv_heads} key-value heads"
+            "{source}: {query_heads} attention heads cannot share {kv_heads} key-value heads"
         );
         let sliding = read_sliding_layers(config, layers)?;
         let (bias, vocab) = (config.or("attention_bias", false)?, config.size("vocab_size")?);
-        ensure!(vocab <= MAX_VOCAB, Checkpoint, "{place}: vocab_size is {vocab}; the limit is {MAX_VOCAB}");
+        ensure!(vocab <= MAX_VOCAB, Checkpoint, "{source}: vocab_size is {vocab}; the limit is {MAX_VOCAB}");
         let (rope, max_positions) = Rope::read(config, head_dim)?;
         Ok(Self {
             vocab,
@@ -131,21 +131,21 @@ impl DecoderConfig {
 }
 
 fn check_activation(config: &Json, key: &str, expected: &str) -> Result<()> {
-    let (place, activation) = (&config.place, config.or(key, expected.to_owned())?);
-    ensure!(activation == expected, Unsupported, "{place}: {key} {activation:?} is not supported, only {expected:?}");
+    let (source, activation) = (&config.source, config.or(key, expected.to_owned())?);
+    ensure!(activation == expected, Unsupported, "{source}: {key} {activation:?} is not supported, only {expected:?}");
     Ok(())
 }
 
 /// Returns for each layer whether `layer_types` calls it sliding.
 fn read_sliding_layers(config: &Json, layers: usize) -> Result<Vec<bool>> {
-    let place = &config.place;
+    let source = &config.source;
     let types: Vec<String> = config.or("layer_types", vec!["full_attention".into(); layers])?;
-    ensure!(types.len() == layers, Checkpoint, "{place}: layer_types has {} entries for {layers} layers", types.len());
+    ensure!(types.len() == layers, Checkpoint, "{source}: layer_types has {} entries for {layers} layers", types.len());
     for kind in &types {
         ensure!(
             ["full_attention", "sliding_attention"].contains(&kind.as_str()),
             Unsupported,
-            "{place}: layer type {kind:?} is not supported"
+            "{source}: layer type {kind:?} is not supported"
         );
     }
     Ok(types.iter().map(|kind| kind == "sliding_attention").collect())

@@ -16,23 +16,23 @@ pub(super) const MAX_SIZE: usize = 1 << 24;
 pub struct Json {
     fields: Map<String, Value>,
     /// The file, and the keys that lead to this object.
-    pub place: String,
+    pub source: String,
 }
 
 impl Json {
     pub fn read(path: &Path) -> Result<Self> {
-        let place = path.display().to_string();
-        let unreadable = |e| Error::Checkpoint(format!("cannot read {place}: {e}"));
+        let source = path.display().to_string();
+        let unreadable = |e| Error::Checkpoint(format!("cannot read {source}: {e}"));
         let metadata = path.metadata().map_err(unreadable)?;
-        ensure!(metadata.is_file(), Checkpoint, "{place} is not a file; name a JSON file");
+        ensure!(metadata.is_file(), Checkpoint, "{source} is not a file; name a JSON file");
         let size = metadata.len();
-        ensure!(size <= MAX_FILE_BYTES, Checkpoint, "{place} has {size} bytes; a JSON file may have {MAX_FILE_BYTES}");
+        ensure!(size <= MAX_FILE_BYTES, Checkpoint, "{source} has {size} bytes; a JSON file may have {MAX_FILE_BYTES}");
         let bytes = std::fs::read(path).map_err(unreadable)?;
         // This follows a byte-order mark, which some editors write, to UTF-16 too.
         let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
         let fields = serde_json::from_str(&text)
-            .map_err(|e| Error::Checkpoint(format!("{place} is not a JSON object ({e}); restore the file")))?;
-        Ok(Self { fields, place })
+            .map_err(|e| Error::Checkpoint(format!("{source} is not a JSON object ({e}); restore the file")))?;
+        Ok(Self { fields, source })
     }
 
     pub fn has(&self, key: &str) -> bool {
@@ -61,11 +61,11 @@ impl Json {
     pub fn optional<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
         let value = self.fields.get(key).unwrap_or(&Value::Null);
         serde::Deserialize::deserialize(value)
-            .map_err(|e| Error::Checkpoint(format!("{}: {key:?} is wrong: {e}", self.place)))
+            .map_err(|e| Error::Checkpoint(format!("{}: {key:?} is wrong: {e}", self.source)))
     }
 
     pub fn required<T: DeserializeOwned>(&self, key: &str) -> Result<T> {
-        self.optional(key)?.ok_or_else(|| Error::Checkpoint(format!("{}: {key:?} is missing", self.place)))
+        self.optional(key)?.ok_or_else(|| Error::Checkpoint(format!("{}: {key:?} is missing", self.source)))
     }
 
     pub fn or<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T> {
@@ -79,7 +79,7 @@ impl Json {
             (1..=MAX_SIZE).contains(&size),
             Checkpoint,
             "{}: {key:?} must be from 1 to {MAX_SIZE}, got {size}",
-            self.place
+            self.source
         );
         Ok(size)
     }
@@ -89,7 +89,7 @@ impl Json {
     }
 
     pub fn child(&self, key: &str) -> Result<Self> {
-        Ok(Self { fields: self.required(key)?, place: format!("{} ({key})", self.place) })
+        Ok(Self { fields: self.required(key)?, source: format!("{} ({key})", self.source) })
     }
 
     pub fn optional_child(&self, key: &str) -> Result<Option<Self>> {
@@ -104,7 +104,7 @@ pub fn check_version(json: &Json, newest: u32) -> Result<()> {
         version <= newest,
         Checkpoint,
         "{} has format version {version}, and this dspark reads up to {newest}; upgrade dspark",
-        json.place
+        json.source
     );
     Ok(())
 }

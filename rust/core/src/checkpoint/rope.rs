@@ -33,11 +33,11 @@ impl Rope {
         // As in transformers, the length of pretraining at the top of a config wins over the one in these settings.
         let original = config.size_or(ORIGINAL, settings.size_or(ORIGINAL, declared)?)? as f64;
         let kind: String = settings.or("rope_type", settings.or("type", "default".into())?)?;
-        let place = &settings.place;
+        let source = &settings.source;
         ensure!(
             partial == 1.0 || kind == "proportional",
             Unsupported,
-            "{place}: partial_rotary_factor {partial} is not supported"
+            "{source}: partial_rotary_factor {partial} is not supported"
         );
 
         // These are computed in f32, as in the reference, because at long range their rounding shows in the angles.
@@ -69,14 +69,14 @@ impl Rope {
             }
             _ => {
                 return Err(Error::Unsupported(format!(
-                    "{place}: rope_type {kind:?} is not supported, only default, linear, llama3, yarn and proportional"
+                    "{source}: rope_type {kind:?} is not supported, only default, linear, llama3, yarn and proportional"
                 )));
             }
         };
         ensure!(
             frequencies.iter().chain([&scale]).all(|x| x.is_finite()),
             Checkpoint,
-            "{place}: rope_theta and factor must be positive"
+            "{source}: rope_theta and factor must be positive"
         );
         let rope = Self { frequencies: frequencies.into_iter().map(|x| x as f32).collect(), scale: scale as f32 };
         Ok((rope, declared.max(stretched as usize).min(MAX_SIZE)))

@@ -16,16 +16,16 @@ pub struct TargetConfig {
 impl TargetConfig {
     pub fn read(folder: &Path) -> Result<Self> {
         let mut config = Json::read(&folder.join("config.json"))?;
-        let (place, kind) = (config.place.clone(), config.required::<String>("model_type")?);
+        let (source, kind) = (config.source.clone(), config.required::<String>("model_type")?);
         ensure!(
             ["llama", "qwen2", "qwen3"].contains(&kind.as_str()),
             Unsupported,
-            "{place}: the native runtime runs llama, qwen2 and qwen3 models, not {kind:?}"
+            "{source}: the native runtime runs llama, qwen2 and qwen3 models, not {kind:?}"
         );
         ensure!(
             !config.has("quantization_config"),
             Unsupported,
-            "{place}: the native runtime does not read quantised weights"
+            "{source}: the native runtime does not read quantised weights"
         );
         // These are the values that transformers assumes where a config is silent, as those of older releases can be.
         config.set_defaults(match kind.as_str() {
@@ -40,7 +40,9 @@ impl TargetConfig {
         });
         let mut decoder = DecoderConfig::read_qwen3(&config)?;
         if let Some(key) = key_left_to_transformers(&config, &kind, &decoder)? {
-            return Err(Error::Unsupported(format!("{place}: the native runtime does not implement {key} for {kind}")));
+            return Err(Error::Unsupported(format!(
+                "{source}: the native runtime does not implement {key} for {kind}"
+            )));
         }
         decoder.attention.qk_norm = kind == "qwen3";
         decoder.mlp.bias &= kind == "llama";

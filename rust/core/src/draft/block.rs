@@ -15,7 +15,7 @@ pub struct Draft<B: Backend> {
     pub hidden: Tensor<B>,
     /// The options that each request's drafts were drawn with. It is empty for drafts made elsewhere.
     pub sampling: B::Buffer<Sampling>,
-    pub(super) picks: B::Buffer<DraftToken>,
+    pub(super) draft_tokens: B::Buffer<DraftToken>,
     /// For each depth, the logits of `q` over the vocabulary's columns and the extra one.
     pub(super) logits: Vec<Tensor<B>>,
     pub(super) vocabulary: Arc<Vocabulary<B>>,
@@ -29,7 +29,7 @@ impl<B: Backend> Default for Draft<B> {
             has_confidence: false,
             hidden: Tensor::default(),
             sampling: Default::default(),
-            picks: Default::default(),
+            draft_tokens: Default::default(),
             logits: Vec::new(),
             vocabulary: Arc::new(Vocabulary { columns: 0, tokens: None, live: 0 }),
         }
@@ -38,9 +38,9 @@ impl<B: Backend> Default for Draft<B> {
 
 impl<B: Backend> Draft<B> {
     /// Wraps drafts that come with no distribution, given as [requests, width].
-    pub fn from_picks(backend: &B, picks: &[DraftToken], [requests, width]: [usize; 2]) -> Result<Self> {
-        assert_eq!(picks.len(), requests * width);
-        Ok(Self { requests, width, picks: backend.buffer(picks)?, ..Self::default() })
+    pub fn from_tokens(backend: &B, draft_tokens: &[DraftToken], [requests, width]: [usize; 2]) -> Result<Self> {
+        assert_eq!(draft_tokens.len(), requests * width);
+        Ok(Self { requests, width, draft_tokens: backend.buffer(draft_tokens)?, ..Self::default() })
     }
 
     pub(super) fn prepare(
@@ -54,18 +54,18 @@ impl<B: Backend> Draft<B> {
         for logits in &mut self.logits {
             logits.reshape(backend, requests, vocabulary.columns + 1)?;
         }
-        backend.resize(&mut self.picks, requests * width)
+        backend.resize(&mut self.draft_tokens, requests * width)
     }
 
     /// Copies the tokens and their confidences to the host, as [requests, width].
-    pub fn picks(&self, backend: &B) -> Result<Vec<DraftToken>> {
-        backend.download(&self.picks)
+    pub fn download_tokens(&self, backend: &B) -> Result<Vec<DraftToken>> {
+        backend.download(&self.draft_tokens)
     }
 
     pub fn view(&self) -> Drafts<'_, B> {
         Drafts {
             width: self.width,
-            picks: &self.picks,
+            draft_tokens: &self.draft_tokens,
             logits: &self.logits,
             vocabulary: &self.vocabulary,
             probabilities: None,
@@ -76,7 +76,7 @@ impl<B: Backend> Draft<B> {
     /// token 0 is certain.
     pub fn dense_logits(&self, backend: &B, vocab: usize) -> Result<Vec<f32>> {
         let mut dense = vec![f32::NEG_INFINITY; self.requests * self.width * vocab];
-        let (picks, columns) = (self.picks(backend)?, self.vocabulary.columns);
+        let (draft_tokens, columns) = (self.download_tokens(backend)?, self.vocabulary.columns);
         let tokens = match &self.vocabulary.tokens {
             Some(tokens) => backend.download(tokens)?,
             None => (0..columns as u32).collect(),
@@ -84,11 +84,11 @@ impl<B: Backend> Draft<B> {
         for (depth, logits) in self.logits.iter().enumerate() {
             for (request, row) in backend.download(logits.data())?.chunks_exact(columns + 1).enumerate() {
                 let index = request * self.width + depth;
-                if picks[index].token == NO_TOKEN {
+                if draft_tokens[index].token == NO_TOKEN {
                     dense[index * vocab] = 0.0;
                     continue;
                 }
-                for (&token, &logit) in tokens.iter().chain([&picks[index].extra]).zip(row) {
+                for (&token, &logit) in tokens.iter().chain([&draft_tokens[index].extra]).zip(row) {
                     if (token as usize) < vocab {
                         dense[index * vocab + token as usize] = logit;
                     }

@@ -53,13 +53,13 @@ impl<B: Backend> Drafter<B> for CopyDrafter<B> {
         backend.upload(&contexts.iter().map(|context| context.sampling).collect::<Vec<_>>(), &mut out.sampling)?;
         for (index, logits) in out.logits.iter_mut().enumerate() {
             let depth = Depth { index, width: NUM_DRAFTS };
-            backend.find_copies(&self.texts, &out.picks, depth, &mut self.copies)?;
+            backend.find_copies(&self.texts, &out.draft_tokens, depth, &mut self.copies)?;
             let (sampling, vocabulary, copies) = (&out.sampling, &*self.vocabulary, Some(&self.copies));
             // No filter changes a row with one candidate.
             let filters = Filters::default();
             let args =
                 DrawArgs { depth, scores: None, sampling, filters, vocabulary, confidence: None, copies, gate: None };
-            backend.draw(&args, logits, &mut out.picks, &mut self.drawn)?;
+            backend.draw(&args, logits, &mut out.draft_tokens, &mut self.drawn)?;
         }
         Ok(())
     }

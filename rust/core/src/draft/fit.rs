@@ -9,7 +9,7 @@ use crate::{Result, ensure};
 pub fn check_fit(drafter: &DrafterConfig, target: TargetInfo, real_tokens: usize) -> Result<()> {
     const REMEDY: &str = "use a drafter trained for this model, or make one with `dspark train`";
     const MAX_PADDING: usize = 1024;
-    let (hidden, vocab) = (drafter.shape.hidden, drafter.shape.vocab);
+    let (hidden, vocab) = (drafter.spec.hidden, drafter.spec.vocab);
     ensure!(
         hidden == target.hidden,
         Invalid,

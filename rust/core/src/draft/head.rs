@@ -16,7 +16,7 @@ use crate::model::Loader;
 /// The Markov, copy and confidence heads.
 pub struct SequentialHead<B: Backend> {
     block_size: usize,
-    first_slot: usize,
+    first_draft_row: usize,
     always_greedy: bool,
     vocabulary: Arc<Vocabulary<B>>,
     markov: Option<Markov<B>>,
@@ -39,7 +39,7 @@ struct CopyHead<B: Backend> {
 
 /// Parts of a trained head to switch off, to see what they add.
 #[derive(Clone, Copy, Default)]
-pub struct Without {
+pub struct Ablations {
     pub copying: bool,
     /// The Markov head then sees one average token, whichever was drawn.
     pub sequential: bool,
@@ -102,19 +102,17 @@ impl<B: Backend> SequentialHead<B> {
         embedding: &B::Matrix,
         tokens: &[u32],
         real_tokens: usize,
-        without: Without,
+        ablations: Ablations,
     ) -> Result<Self> {
-        let (hidden, rank) = (config.shape.hidden, config.markov.map_or(0, |markov| markov.rank));
+        let (hidden, rank) = (config.spec.hidden, config.markov.map_or(0, |markov| markov.rank));
         let mut markov = None;
         if let Some(MarkovConfig { kind, rank }) = config.markov {
             let w1 = match config.compact_markov {
                 true => expand_w1(loader, config, rank, embedding, tokens)?,
-                false => {
-                    loader.linear("markov_head.markov_w1", [config.shape.vocab, rank], false, Activation::Plain)?
-                }
+                false => loader.linear("markov_head.markov_w1", [config.spec.vocab, rank], false, Activation::Plain)?,
             };
             let w1 =
-                if without.sequential { average_rows(loader.backend, &w1, tokens, config.shape.vocab)? } else { w1 };
+                if ablations.sequential { average_rows(loader.backend, &w1, tokens, config.spec.vocab)? } else { w1 };
             let mut linear =
                 |name, shape, bias| loader.linear(&format!("markov_head.{name}"), shape, bias, Activation::Plain);
             let update = match kind {
@@ -142,15 +140,15 @@ impl<B: Backend> SequentialHead<B> {
                 output: loader.linear("copy_head.output_proj", [3, width], true, Activation::Plain)?,
             })
         });
-        let copy = copy.transpose()?.filter(|_| !without.copying);
+        let copy = copy.transpose()?.filter(|_| !ablations.copying);
         let vocabulary = Vocabulary {
             columns: tokens.len(),
-            tokens: (tokens.len() < config.shape.vocab).then(|| loader.backend.buffer(tokens)).transpose()?,
+            tokens: (tokens.len() < config.spec.vocab).then(|| loader.backend.buffer(tokens)).transpose()?,
             live: tokens.partition_point(|&token| (token as usize) < real_tokens),
         };
         Ok(Self {
             block_size: config.block_size,
-            first_slot: config.first_slot,
+            first_draft_row: config.first_draft_row,
             always_greedy: config.always_greedy,
             vocabulary: Arc::new(vocabulary),
             markov,
@@ -159,7 +157,7 @@ impl<B: Backend> SequentialHead<B> {
         })
     }
 
-    /// Takes from each context its anchor, its text and its sampling options, for [`SequentialHead::walk`].
+    /// Takes from each context its anchor, its text and its sampling options, for [`SequentialHead::sample_blocks`].
     pub fn begin(
         &self,
         backend: &B,
@@ -182,8 +180,14 @@ impl<B: Backend> SequentialHead<B> {
     }
 
     /// Draws a block for each request. `out.hidden` and `base` have `block_size` rows for each request.
-    pub fn walk(&self, backend: &B, base: Rows<B>, scratch: &mut HeadScratch<B>, out: &mut Draft<B>) -> Result<()> {
-        let (requests, width) = (base.rows() / self.block_size, self.block_size - self.first_slot);
+    pub fn sample_blocks(
+        &self,
+        backend: &B,
+        base: Rows<B>,
+        scratch: &mut HeadScratch<B>,
+        out: &mut Draft<B>,
+    ) -> Result<()> {
+        let (requests, width) = (base.rows() / self.block_size, self.block_size - self.first_draft_row);
         out.prepare(backend, [requests, width], &self.vocabulary)?;
         out.has_confidence = self.confidence.is_some();
         let HeadScratch { filters, previous, texts, copies, tensors: t } = scratch;
@@ -191,14 +195,14 @@ impl<B: Backend> SequentialHead<B> {
         if let Some(markov @ Markov { update: MarkovUpdate::Rnn(_), .. }) = &self.markov {
             t.state.reshape(backend, requests, markov.rank)?;
             backend.clear(&mut t.state)?;
-            for unused in 0..self.first_slot {
+            for unused in 0..self.first_draft_row {
                 markov.step(backend, out.hidden.view().every(unused, self.block_size), previous, t)?;
             }
         }
         for (index, logits) in out.logits.iter_mut().enumerate() {
             let depth = Depth { index, width };
             let [hidden, base] =
-                [out.hidden.view(), base].map(|rows| rows.every(self.first_slot + index, self.block_size));
+                [out.hidden.view(), base].map(|rows| rows.every(self.first_draft_row + index, self.block_size));
             if let Some(markov) = &self.markov {
                 markov.step(backend, hidden, previous, t)?;
             }
@@ -213,7 +217,7 @@ impl<B: Backend> SequentialHead<B> {
                 backend.linear(t.joined.view(), projection, &mut t.confidence)?;
             }
             if let (Some(CopyHead { input, middle, output }), Some(markov)) = (&self.copy, &self.markov) {
-                backend.find_copies(texts, &out.picks, depth, copies)?;
+                backend.find_copies(texts, &out.draft_tokens, depth, copies)?;
                 backend.lookup(&markov.w1, &copies.tokens, 1.0, &mut t.candidate)?;
                 backend.describe_copies(&scores, &self.vocabulary, depth, logits, copies, &mut t.projected)?;
                 backend.concat(&[hidden, t.embedded.view(), t.candidate.view(), t.projected.view()], &mut t.joined)?;
@@ -231,7 +235,7 @@ impl<B: Backend> SequentialHead<B> {
                 copies: self.copy.as_ref().map(|_| &*copies),
                 gate: self.copy.as_ref().map(|_| &t.gate),
             };
-            backend.draw(&args, logits, &mut out.picks, previous)?;
+            backend.draw(&args, logits, &mut out.draft_tokens, previous)?;
         }
         Ok(())
     }
@@ -284,10 +288,10 @@ fn expand_w1<B: Backend>(
     tokens: &[u32],
 ) -> Result<B::Matrix> {
     let backend = loader.backend;
-    let projection = loader.linear("markov_head.embed_proj", [rank, config.shape.hidden], true, Activation::Plain)?;
+    let projection = loader.linear("markov_head.embed_proj", [rank, config.spec.hidden], true, Activation::Plain)?;
     let own = loader.weights.matrix("markov_head.draft_w1.weight", tokens.len(), rank)?.to_f32();
     let (mut table, mut embedded, mut projected) = (Vec::new(), Tensor::default(), Tensor::default());
-    for ids in (0..config.shape.vocab as u32).collect::<Vec<_>>().chunks(512) {
+    for ids in (0..config.spec.vocab as u32).collect::<Vec<_>>().chunks(512) {
         backend.lookup(embedding, &backend.buffer(ids)?, 1.0, &mut embedded)?;
         backend.linear(embedded.view(), &projection, &mut projected)?;
         table.extend(backend.download(projected.data())?);

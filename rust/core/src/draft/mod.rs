@@ -19,7 +19,7 @@ mod stack;
 pub use block::Draft;
 pub use copy::CopyDrafter;
 pub use fit::check_fit;
-pub use head::{HeadScratch, SequentialHead, Without};
+pub use head::{Ablations, HeadScratch, SequentialHead};
 pub use network::{Network, NetworkDrafter};
 pub use resident::{ResidentDrafter, ResidentHead};
 pub use slots::{Append, SlotDrafter, check_slots};

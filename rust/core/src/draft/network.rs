@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Context, Draft, Drafter, DrafterInfo, Extension, HeadScratch, SequentialHead, Without};
+use super::{Ablations, Context, Draft, Drafter, DrafterInfo, Extension, HeadScratch, SequentialHead};
 use crate::backend::cuda::BlockSpec;
 use crate::backend::{Activation, Backend, Dtype, Rows, Tensor};
 use crate::checkpoint::{DrafterConfig, Weights};
@@ -40,10 +40,10 @@ impl<B: Backend> Network<B> {
         folder: &Path,
         target: Option<&Tables<B>>,
         real_tokens: Option<usize>,
-        without: Without,
+        ablations: Ablations,
     ) -> Result<Self> {
         let config = DrafterConfig::read(folder)?;
-        let spec = &config.shape;
+        let spec = &config.spec;
         let mut loader = Loader { backend, weights: Weights::open(folder)? };
         // SpecForge's earlier checkpoints keep their heads in this module.
         loader.weights.strip_prefix("logit_head.");
@@ -75,7 +75,7 @@ impl<B: Backend> Network<B> {
             Arc::new(backend.select(&lender("lm_head")?.head, &tokens, activation)?)
         };
         let real_tokens = real_tokens.unwrap_or(usize::MAX).min(spec.vocab);
-        let head = SequentialHead::load(&mut loader, &config, &embedding, &tokens, real_tokens, without)?;
+        let head = SequentialHead::load(&mut loader, &config, &embedding, &tokens, real_tokens, ablations)?;
         let hidden_norm = loader.norm("hidden_norm", spec.hidden)?;
         let norm = loader.weights.vector("norm.weight", spec.hidden)?;
         let scaled: Vec<_> = norm.iter().map(|weight| weight * config.output_multiplier).collect();
@@ -112,11 +112,11 @@ impl<B: Backend> Network<B> {
     pub(super) fn block_spec(&self) -> BlockSpec {
         let config = &self.config;
         BlockSpec {
-            vocab: config.shape.vocab,
-            max_positions: config.shape.max_positions,
+            vocab: config.spec.vocab,
+            max_positions: config.spec.max_positions,
             block_size: config.block_size,
             mask_token: config.mask_token,
-            window: config.shape.window(),
+            window: config.spec.window(),
             window_moves: config.window_moves,
             attends_ahead: config.attends_ahead,
             is_causal: config.is_causal,
@@ -128,13 +128,13 @@ impl<B: Backend> Network<B> {
 /// Returns the token id of each of the head's rows.
 fn read_vocabulary(weights: &mut Weights, config: &DrafterConfig, folder: &Path) -> Result<Vec<u32>> {
     weights.ignore("t2d");
-    if config.draft_vocab == config.shape.vocab && !weights.has("d2t") {
+    if config.draft_vocab == config.spec.vocab && !weights.has("d2t") {
         return Ok((0..config.draft_vocab as u32).collect());
     }
     let offsets = weights.integers("d2t", config.draft_vocab)?;
     let tokens: Vec<i64> = offsets.iter().zip(0..).map(|(offset, index)| offset.saturating_add(index)).collect();
     ensure!(
-        tokens.is_sorted_by(|a, b| a < b) && tokens[0] >= 0 && tokens[tokens.len() - 1] < config.shape.vocab as i64,
+        tokens.is_sorted_by(|a, b| a < b) && tokens[0] >= 0 && tokens[tokens.len() - 1] < config.spec.vocab as i64,
         Checkpoint,
         "tensor d2t in {} must hold offsets that give increasing token ids below vocab_size",
         folder.display()
@@ -156,7 +156,7 @@ pub struct NetworkDrafter<B: Backend> {
 impl<B: Backend> NetworkDrafter<B> {
     pub fn new(backend: &B, network: Arc<Network<B>>, kv_dtype: Dtype) -> Result<Self> {
         Ok(Self {
-            pass: Pass::new(backend, &network.config.shape, kv_dtype)?,
+            pass: Pass::new(backend, &network.config.spec, kv_dtype)?,
             network,
             kv_dtype,
             ids: Default::default(),
@@ -174,14 +174,14 @@ impl<B: Backend> NetworkDrafter<B> {
         self.features.reshape(backend, rows, features.cols())?;
         backend.gather(features, Some(&self.ids), &mut self.features, 0)?;
         backend.linear(self.features.view(), &network.fc, &mut pass.x)?;
-        backend.norm(&pass.x, &network.hidden_norm, network.config.shape.norm_eps, &mut pass.normed)?;
+        backend.norm(&pass.x, &network.hidden_norm, network.config.spec.norm_eps, &mut pass.normed)?;
         network.layers.iter().try_for_each(|layer| layer.store_context(pass))
     }
 
     /// Runs the backbone on the tokens in `ids`, and then the head, whose inputs the caller has already set.
     pub(super) fn draft_blocks(&mut self, out: &mut Draft<B>) -> Result<()> {
         let (network, pass) = (&*self.network, &mut self.pass);
-        let spec = &network.config.shape;
+        let spec = &network.config.spec;
         pass.begin()?;
         pass.backend.lookup(&network.embedding, &self.ids, network.config.embedding_scale, &mut pass.x)?;
         for layer in &network.layers {
@@ -196,7 +196,7 @@ impl<B: Backend> NetworkDrafter<B> {
             None => &out.hidden,
         };
         backend.linear(head_input.view(), &network.lm_head, &mut self.base)?;
-        network.head.walk(backend, self.base.view(), &mut self.scratch, out)
+        network.head.sample_blocks(backend, self.base.view(), &mut self.scratch, out)
     }
 
     /// Lays out one block. Its keys and values go in the cells after the context, where the next extension overwrites
@@ -204,7 +204,7 @@ impl<B: Backend> NetworkDrafter<B> {
     fn place_block(config: &DrafterConfig, context: &Context, layout: &mut LayoutBuilder) {
         let (start, end) = (context.cells, context.cells + config.block_size);
         let anchor_position = context.sampling.position as usize - 1;
-        let window = config.shape.window().unwrap_or(usize::MAX / 2);
+        let window = config.spec.window().unwrap_or(usize::MAX / 2);
         let cell_of = |position: usize| match context.positions {
             _ if position >= anchor_position => start + position - anchor_position,
             Some(positions) => positions.partition_point(|&earlier| (earlier as usize) < position),
@@ -229,8 +229,8 @@ impl<B: Backend> Drafter<B> for NetworkDrafter<B> {
             layer_ids: config.layer_ids.clone(),
             num_drafts: config.num_drafts(),
             block_size: config.block_size,
-            max_positions: config.shape.max_positions,
-            page_bytes: config.shape.kv_shape(self.kv_dtype).page_bytes(),
+            max_positions: config.spec.max_positions,
+            page_bytes: config.spec.kv_shape(self.kv_dtype).page_bytes(),
         }
     }
 

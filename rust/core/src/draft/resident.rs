@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::slots::{check_features, check_slot_count};
 use super::{Draft, Drafter, HeadScratch, Network, NetworkDrafter};
-use crate::backend::cuda::{Appends, Beginning, BlockInputs, Contexts, Cuda, RequestEncoder, Requests, Values};
+use crate::backend::cuda::{Appends, BlockInputs, Contexts, Cuda, HeadInputs, RequestEncoder, Requests, Values};
 use crate::backend::sampling::first_round;
 use crate::backend::{Backend, Rows};
 use crate::{Result, ensure};
@@ -51,8 +51,8 @@ impl ResidentDrafter {
         let NetworkDrafter { network, pass, ids, scratch, .. } = &mut self.drafter;
         let (config, HeadScratch { previous, texts, filters, .. }) = (&network.config, scratch);
         *filters = requests.filters();
-        let (vocab, always_greedy) = (config.shape.vocab, config.always_greedy);
-        let begin = Beginning { anchors, vocab, always_greedy, sampling: &mut out.sampling, previous };
+        let (vocab, always_greedy) = (config.spec.vocab, config.always_greedy);
+        let begin = HeadInputs { anchors, vocab, always_greedy, sampling: &mut out.sampling, previous };
         let inputs = BlockInputs { layout: &mut pass.layout, ids, texts };
         self.contexts.open_blocks(&pass.backend, requests, slots, begin, inputs)?;
         self.drafter.draft_blocks(out)
@@ -94,15 +94,15 @@ impl ResidentHead {
         out: &mut Draft<Cuda>,
     ) -> Result<()> {
         let Self { cuda, network, scratch, encoder } = self;
-        let (vocab, always_greedy) = (network.config.shape.vocab, network.config.always_greedy);
+        let (vocab, always_greedy) = (network.config.spec.vocab, network.config.always_greedy);
         let begin =
-            Beginning { anchors, vocab, always_greedy, sampling: &mut out.sampling, previous: &mut scratch.previous };
+            HeadInputs { anchors, vocab, always_greedy, sampling: &mut out.sampling, previous: &mut scratch.previous };
         encoder.start_head(cuda, requests, begin, positions)?;
         scratch.filters = requests.filters();
         if network.config.copy_head.is_some() {
             cuda.set_texts(&vec![None; requests.count], &mut scratch.texts)?;
         }
         cuda.concat(&[hidden], &mut out.hidden)?;
-        network.head.walk(cuda, base_logits, scratch, out)
+        network.head.sample_blocks(cuda, base_logits, scratch, out)
     }
 }

@@ -75,7 +75,7 @@ impl<B: Backend> SlotDrafter<B> {
             self.check_tokens("tokens", tokens.unwrap_or_default())?;
             let sequence = &self.sequences[*slot];
             let position = position.unwrap_or(sequence.next);
-            let (end, limit) = (position.saturating_add(rows.len()), config.shape.max_positions);
+            let (end, limit) = (position.saturating_add(rows.len()), config.spec.max_positions);
             ensure!(
                 end <= limit,
                 Invalid,
@@ -161,7 +161,7 @@ impl<B: Backend> SlotDrafter<B> {
     }
 
     fn check_tokens(&self, name: &str, tokens: &[u32]) -> Result<()> {
-        crate::model::check_tokens(name, tokens, self.drafter.network.config.shape.vocab)
+        crate::model::check_tokens(name, tokens, self.drafter.network.config.spec.vocab)
     }
 }
 

@@ -93,6 +93,6 @@ impl StackHead {
         let contexts: Vec<_> = requests.iter().enumerate().map(context).collect();
         self.network.head.begin(&self.cpu, &contexts, &mut self.scratch, out)?;
         self.cpu.concat(&[hidden], &mut out.hidden)?;
-        self.network.head.walk(&self.cpu, base_logits, &mut self.scratch, out)
+        self.network.head.sample_blocks(&self.cpu, base_logits, &mut self.scratch, out)
     }
 }

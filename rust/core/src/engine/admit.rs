@@ -1,83 +1,194 @@
-//! Continuous batching: which requests run in a round, and with which pages.
+//! Continuous batching: which requests run in a round.
+//!
+//! Room goes first to the caller that has the fewest requests running. A caller that has none does not wait behind a
+//! caller that has several: one of those is preempted, and later starts again from its cached prefix.
 
-use super::Engine;
-use super::request::Request;
+use std::collections::{HashMap, HashSet};
+
+use super::paging::NoRoom;
+use super::{CallerId, Culprit, Delta, Engine, Request};
 use crate::backend::{Backend, PAGE};
 
-/// One running request's part in a round.
-pub(super) struct Part {
+/// In one round, at most this many requests that do not fit are passed over in search of one that does.
+const MOST_OVERTAKEN: usize = 4;
+
+/// The requests of one round.
+pub(super) struct Batch {
+    pub members: Vec<Member>,
+    pub may_draft: bool,
+    /// Whether requests wait only because the round's rows for prompts are all taken.
+    pub prompts_are_waiting: bool,
+}
+
+/// A running request that takes part in a round.
+#[derive(Clone, Copy)]
+pub(super) struct Member {
     /// Its index among the running requests.
     pub index: usize,
-    /// How many of its uncached tokens are run.
+    /// How many of its uncached tokens are run: the anchor alone, or a chunk of its prompt.
     pub known: usize,
-    /// Whether that is all of them, so that it emits.
+    /// Whether that is all of its uncached tokens, so that it emits at least one new token.
     pub emits: bool,
-    /// Its block in the round's draft, if it has one.
-    pub block: Option<usize>,
-    /// How many of its drafts are verified.
-    pub length: usize,
+}
+
+/// What came of trying to start a request.
+enum Attempt {
+    Started,
+    /// Another request was preempted, so it is worth trying again.
+    MadeRoom,
+    NoRoom,
+    /// It does not fit even alone, and has ended.
+    Failed,
 }
 
 impl<B: Backend> Engine<B> {
-    /// Finds pages for the running requests, lets waiting ones join, and shares out the rows for prompts.
-    pub(super) fn admit(&mut self) -> Vec<Part> {
-        // The oldest request is never preempted, and it fits alone, so the engine always moves on.
-        let mut index = 0;
-        while let Some(request) = self.running.get_mut(index) {
-            if self.pool.reserve(&mut request.pages, request.tokens.len()) {
-                index += 1;
-            } else if let Some(mut youngest) = self.running.pop() {
-                self.evict(&mut youngest);
-                self.waiting.insert(youngest.id, youngest);
-                self.usage.preemptions += 1;
+    /// Finds pages for the running requests, lets waiting ones start, and returns a batch of the chosen callers'.
+    pub(super) fn admit(&mut self, is_chosen: &dyn Fn(CallerId) -> bool) -> Batch {
+        self.pool.allow_growth();
+        self.make_room_for_running();
+        self.start_waiting(is_chosen);
+        let members = self.members(is_chosen);
+        let prompts_are_waiting =
+            !self.waiting.is_empty() && self.running.len() < self.max_batch && !self.has_spare_prefill_rows(is_chosen);
+        Batch { members, may_draft: true, prompts_are_waiting }
+    }
+
+    /// Collects the deltas, and lets go of the requests that have finished or were evicted.
+    pub(super) fn retire(&mut self) -> Vec<Delta> {
+        let deltas = self.running.iter_mut().filter_map(|request| request.take_delta()).collect();
+        for index in (0..self.running.len()).rev() {
+            if self.running[index].finish.is_some() {
+                self.evict(index);
+                self.running.remove(index);
+            } else if self.running[index].pages.is_empty() {
+                self.preempt(index);
             }
         }
+        deltas
+    }
 
-        let (mut parts, mut budget) = (Vec::new(), self.prefill_rows);
-        for index in 0..self.max_batch {
-            if index == self.running.len() && (budget == 0 || !self.start_next()) {
-                break;
+    /// Shares out the rows for prompts among the running requests, oldest first.
+    fn members(&self, is_chosen: &dyn Fn(CallerId) -> bool) -> Vec<Member> {
+        let (mut members, mut spare_rows) = (Vec::new(), self.prefill_rows);
+        for (index, request) in self.running.iter().enumerate() {
+            if request.finish.is_some() || !is_chosen(request.caller) {
+                continue;
             }
-            let request = &self.running[index];
-            let known = if request.is_decoding() { 1 } else { request.uncached().min(budget) };
-            budget -= if request.is_decoding() { 0 } else { known };
+            let known = if request.is_decoding() { 1 } else { request.uncached().min(spare_rows) };
+            if !request.is_decoding() {
+                spare_rows -= known;
+            }
             if known > 0 {
-                parts.push(Part { index, known, emits: known == request.uncached(), block: None, length: 0 });
+                members.push(Member { index, known, emits: known == request.uncached() });
             }
         }
-        parts
+        members
     }
 
-    /// Whether requests wait only because the round's rows for prompts are all taken.
-    pub(super) fn prompts_queue(&self, parts: &[Part]) -> bool {
-        let prompts = parts.iter().filter(|part| !self.running[part.index].is_decoding());
-        let is_full = prompts.map(|part| part.known).sum::<usize>() == self.prefill_rows;
-        is_full && !self.waiting.is_empty() && self.running.len() < self.max_batch
+    fn has_spare_prefill_rows(&self, is_chosen: &dyn Fn(CallerId) -> bool) -> bool {
+        let prompts = self.running.iter().filter(|request| !request.is_decoding() && is_chosen(request.caller));
+        prompts.map(|request| request.uncached()).sum::<usize>() < self.prefill_rows
     }
 
-    /// Starts the first waiting request, if its tokens fit with a page to spare for each running one.
-    fn start_next(&mut self) -> bool {
-        let Some(request) = self.waiting.values_mut().next() else { return false };
-        // The last token is always run, for its logits; so is any whose features are wanted.
-        let reusable = if request.options.keep_features { request.features_kept } else { request.tokens.len() - 1 };
-        request.pages = self.pool.adopt(&request.tokens[..reusable]);
-        let reused = request.pages.len() * PAGE;
-        let missing = request.tokens.len().div_ceil(PAGE) - request.pages.len();
-        if missing + self.running.len() > self.pool.available() {
-            self.pool.release(&mut request.pages);
-            return false;
+    /// Gives each running request pages for its anchor. The oldest is never preempted, so the engine always moves on.
+    fn make_room_for_running(&mut self) {
+        let mut index = 0;
+        while let Some(request) = self.running.get(index) {
+            match self.reserve_pages(index, request.tokens.len()) {
+                Ok(()) => index += 1,
+                Err(no_room) if self.running.len() == 1 => return self.fail_for_room(index, no_room),
+                Err(_) => {
+                    let (victim, _) = self.victim().expect("requests are running");
+                    self.preempt(victim);
+                    index -= usize::from(victim < index);
+                }
+            }
         }
-        self.pool.reserve(&mut request.pages, request.tokens.len());
-        request.cached = reused;
-        self.usage.reused_tokens += reused;
-        self.running.extend(self.waiting.pop_first().map(|(_, request)| request));
-        true
     }
 
-    /// Takes back all that a request holds.
-    pub(super) fn evict(&mut self, request: &mut Request) {
-        self.pool.release(&mut request.pages);
-        drop(self.target.release(request.id));
-        request.cached = 0;
+    /// Starts waiting requests in their turn, while the round has rows for their prompts.
+    ///
+    /// If the next request does not fit, callers that have nothing running may overtake it. They may do so only for a
+    /// batch's worth of requests, and then it holds everyone back until there is room for it.
+    fn start_waiting(&mut self, is_chosen: &dyn Fn(CallerId) -> bool) {
+        let mut overtaken: HashMap<CallerId, u64> = HashMap::new();
+        while !self.waiting.is_empty() && overtaken.len() <= MOST_OVERTAKEN && self.has_spare_prefill_rows(is_chosen) {
+            let counts = self.running_counts();
+            let running = |caller| (!overtaken.contains_key(&caller)).then(|| *counts.get(&caller).unwrap_or(&0));
+            let Some(&Request { id, caller, times_overtaken, .. }) = self.waiting.next(running) else { return };
+            let caller_has_none = !counts.contains_key(&caller);
+            if !caller_has_none && !overtaken.is_empty() {
+                return;
+            }
+            match self.try_start(id, caller_has_none) {
+                Attempt::Started => overtaken.values().for_each(|&id| self.waiting.get_mut(id).times_overtaken += 1),
+                Attempt::MadeRoom => {}
+                Attempt::NoRoom if times_overtaken < self.max_batch => drop(overtaken.insert(caller, id)),
+                Attempt::NoRoom | Attempt::Failed => return,
+            }
+        }
+    }
+
+    fn try_start(&mut self, id: u64, may_preempt: bool) -> Attempt {
+        let request = self.waiting.get_mut(id);
+        if !self.running.is_empty() && (request.must_run_alone || self.running.iter().any(|other| other.must_run_alone))
+        {
+            return Attempt::NoRoom;
+        }
+        let (mut pages, tokens) = (self.pool.adopt(request.reusable_prefix()), request.tokens.len());
+        let (cached, missing) = (pages.len() * PAGE, tokens.div_ceil(PAGE) - pages.len());
+        // A page is left for each running request, or the newcomer would soon be preempted again.
+        let has_room = self.running.len() < self.max_batch && missing + self.running.len() <= self.pool.available();
+        let reserved = if has_room { self.reserve(&mut pages, tokens) } else { Err(NoRoom::default()) };
+        // With nothing running there is nobody to wait for, so the request must start or fail.
+        if reserved.is_ok() || self.running.is_empty() {
+            let request = self.waiting.start(id);
+            self.running.push(Request { pages, cached, times_overtaken: 0, ..request });
+            self.usage.reused_tokens += cached;
+            let Err(no_room) = reserved else { return Attempt::Started };
+            self.fail_for_room(0, no_room);
+            return Attempt::Failed;
+        }
+        let victim = self.victim().filter(|&(_, count)| may_preempt && count > 1 && self.could_fit(&pages, missing));
+        self.pool.release(&mut pages);
+        let Some((index, _)) = victim else { return Attempt::NoRoom };
+        self.preempt(index);
+        Attempt::MadeRoom
+    }
+
+    /// Returns whether a request that has these pages and lacks `missing` more would fit, if each caller kept only its
+    /// oldest request. Otherwise preempting would throw work away for nothing.
+    fn could_fit(&self, pages: &[u32], missing: usize) -> bool {
+        let mut callers = HashSet::new();
+        let oldest = self.running.iter().filter(|request| callers.insert(request.caller));
+        let held: HashSet<_> = oldest.flat_map(|request| &request.pages).chain(pages).collect();
+        held.len() + missing + callers.len() <= self.pool.in_use() + self.pool.available()
+    }
+
+    fn running_counts(&self) -> HashMap<CallerId, usize> {
+        let mut counts = HashMap::new();
+        for request in &self.running {
+            *counts.entry(request.caller).or_default() += 1;
+        }
+        counts
+    }
+
+    /// Returns the youngest request of the caller that has the most running, and how many that caller has.
+    fn victim(&self) -> Option<(usize, usize)> {
+        let counts = self.running_counts();
+        let requests = self.running.iter().enumerate().map(|(index, request)| (index, counts[&request.caller]));
+        requests.max_by_key(|&(index, count)| (count, index))
+    }
+
+    /// Sends a running request back to wait. It keeps its answer so far.
+    fn preempt(&mut self, index: usize) {
+        self.evict(index);
+        self.waiting.push(self.running.remove(index));
+        self.usage.preemptions += 1;
+    }
+
+    /// Ends a request that has no room even though it runs alone.
+    fn fail_for_room(&mut self, index: usize, no_room: NoRoom) {
+        self.running[index].fail(Culprit::Target.failed_with(no_room.into()));
     }
 }

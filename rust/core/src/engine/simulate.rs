@@ -1,7 +1,7 @@
 //! The real engine and scheduler on recorded drafts, with a cost table in place of the hardware.
 //!
 //! A request replays trace i if its prompt is token i + 1, repeated. The stand-in target goes on repeating
-//! that token, and the stand-in drafter proposes it for as many slots as the recorded drafts were right.
+//! that token, and the stand-in drafter proposes it for as many drafts as the recorded drafts were right.
 
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -17,10 +17,10 @@ use crate::{Result, ensure};
 pub struct Recorded {
     /// The anchor's position.
     pub position: usize,
-    /// For each slot: the head's confidence (NaN without one), and the copy match's length.
+    /// For each depth: the head's confidence (NaN without one), and the copy match's length.
     pub confidence: Vec<f32>,
     pub matched: Vec<u32>,
-    /// How many slots held a draft, and how many of those were right.
+    /// How many drafts there were, and how many of those were right.
     pub drafted: usize,
     pub accepted: usize,
 }
@@ -113,23 +113,23 @@ impl<B: Backend> Drafter<B> for ReplayDrafter<B> {
 
     fn propose(&mut self, contexts: &[Context], out: &mut Draft<B>) -> Result<()> {
         let (machine, width) = (&self.0, self.info().num_drafts);
-        let (mut load, mut picks) = (Load::default(), Vec::new());
+        let (mut load, mut draft_tokens) = (Load::default(), Vec::new());
         for context in contexts {
             load.add(1, context.cells);
             let trace = &machine.traces[context.anchor.saturating_sub(1) as usize];
             let block = &trace[context.cells.saturating_sub(trace[0].position) % trace.len()];
-            picks.extend((0..width).map(|slot| {
-                let token = match slot {
-                    _ if slot >= block.drafted => NO_TOKEN,
-                    _ if slot < block.accepted => context.anchor,
+            draft_tokens.extend((0..width).map(|depth| {
+                let token = match depth {
+                    _ if depth >= block.drafted => NO_TOKEN,
+                    _ if depth < block.accepted => context.anchor,
                     _ => 0,
                 };
-                let matched = block.matched[slot].min(crate::backend::MAX_MATCH as u32);
-                DraftToken { confidence: block.confidence[slot], matched, ..DraftToken::certain(token) }
+                let matched = block.matched[depth].min(crate::backend::MAX_MATCH as u32);
+                DraftToken { confidence: block.confidence[depth], matched, ..DraftToken::certain(token) }
             }));
         }
         machine.spend(machine.cost.draft_seconds(load));
-        *out = Draft::from_picks(&machine.backend, &picks, [contexts.len(), width])?;
+        *out = Draft::from_tokens(&machine.backend, &draft_tokens, [contexts.len(), width])?;
         Ok(())
     }
 }

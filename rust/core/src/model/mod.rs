@@ -3,8 +3,8 @@
 //! A [`Layer`] is built from a [`crate::checkpoint::LayerSpec`] alone, and runs on any backend. A [`Pass`] holds the KV
 //! store and the activations that the layers work on, and the [`PagePool`] numbers the store's pages.
 //!
-//! - A new layer type goes in `layer/`, whose header says how. State that it keeps between passes belongs in [`Pass`],
-//!   and [`Target::keep`] is where that state rolls back.
+//! - A new layer type goes in `layer/`, whose header says how. Recurrent state belongs in [`NativeTarget`], which
+//!   must then implement [`Target::keep`] and [`Target::release`], and turn off [`TargetInfo::paged`].
 //! - A new model family needs nothing here if its layer types exist: `checkpoint/` translates its config into a spec.
 //! - A new weight format changes no layer. The [`Loader`] passes each matrix from the checkpoint to the backend.
 

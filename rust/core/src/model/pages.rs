@@ -12,7 +12,7 @@ struct Page {
     users: usize,
     /// Names the prefix that ends with this page; 0 until it is published. A name is never given twice.
     prefix: u64,
-    /// Set while `published` leads to this page.
+    /// It is set while `published` leads to this page.
     key: Option<Key>,
     /// Its place in `idle`, while it has no users.
     released: u64,
@@ -21,21 +21,24 @@ struct Page {
 /// Each page is in use, or idle (unused, but still holding a prefix), or free.
 pub struct PagePool {
     capacity: usize,
+    /// The most pages for now. It is below `capacity` while there is no memory for more.
+    limit: usize,
     max_idle: usize,
     pages: Vec<Page>,
     free: Vec<u32>,
-    /// Least recently used first.
+    /// The idle pages, the least recently used first.
     idle: BTreeMap<u64, u32>,
     published: HashMap<Key, u32>,
     counter: u64,
 }
 
 impl PagePool {
-    /// With `max_idle` 0, prefixes are not reused.
+    /// At most `max_idle` unused pages are kept for their prefixes. With 0, prefixes are not reused.
     pub fn new(capacity: usize, max_idle: usize) -> Self {
         let capacity = capacity.min(u32::MAX as usize / PAGE);
         Self {
             capacity,
+            limit: capacity,
             max_idle,
             pages: Vec::new(),
             free: Vec::new(),
@@ -50,7 +53,23 @@ impl PagePool {
     }
 
     pub fn available(&self) -> usize {
-        self.capacity - self.in_use()
+        self.limit - self.in_use()
+    }
+
+    /// Returns how many pages would exist after [`PagePool::reserve`], if that call would make new ones.
+    pub fn growth_for(&self, pages: &[u32], cells: usize) -> Option<usize> {
+        let missing = cells.div_ceil(PAGE).saturating_sub(pages.len());
+        let total = (self.pages.len() + missing.saturating_sub(self.free.len())).min(self.limit);
+        (missing <= self.available() && total > self.pages.len()).then_some(total)
+    }
+
+    /// Makes do with the pages that exist, until [`PagePool::allow_growth`].
+    pub fn stop_growth(&mut self) {
+        self.limit = self.pages.len();
+    }
+
+    pub fn allow_growth(&mut self) {
+        self.limit = self.capacity;
     }
 
     /// Extends `pages` to hold `cells`, or changes nothing and returns false.
@@ -60,7 +79,7 @@ impl PagePool {
             return false;
         }
         for _ in 0..missing {
-            if self.free.is_empty() && self.pages.len() == self.capacity {
+            if self.free.is_empty() && self.pages.len() == self.limit {
                 self.forget_oldest();
             }
             let page = self.free.pop().unwrap_or_else(|| {
@@ -91,7 +110,7 @@ impl PagePool {
         }
     }
 
-    /// The pages of the longest cached prefix of `tokens`, now shared with the caller.
+    /// Returns the pages of the longest cached prefix of `tokens`, which the caller now shares.
     pub fn adopt(&mut self, tokens: &[u32]) -> Vec<u32> {
         let (mut pages, mut prefix) = (Vec::new(), 0);
         for chunk in tokens.as_chunks().0 {

@@ -31,7 +31,7 @@ impl CostTable {
             _ => Self::from_ours(json),
         };
         table.map_err(|error| match error {
-            Error::Invalid(message) => Error::Checkpoint(format!("{}: {message}", json.place)),
+            Error::Invalid(message) => Error::Checkpoint(format!("{}: {message}", json.source)),
             other => other,
         })
     }

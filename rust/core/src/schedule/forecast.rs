@@ -1,4 +1,4 @@
-//! The forecast remembers what drafts have lately been worth, so that a round at any load can tell whether to make them.
+//! The forecast remembers what drafts have lately been worth, so that a round at any load can tell whether to draft.
 
 const BINS: usize = 20;
 /// The most blocks of drafts that are remembered.

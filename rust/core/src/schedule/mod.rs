@@ -24,7 +24,7 @@ mod warm_up;
 
 pub use cost::{CostTable, Load, RoundCost, Terms, Timing};
 pub use learn::{CostLearner, DraftTime, StepTime};
-pub use planner::{Mode, Planner, Round};
+pub use planner::{Mode, Planner, RoundDrafts};
 pub use policy::{Policy, UserSchedule};
 pub use resident::ResidentScheduler;
 pub use scheduler::{Candidates, Scheduler, check_survival};

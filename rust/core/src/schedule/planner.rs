@@ -20,7 +20,7 @@ pub enum Mode {
 }
 
 /// A round's drafts, and its load without them.
-pub struct Round<'a> {
+pub struct RoundDrafts<'a> {
     /// The drafts of the requests that drafted, [requests, width]. The next three have an entry for each of those.
     pub drafts: &'a [DraftToken],
     pub rules: &'a [Rule],
@@ -149,7 +149,7 @@ impl Planner {
     }
 
     /// Returns how many of each request's drafts to verify.
-    pub fn choose_lengths(&mut self, mode: Mode, round: &Round, survival: &[f32]) -> Result<Vec<usize>> {
+    pub fn choose_lengths(&mut self, mode: Mode, round: &RoundDrafts, survival: &[f32]) -> Result<Vec<usize>> {
         let drafted = |block: &[DraftToken]| block.iter().take_while(|draft| draft.token != NO_TOKEN).count();
         let blocks = round.drafts.chunks(self.width).zip(round.limits);
         let limits: Vec<_> = blocks.map(|(block, &limit)| limit.min(drafted(block))).collect();

@@ -5,7 +5,7 @@
 //! outside, so each one checks its order and its arguments before it changes anything.
 
 use super::warm_up::WarmUp;
-use super::{Candidates, CostTable, Load, Mode, Planner, Policy, Round, Timing};
+use super::{Candidates, CostTable, Load, Mode, Planner, Policy, RoundDrafts, Timing};
 use crate::backend::DraftToken;
 use crate::backend::sampling::Rule;
 use crate::survival::Calibration;
@@ -120,7 +120,7 @@ impl StackPlanner {
             Action::Follow(mode) => (mode, limits.to_vec()),
         };
         let survival = self.planner.estimate_survival(&drafts, &rules);
-        let drafted = Round {
+        let drafted = RoundDrafts {
             drafts: &drafts,
             rules: &rules,
             limits: &limits,

@@ -11,7 +11,7 @@ const LENGTHS: usize = 3;
 /// Each length is run this often and its fastest round is kept, since a first run may compile or allocate.
 const REPEATS: usize = 2;
 /// A warm-up speaks for batches up to this many times larger or smaller than its own.
-const REACH: usize = 3;
+const REACH: f64 = 1.5;
 
 pub(super) struct WarmUp {
     lengths: [usize; LENGTHS],
@@ -40,7 +40,8 @@ impl WarmUp {
 
     /// Returns the length that a round of this many requests must verify, or `None` if its cost is known.
     pub fn forced_length(&self, requests: usize) -> Option<usize> {
-        let is_measured = self.batch_sizes.iter().any(|&size| size.max(requests) <= REACH * size.min(requests));
+        let is_near = |&size: &usize| size.max(requests) as f64 <= REACH * size.min(requests) as f64;
+        let is_measured = self.batch_sizes.iter().any(is_near);
         (!is_measured).then(|| self.lengths[self.new_steps.len() % LENGTHS])
     }
 

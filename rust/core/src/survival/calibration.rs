@@ -108,7 +108,7 @@ impl Calibration {
         check_version(json, FORMAT_VERSION)?;
         let key =
             if json.has("sts_temperatures") && !json.has("temperatures") { "sts_temperatures" } else { "temperatures" };
-        Self::new(json.required(key)?).map_err(|e| crate::Error::Checkpoint(format!("{}: {e}", json.place)))
+        Self::new(json.required(key)?).map_err(|e| crate::Error::Checkpoint(format!("{}: {e}", json.source)))
     }
 
     /// Fails if saving at `path` would destroy anything but an earlier calibration.

@@ -29,7 +29,7 @@
 //!
 //! # Two forms
 //!
-//! The host form is [`Verifier`]: the host describes each request in a [`Check`] and reads the [`Verdict`] back,
+//! The host form is [`Verifier`]: the host describes each request in a [`DraftCheck`] and reads the [`Verdict`] back,
 //! whichever backend holds the logits. The engine runs it directly, and a serving stack on the CPU runs it through
 //! [`StackVerifier`].
 //!
@@ -44,7 +44,7 @@ pub use stack::{DraftSource, StackDrafts, StackVerifier, check_lengths, check_pr
 
 use crate::Result;
 use crate::backend::sampling::{Filters, Sampling};
-use crate::backend::{Backend, Check, Drafts, Rows};
+use crate::backend::{Backend, DraftCheck, Drafts, Rows};
 
 /// The outcome for each request, on the host.
 pub struct Verdict {
@@ -69,22 +69,22 @@ impl Verdict {
     }
 }
 
-impl Check {
+impl DraftCheck {
     /// Judges the first `length` drafts of a block, whose `length + 1` rows of logits start at `row`.
     pub fn new(sampling: Sampling, block: usize, length: usize, row: usize) -> Self {
-        Self { sampling, block: block as u32, length: length as u32, slots: [0, length as u32 + 1], row: row as u64 }
+        Self { sampling, block: block as u32, length: length as u32, depths: [0, length as u32 + 1], row: row as u64 }
     }
 
     /// Judges only the draft at one depth, against the first row of logits.
     pub fn only(self, depth: usize) -> Self {
-        Self { slots: [depth as u32, depth as u32 + 1], row: 0, ..self }
+        Self { depths: [depth as u32, depth as u32 + 1], row: 0, ..self }
     }
 }
 
 /// Judges batches of drafts, and keeps its working memory from call to call.
 pub struct Verifier<B: Backend> {
     backend: B,
-    checks: B::Buffer<Check>,
+    checks: B::Buffer<DraftCheck>,
     results: B::Buffer<i32>,
 }
 
@@ -94,12 +94,12 @@ impl<B: Backend> Verifier<B> {
     }
 
     /// Judges each check, and waits for the result. The checks must be within the drafts and the logits.
-    pub fn verify(&mut self, drafts: &Drafts<B>, checks: &[Check], logits: Rows<B>) -> Result<Verdict> {
-        let end = |check: &Check| check.row as usize + (check.slots[1] - check.slots[0]) as usize;
+    pub fn verify(&mut self, drafts: &Drafts<B>, checks: &[DraftCheck], logits: Rows<B>) -> Result<Verdict> {
+        let end = |check: &DraftCheck| check.row as usize + (check.depths[1] - check.depths[0]) as usize;
         assert!(checks.iter().all(|check| check.length as usize <= drafts.width && end(check) <= logits.rows()));
         self.backend.upload(checks, &mut self.checks)?;
         let filters = Filters::of(checks.iter().map(|check| &check.sampling));
-        self.backend.verify(drafts, (&self.checks, filters), logits, &mut self.results)?;
+        self.backend.verify(drafts, &self.checks, filters, logits, &mut self.results)?;
         Ok(Verdict { values: self.backend.download(&self.results)?, stride: drafts.width + 2 })
     }
 }

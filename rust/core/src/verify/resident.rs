@@ -2,8 +2,8 @@
 
 use super::DraftSource;
 use crate::Result;
-use crate::backend::cuda::{Buffer, Cuda, RequestEncoder, Requests, Submitted, Values};
-use crate::backend::{Backend, Check, DraftToken, Drafts, Rows, Vocabulary};
+use crate::backend::cuda::{Buffer, Cuda, DrawnRecords, RequestEncoder, Requests, SubmittedDrafts, Values};
+use crate::backend::{Backend, DraftCheck, DraftToken, Drafts, Rows, Vocabulary};
 
 /// The drafts that a stack submits, on the device.
 pub struct ResidentDrafts<'a> {
@@ -29,7 +29,7 @@ pub struct ResidentVerdict {
 pub struct ResidentVerifier {
     encoder: RequestEncoder,
     external_drafts: Buffer<DraftToken>,
-    checks: Buffer<Check>,
+    checks: Buffer<DraftCheck>,
     results: Buffer<i32>,
 }
 
@@ -51,19 +51,24 @@ impl ResidentVerifier {
     ) -> Result<()> {
         let ResidentDrafts { ref source, tokens, width, lengths, positions } = *drafts;
         let drawn = match source {
-            DraftSource::Internal(own) => Some((own.draft.view().picks, &own.draft.sampling, own.knows_positions)),
+            DraftSource::Internal(own) => Some(DrawnRecords {
+                draft_tokens: own.draft.view().draft_tokens,
+                sampling: &own.draft.sampling,
+                knows_positions: own.knows_positions,
+            }),
             DraftSource::External { .. } => None,
         };
-        let submitted = Submitted { lengths, positions, tokens, width, drawn, logits: [logits.rows(), logits.cols()] };
+        let submitted =
+            SubmittedDrafts { lengths, positions, tokens, width, drawn, logits: [logits.rows(), logits.cols()] };
         self.encoder.make_checks(cuda, requests, &submitted, &mut self.external_drafts, &mut self.checks)?;
         let vocabulary = &Vocabulary { columns: 0, tokens: None, live: 0 };
         let drafts = match *source {
             DraftSource::Internal(own) => own.draft.view(),
             DraftSource::External { probabilities } => {
-                Drafts { width, picks: &self.external_drafts, logits: &[], vocabulary, probabilities }
+                Drafts { width, draft_tokens: &self.external_drafts, logits: &[], vocabulary, probabilities }
             }
         };
-        cuda.verify(&drafts, (&self.checks, requests.filters()), logits, &mut self.results)?;
+        cuda.verify(&drafts, &self.checks, requests.filters(), logits, &mut self.results)?;
         cuda.show_verdict(&self.results, width, out.accepted, out.tokens)
     }
 }

@@ -3,7 +3,7 @@
 use super::{Verdict, Verifier};
 use crate::backend::cpu::Cpu;
 use crate::backend::sampling::{RequestSampling, Rule, Sampling, mix};
-use crate::backend::{Backend, Check, DraftToken, Drafts, Rows};
+use crate::backend::{Backend, DraftCheck, DraftToken, Drafts, Rows};
 use crate::draft::{Draft, StackDraft, check_positions, visible_token};
 use crate::model::check_tokens;
 use crate::{Result, ensure};
@@ -67,7 +67,7 @@ impl StackVerifier {
         let (draft, probabilities) = match *source {
             DraftSource::Internal(drawn) => {
                 ensure!(
-                    drawn.draft.view().picks.iter().map(visible_token).eq(tokens.iter().copied()),
+                    drawn.draft.view().draft_tokens.iter().map(visible_token).eq(tokens.iter().copied()),
                     Invalid,
                     "draft.tokens was changed after it was drawn; wrap other tokens as Draft(tokens)"
                 );
@@ -75,7 +75,7 @@ impl StackVerifier {
             }
             DraftSource::External { probabilities } => {
                 let certain: Vec<_> = tokens.iter().copied().map(DraftToken::certain).collect();
-                external = Draft::from_picks(&self.verifier.backend, &certain, [requests.len(), width])?;
+                external = Draft::from_tokens(&self.verifier.backend, &certain, [requests.len(), width])?;
                 (&external, probabilities)
             }
         };
@@ -84,7 +84,7 @@ impl StackVerifier {
         for (index, (request, &length)) in requests.iter().zip(lengths).enumerate() {
             let position = positions.map(|positions| positions[index]);
             let sampling = with_noise(request, draft.sampling.get(index), position, mix(self.calls, index as u64));
-            checks.push(Check::new(sampling, index, length, row));
+            checks.push(DraftCheck::new(sampling, index, length, row));
             row += 1 + length;
         }
         let verdict = self.verifier.verify(&Drafts { probabilities, ..draft.view() }, &checks, logits)?;

@@ -26,9 +26,9 @@ impl KvStore {
 
     pub(super) fn grow(&mut self, pages: usize) -> Result<()> {
         let bytes = self.keys_at(self.shape.layers, 0) * self.shape.dtype.size();
-        while self.pages.len() < pages {
-            self.pages.push(self.arena.allocate(bytes)?);
-        }
+        // The pages are added all or none, so that a failure does not leave the process with no memory at all.
+        let added = (self.pages.len()..pages).map(|_| self.arena.allocate(bytes)).collect::<Result<Vec<_>>>()?;
+        self.pages.extend(added);
         Ok(())
     }
 

@@ -51,9 +51,16 @@ impl IndexedText {
     }
 }
 
-pub(super) fn find_copies(texts: &[Option<IndexedText>], picks: &[DraftToken], depth: Depth, out: &mut Copies<Cpu>) {
-    let found =
-        texts.iter().zip(picks.chunks(depth.width)).map(|(text, block)| text.as_ref()?.find(&block[..depth.index]));
+pub(super) fn find_copies(
+    texts: &[Option<IndexedText>],
+    draft_tokens: &[DraftToken],
+    depth: Depth,
+    out: &mut Copies<Cpu>,
+) {
+    let found = texts
+        .iter()
+        .zip(draft_tokens.chunks(depth.width))
+        .map(|(text, block)| text.as_ref()?.find(&block[..depth.index]));
     out.matches.clear();
     out.matches.extend(found.map(|found| found.unwrap_or(Match::zeroed())));
     out.tokens.clear();
@@ -107,19 +114,19 @@ pub(super) fn draw(
     cpu: &Cpu,
     args: &DrawArgs<Cpu>,
     logits: &mut Tensor<Cpu>,
-    picks: &mut [DraftToken],
+    draft_tokens: &mut [DraftToken],
     drawn: &mut Vec<u32>,
 ) {
     let (depth, width, work) = (args.depth, logits.cols(), logits.data.len());
     assert_eq!(width, args.vocabulary.columns + 1);
-    let shared = Disjoint::new(picks);
+    let shared = Disjoint::new(draft_tokens);
     cpu.pool.rows(&mut logits.data, width, work, |request, row| {
         // SAFETY: each request belongs to one task.
         let draft = unsafe { shared.slice(request * depth.width + depth.index, 1) };
         draft[0] = draw_one(cpu.level, args, request, row);
     });
     drawn.clear();
-    let tokens = picks.chunks_exact(depth.width).map(|block| block[depth.index].token);
+    let tokens = draft_tokens.chunks_exact(depth.width).map(|block| block[depth.index].token);
     drawn.extend(tokens.map(|token| if token == NO_TOKEN { 0 } else { token }));
 }
 

@@ -25,7 +25,7 @@ use bytemuck::Pod;
 pub use simd::Level;
 
 use super::{
-    Activation, AttentionArgs, Backend, BatchLayout, Check, Copies, CopyText, Depth, DraftToken, Drafts, DrawArgs,
+    Activation, AttentionArgs, Backend, BatchLayout, Copies, CopyText, Depth, DraftCheck, DraftToken, Drafts, DrawArgs,
     Dtype, HostMatrix, KvShape, LogprobRequest, Logprobs, Rows, Scores, Tensor, Vocabulary,
 };
 use crate::backend::sampling::sigmoid;
@@ -268,11 +268,11 @@ impl Backend for Cpu {
     fn find_copies(
         &self,
         texts: &Self::Texts,
-        picks: &Vec<DraftToken>,
+        draft_tokens: &Vec<DraftToken>,
         depth: Depth,
         out: &mut Copies<Self>,
     ) -> Result<()> {
-        drafting::find_copies(texts, picks, depth, out);
+        drafting::find_copies(texts, draft_tokens, depth, out);
         Ok(())
     }
 
@@ -293,18 +293,19 @@ impl Backend for Cpu {
         &self,
         args: &DrawArgs<Self>,
         logits: &mut Tensor<Self>,
-        picks: &mut Vec<DraftToken>,
+        draft_tokens: &mut Vec<DraftToken>,
         drawn: &mut Vec<u32>,
     ) -> Result<()> {
         args.scores.map_or(Ok(()), |scores| drafting::score(self, scores, logits))?;
-        drafting::draw(self, args, logits, picks, drawn);
+        drafting::draw(self, args, logits, draft_tokens, drawn);
         Ok(())
     }
 
     fn verify(
         &self,
         drafts: &Drafts<Self>,
-        (checks, _): (&Vec<Check>, Filters),
+        checks: &Vec<DraftCheck>,
+        _: Filters,
         logits: Rows<Self>,
         out: &mut Vec<i32>,
     ) -> Result<()> {

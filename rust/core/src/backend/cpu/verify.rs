@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicI32, AtomicUsize};
 
 use super::{Cpu, Level, vector};
 use crate::backend::sampling::{self, Distribution, Purpose, Rule, Sampling};
-use crate::backend::{Check, DraftToken, Drafts, NO_TOKEN, Rows, Vocabulary};
+use crate::backend::{DraftCheck, DraftToken, Drafts, NO_TOKEN, Rows, Vocabulary};
 
 /// Rows narrower than this are not worth sharing out.
 const WIDE: usize = 4096;
@@ -22,12 +22,12 @@ enum Q<'a> {
 }
 
 /// The outcome at one depth does not depend on the others, so threads that would idle take a request's depths in turn.
-pub(super) fn verify(cpu: &Cpu, drafts: &Drafts<Cpu>, checks: &[Check], logits: Rows<Cpu>, out: &mut [i32]) {
+pub(super) fn verify(cpu: &Cpu, drafts: &Drafts<Cpu>, checks: &[DraftCheck], logits: Rows<Cpu>, out: &mut [i32]) {
     let (stride, is_wide) = (drafts.width + 2, logits.cols() >= WIDE);
     let ways = if is_wide { (cpu.threads() / checks.len().max(1)).clamp(1, drafts.width + 1) } else { 1 };
     // Each entry says how many of a request's depths count. A rejection lowers it.
     let ends: Vec<_> =
-        checks.iter().map(|check| AtomicUsize::new((check.slots[1] - check.slots[0]) as usize)).collect();
+        checks.iter().map(|check| AtomicUsize::new((check.depths[1] - check.depths[0]) as usize)).collect();
     let tokens: Vec<_> = out.iter().map(|_| AtomicI32::new(-1)).collect();
     cpu.pool.rows(&mut vec![(); checks.len() * ways], 1, checks.len() * logits.cols() * ways * ways, |task, _| {
         let (request, check) = (task / ways, &checks[task / ways]);
@@ -51,13 +51,14 @@ pub(super) fn verify(cpu: &Cpu, drafts: &Drafts<Cpu>, checks: &[Check], logits: 
 }
 
 /// Returns the draft that stands `index` after the check's first depth, if it is to be verified.
-fn draft_at(drafts: &Drafts<Cpu>, check: &Check, index: usize) -> Option<DraftToken> {
-    let depth = check.slots[0] as usize + index;
-    let draft = (depth < check.length as usize).then(|| drafts.picks[check.block as usize * drafts.width + depth]);
+fn draft_at(drafts: &Drafts<Cpu>, check: &DraftCheck, index: usize) -> Option<DraftToken> {
+    let depth = check.depths[0] as usize + index;
+    let draft =
+        (depth < check.length as usize).then(|| drafts.draft_tokens[check.block as usize * drafts.width + depth]);
     draft.filter(|draft| draft.token != NO_TOKEN)
 }
 
-fn is_draft(drafts: &Drafts<Cpu>, check: &Check, index: usize, token: i32) -> bool {
+fn is_draft(drafts: &Drafts<Cpu>, check: &DraftCheck, index: usize, token: i32) -> bool {
     draft_at(drafts, check, index).is_some_and(|draft| draft.token == token as u32)
 }
 
@@ -66,12 +67,12 @@ fn is_draft(drafts: &Drafts<Cpu>, check: &Check, index: usize, token: i32) -> bo
 fn emitted_token(
     level: Level,
     drafts: &Drafts<Cpu>,
-    check: &Check,
+    check: &DraftCheck,
     logits: Rows<Cpu>,
     index: usize,
     next: usize,
 ) -> Option<usize> {
-    let (depth, sampling) = (check.slots[0] as usize + index, &check.sampling);
+    let (depth, sampling) = (check.depths[0] as usize + index, &check.sampling);
     SCRATCH.with_borrow_mut(|[widened, widened_q, spare, sums]| {
         let row = logits.row(check.row as usize + index, widened);
         match sampling.rule() {
@@ -79,7 +80,7 @@ fn emitted_token(
             rule => Distribution::with(|p| {
                 let (draft, own) = (draft_at(drafts, check, index), row.as_ptr().cast());
                 let q = draft.and(drafts.probabilities).filter(|_| rule == Rule::Rejection);
-                let has_next = next < (check.slots[1] - check.slots[0]) as usize;
+                let has_next = next < (check.depths[1] - check.depths[0]) as usize;
                 p.upcoming = Some([
                     q.map_or(own, |rows| rows.address(check.block as usize * drafts.width + depth)),
                     if has_next { logits.address(check.row as usize + next) } else { own },
@@ -102,7 +103,7 @@ impl<'a> Q<'a> {
     /// A row that is no distribution gives `Certain`: the draft then counts only if a draw from `p` lands on it.
     fn of(level: Level, drafts: &'a Drafts<Cpu>, block: usize, depth: usize, spare: &'a mut Vec<f32>) -> Self {
         let (index, width) = (block * drafts.width + depth, drafts.vocabulary.columns + 1);
-        let draft = drafts.picks[index];
+        let draft = drafts.draft_tokens[index];
         match drafts.probabilities {
             Some(rows) => {
                 let row = rows.row(index, spare);

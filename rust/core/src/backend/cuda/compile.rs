@@ -12,7 +12,9 @@ use super::libraries::Nvrtc;
 use super::records::{self, CHUNK, PAYLOAD_WORDS, STRIP, THREADS};
 use super::{attention, logprobs, matrix, planning, requests, sampling, slots};
 use crate::backend::sampling::{GREEDY_BELOW, Sampling};
-use crate::backend::{Check, DraftToken, LARGEST_VALUE, LOG_FLOOR, MAX_MATCH, Match, NO_TOKEN, PAGE, RowPlacement};
+use crate::backend::{
+    DraftCheck, DraftToken, LARGEST_VALUE, LOG_FLOOR, MAX_MATCH, Match, NO_TOKEN, PAGE, RowPlacement,
+};
 use crate::{Error, Replacement, Result, ensure};
 
 macro_rules! files {
@@ -51,7 +53,7 @@ static SOURCE: LazyLock<String> = LazyLock::new(|| {
         defines!("u": THREADS, CHUNK, STRIP, PAYLOAD_WORDS, PAGE, MAX_MATCH, NO_TOKEN, MAX_CANDIDATES),
         defines!("f": GREEDY_BELOW, LARGEST_VALUE, LOG_FLOOR),
         KERNELS.into(),
-        sizes!([Check], [Match], [DraftToken], [RowPlacement], [Sampling], records::[View], records::[Values], matrix::[Epilogue]),
+        sizes!([DraftCheck], [Match], [DraftToken], [RowPlacement], [Sampling], records::[View], records::[Values], matrix::[Epilogue]),
         sizes!(attention::[Cache], attention::[Attention], sampling::[Vocabulary], sampling::[Logits], sampling::[Chunk]),
         sizes!(sampling::[Cut], sampling::[Search], sampling::[Drafts], sampling::[Rejection], requests::[Options]),
         sizes!(requests::[Start], requests::[Submission], slots::[Sequence], slots::[Slots], slots::[Span]),

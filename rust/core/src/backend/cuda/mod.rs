@@ -28,15 +28,15 @@ pub use driver::count;
 pub use memory::Buffer;
 pub use planning::{Knot, Optimizer, Planning, SurvivalTable};
 pub use records::{Kind, Values};
-pub use requests::{Beginning, RequestEncoder, Requests, Submitted};
+pub use requests::{DrawnRecords, HeadInputs, RequestEncoder, Requests, SubmittedDrafts};
 pub use slots::{Appends, BlockInputs, BlockSpec, Contexts, Texts};
 
 use self::device::Device;
 use self::matrix::Matrix;
 use self::records::{Address, STRIP, THREADS, View};
 use super::{
-    Activation, AttentionArgs, Backend, BatchLayout, COPY_FEATURES, Check, Copies, CopyText, Depth, DraftToken, Drafts,
-    DrawArgs, Dtype, HostMatrix, KvShape, LogprobRequest, Logprobs, Rows, Scores, Tensor, Vocabulary,
+    Activation, AttentionArgs, Backend, BatchLayout, COPY_FEATURES, Copies, CopyText, Depth, DraftCheck, DraftToken,
+    Drafts, DrawArgs, Dtype, HostMatrix, KvShape, LogprobRequest, Logprobs, Rows, Scores, Tensor, Vocabulary,
 };
 use crate::backend::sampling::Filters;
 use crate::{Error, Result, ensure};
@@ -248,7 +248,7 @@ impl Backend for Cuda {
     fn find_copies(
         &self,
         texts: &Texts,
-        picks: &Buffer<DraftToken>,
+        draft_tokens: &Buffer<DraftToken>,
         depth: Depth,
         out: &mut Copies<Self>,
     ) -> Result<()> {
@@ -259,7 +259,7 @@ impl Backend for Cuda {
         self.device.launch(
             "find_copies",
             requests,
-            &[&tokens, &bounds, &picks.address(), &index, &width, &matches, &candidates],
+            &[&tokens, &bounds, &draft_tokens.address(), &index, &width, &matches, &candidates],
         )
     }
 
@@ -280,20 +280,21 @@ impl Backend for Cuda {
         &self,
         args: &DrawArgs<Self>,
         logits: &mut Tensor<Self>,
-        picks: &mut Buffer<DraftToken>,
+        draft_tokens: &mut Buffer<DraftToken>,
         drawn: &mut Buffer<u32>,
     ) -> Result<()> {
-        self.workspace().draw(self, args, logits.record(), picks, drawn)
+        self.workspace().draw(self, args, logits.record(), draft_tokens, drawn)
     }
 
     fn verify(
         &self,
         drafts: &Drafts<Self>,
-        checks: (&Buffer<Check>, Filters),
+        checks: &Buffer<DraftCheck>,
+        filters: Filters,
         logits: Rows<Self>,
         out: &mut Buffer<i32>,
     ) -> Result<()> {
-        self.workspace().sampling.verify(self, drafts, checks, logits.into(), out)
+        self.workspace().sampling.verify(self, drafts, checks, filters, logits.into(), out)
     }
 
     fn logprobs(&self, logits: Rows<Self>, requests: &[LogprobRequest]) -> Result<Vec<Logprobs>> {

@@ -7,13 +7,13 @@ use super::records::{Address, CHUNK, THREADS, Values, View, records};
 use super::sampling::Vocabulary;
 use crate::Result;
 use crate::backend::sampling::{Filters, RequestSampling, Sampling};
-use crate::backend::{Check, DraftToken, Drafts, Dtype, Rows};
+use crate::backend::{DraftCheck, DraftToken, Drafts, Dtype, Rows};
 
 records! {
     Options { shared: Sampling, each: Address, columns: [Values; 5], key: u64, seed_couples: u32, unused: u32 }
     Start { anchors: Values, sampling: Address, previous: Address, requests: u32, vocab: u32, always_greedy: u32, unused: u32 }
     Submission {
-        lengths: Values, positions: Values, tokens: Values, drawn: Address, picks: Address, requests: u32, width: u32,
+        lengths: Values, positions: Values, tokens: Values, drawn: Address, draft_tokens: Address, requests: u32, width: u32,
         rows: u32, vocab: u32, knows_positions: u32, unused: u32,
     }
 }
@@ -39,7 +39,7 @@ impl Requests<'_> {
 }
 
 /// What the sequential head starts from, and where the device puts it.
-pub struct Beginning<'a> {
+pub struct HeadInputs<'a> {
     /// Each request's anchor, [requests].
     pub anchors: Values,
     pub vocab: usize,
@@ -48,7 +48,7 @@ pub struct Beginning<'a> {
     pub previous: &'a mut Buffer<u32>,
 }
 
-impl Beginning<'_> {
+impl HeadInputs<'_> {
     pub(super) fn record(&mut self, cuda: &Cuda, requests: usize) -> Result<Start> {
         Ok(Start {
             anchors: self.anchors,
@@ -63,7 +63,7 @@ impl Beginning<'_> {
 }
 
 /// Drafts that are submitted for verification.
-pub struct Submitted<'a> {
+pub struct SubmittedDrafts<'a> {
     /// How many of each request's drafts to verify, [requests].
     pub lengths: Values,
     /// The position in the text of each request's first draft, [requests]. It may be left out.
@@ -71,10 +71,19 @@ pub struct Submitted<'a> {
     /// The drafts, [requests, width].
     pub tokens: Values,
     pub width: usize,
-    /// Drafts of our own come with their records, their sampling options, and whether those include the positions.
-    pub drawn: Option<(&'a Buffer<DraftToken>, &'a Buffer<Sampling>, bool)>,
+    /// It is `None` for drafts that were made elsewhere.
+    pub drawn: Option<DrawnRecords<'a>>,
     /// The shape of the target's logits.
     pub logits: [usize; 2],
+}
+
+/// What our own drafter recorded when it drew the drafts.
+#[derive(Clone, Copy)]
+pub struct DrawnRecords<'a> {
+    pub draft_tokens: &'a Buffer<DraftToken>,
+    pub sampling: &'a Buffer<Sampling>,
+    /// Whether `sampling` includes the drafts' positions.
+    pub knows_positions: bool,
 }
 
 /// Turns a stage's requests into records on the device, and counts its calls there.
@@ -120,33 +129,35 @@ impl RequestEncoder {
         &mut self,
         cuda: &Cuda,
         requests: &Requests,
-        mut begin: Beginning,
+        mut begin: HeadInputs,
         positions: Values,
     ) -> Result<()> {
         let ((options, calls), start) = (self.record(cuda, requests)?, begin.record(cuda, requests.count)?);
         cuda.device.launch("start_head", 1, &[&options, &calls, &start, &positions])
     }
 
-    /// Fills `checks`, and for drafts made elsewhere `picks`. A request with bad input gets no depths to verify.
+    /// Fills `checks`, and for drafts made elsewhere `draft_tokens`. A request with bad input gets no depths to verify.
     pub fn make_checks(
         &mut self,
         cuda: &Cuda,
         requests: &Requests,
-        drafts: &Submitted,
-        picks: &mut Buffer<DraftToken>,
-        checks: &mut Buffer<Check>,
+        drafts: &SubmittedDrafts,
+        draft_tokens: &mut Buffer<DraftToken>,
+        checks: &mut Buffer<DraftCheck>,
     ) -> Result<()> {
         let ((options, calls), count) = (self.record(cuda, requests)?, requests.count);
-        let (picks, drawn, knows_positions) = match drafts.drawn {
-            Some((picks, sampling, knows_positions)) => (picks.address(), sampling.address(), knows_positions),
-            None => (picks.resize(cuda, count * drafts.width)?, 0, false),
+        let (draft_tokens, drawn, knows_positions) = match drafts.drawn {
+            Some(DrawnRecords { draft_tokens, sampling, knows_positions }) => {
+                (draft_tokens.address(), sampling.address(), knows_positions)
+            }
+            None => (draft_tokens.resize(cuda, count * drafts.width)?, 0, false),
         };
         let submission = Submission {
             lengths: drafts.lengths,
             positions: drafts.positions,
             tokens: drafts.tokens,
             drawn,
-            picks,
+            draft_tokens,
             requests: count as u32,
             width: drafts.width as u32,
             rows: drafts.logits[0].min(u32::MAX as usize) as u32,
@@ -161,11 +172,12 @@ impl RequestEncoder {
 impl Cuda {
     /// Writes tokens (i64) and, if given, confidences (f32), each [requests, width].
     pub fn show_drafts(&self, drafts: &Drafts<Self>, tokens: Values, confidence: Values) -> Result<()> {
-        let (picks, count, width) = (drafts.picks.address(), drafts.picks.len(), drafts.width as u32);
+        let (draft_tokens, count, width) =
+            (drafts.draft_tokens.address(), drafts.draft_tokens.len(), drafts.width as u32);
         self.device.launch(
             "show_drafts",
             count.div_ceil(THREADS),
-            &[&picks, &(count as u32), &width, &tokens, &confidence],
+            &[&draft_tokens, &(count as u32), &width, &tokens, &confidence],
         )
     }
 
@@ -177,14 +189,14 @@ impl Cuda {
         vocab: usize,
         out: Values,
     ) -> Result<()> {
-        let (vocabulary, picks) = (Vocabulary::from(drafts.vocabulary), drafts.picks.address());
+        let (vocabulary, draft_tokens) = (Vocabulary::from(drafts.vocabulary), drafts.draft_tokens.address());
         let (width, vocab) = (drafts.width as u32, vocab as u32);
         drafts.logits.iter().zip(0u32..).try_for_each(|(logits, depth)| {
             let blocks = View { cols: vocab, ..logits.record() }.tiles(CHUNK);
             self.device.launch(
                 "show_logits",
                 blocks,
-                &[&logits.record(), &vocabulary, &picks, &sampling.address(), &depth, &width, &vocab, &out],
+                &[&logits.record(), &vocabulary, &draft_tokens, &sampling.address(), &depth, &width, &vocab, &out],
             )
         })
     }

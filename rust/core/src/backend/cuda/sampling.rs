@@ -5,7 +5,7 @@ use super::records::{Address, CHUNK, THREADS, View, WARPS, records};
 use super::{Cuda, Workspace};
 use crate::Result;
 use crate::backend::sampling::Filters;
-use crate::backend::{self, Check, Copies, Depth, DraftToken, DrawArgs, Scores};
+use crate::backend::{self, Copies, Depth, DraftCheck, DraftToken, DrawArgs, Scores};
 
 records! {
     Vocabulary { tokens: Address, columns: u32, live: u32 }
@@ -17,7 +17,7 @@ records! {
     Cut { needed: u64, prefix: u32, floor: f32 }
     Search { cuts: Address, histograms: Address, previous: i32, step: i32, turn: i32, unused: i32 }
     Drafts {
-        picks: Address, logits: Address, probabilities: View, sums: Address, vocabulary: Vocabulary, width: u32,
+        draft_tokens: Address, logits: Address, probabilities: View, sums: Address, vocabulary: Vocabulary, width: u32,
         unused: u32,
     }
     Rejection { depth: u32, ratio: f32, peak: f32, floor: f32 }
@@ -80,11 +80,11 @@ impl Workspace {
         cuda: &Cuda,
         args: &DrawArgs<Cuda>,
         rows: View,
-        picks: &mut Buffer<DraftToken>,
+        draft_tokens: &mut Buffer<DraftToken>,
         drawn: &mut Buffer<u32>,
     ) -> Result<()> {
         let (requests, width) = (rows.rows as usize, args.depth.width as u32);
-        assert!(picks.len() == requests * args.depth.width && args.sampling.len() == requests);
+        assert!(draft_tokens.len() == requests * args.depth.width && args.sampling.len() == requests);
         let [confidence, gates] = [args.confidence, args.gate].map(|tensor| tensor.map_or(0, |t| t.data().address()));
         let logits = Logits {
             rows,
@@ -97,7 +97,7 @@ impl Workspace {
         let logits = self.score(cuda, args.scores, logits, gates)?;
         self.sampling.filter(cuda, logits, requests, args.filters)?;
         let drawn = drawn.resize(cuda, requests)?;
-        cuda.device.launch("draw", requests, &[&logits, &width, &confidence, &gates, &picks.address(), &drawn])
+        cuda.device.launch("draw", requests, &[&logits, &width, &confidence, &gates, &draft_tokens.address(), &drawn])
     }
 }
 
@@ -124,7 +124,8 @@ impl Scratch {
         &mut self,
         cuda: &Cuda,
         drafts: &backend::Drafts<Cuda>,
-        (checks, filters): (&Buffer<Check>, Filters),
+        checks: &Buffer<DraftCheck>,
+        filters: Filters,
         rows: View,
         out: &mut Buffer<i32>,
     ) -> Result<()> {
@@ -144,7 +145,7 @@ impl Scratch {
         let given_chunks = requests * depths * (probabilities.cols as usize).div_ceil(CHUNK);
         let addresses: Vec<_> = drafts.logits.iter().map(|logits| logits.data().address()).collect();
         let drafts = Drafts {
-            picks: drafts.picks.address(),
+            draft_tokens: drafts.draft_tokens.address(),
             logits: self.draft_logits.upload(cuda, &addresses)?,
             probabilities,
             sums: self.sums.resize(cuda, given_chunks)?,

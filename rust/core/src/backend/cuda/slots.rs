@@ -3,7 +3,7 @@
 use super::Cuda;
 use super::memory::Buffer;
 use super::records::{Address, THREADS, Values, records};
-use super::requests::{Beginning, RequestEncoder, Requests};
+use super::requests::{HeadInputs, RequestEncoder, Requests};
 use crate::backend::sampling::first_round;
 use crate::backend::{BatchLayout, PAGE};
 use crate::{Result, ensure};
@@ -89,7 +89,7 @@ pub struct Contexts {
     _sequences: Buffer<Sequence>,
     _arrays: [Buffer<u32>; 3],
     spans: Buffer<Span>,
-    intake: RequestEncoder,
+    encoder: RequestEncoder,
 }
 
 impl Contexts {
@@ -120,8 +120,9 @@ impl Contexts {
             max_positions: spec.max_positions as u32,
             block: spec.block_size as u32,
         };
-        let (_arrays, spans, intake) = ([pool, positions, tokens], Buffer::default(), RequestEncoder::new(first_round()));
-        Ok(Self { spec, slots, cells, _sequences: sequences, _arrays, spans, intake })
+        let (_arrays, spans, encoder) =
+            ([pool, positions, tokens], Buffer::default(), RequestEncoder::new(first_round()));
+        Ok(Self { spec, slots, cells, _sequences: sequences, _arrays, spans, encoder })
     }
 
     /// Finds cells for the new rows, and lists in `ids` which of `rows` rows of features each is.
@@ -155,12 +156,12 @@ impl Contexts {
         cuda: &Cuda,
         requests: &Requests,
         slots: Values,
-        mut begin: Beginning,
+        mut begin: HeadInputs,
         inputs: BlockInputs,
     ) -> Result<()> {
         let spec = self.spec;
         let (count, rows) = (requests.count, requests.count * spec.block_size);
-        let ((options, calls), start) = (self.intake.record(cuda, requests)?, begin.record(cuda, count)?);
+        let ((options, calls), start) = (self.encoder.record(cuda, requests)?, begin.record(cuda, count)?);
         let blocks = Blocks {
             slots,
             places: inputs.layout.places.resize(cuda, rows)?,

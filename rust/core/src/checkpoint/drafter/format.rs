@@ -40,7 +40,7 @@ impl Format {
         Err(Error::Unsupported(format!(
             "{} describes {what}, which dspark cannot draft with. Use a DSpark drafter (in the DeepSpec, speculators or \
              SpecForge format) or a z-lab DFlashDraftModel, or make one with `dspark train`",
-            config.place
+            config.source
         )))
     }
 

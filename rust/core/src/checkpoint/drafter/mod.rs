@@ -41,14 +41,14 @@ pub struct ConfidenceConfig {
 pub struct DrafterConfig {
     format: Format,
     /// The backbone.
-    pub shape: ModelSpec,
+    pub spec: ModelSpec,
     /// The target's layers that it reads. As in DeepSpec, i is what leaves layer i, and −1 is the embedding.
     pub layer_ids: Vec<i32>,
     pub target_layers: Option<usize>,
     /// The number of rows in a block, including the anchor's.
     pub block_size: usize,
     /// The row of the block that proposes the draft at depth 0. It is 0, or 1 if the anchor's row proposes nothing.
-    pub first_slot: usize,
+    pub first_draft_row: usize,
     pub mask_token: u32,
     pub draft_vocab: usize,
     pub markov: Option<MarkovConfig>,
@@ -112,7 +112,7 @@ impl DrafterConfig {
             layer_ids: read_layer_ids(&keys, format, decoder.num_layers())?,
             target_layers: keys.optional("num_target_layers")?,
             block_size,
-            first_slot: usize::from(!samples_from_anchor(&keys, format, block_size)?),
+            first_draft_row: usize::from(!samples_from_anchor(&keys, format, block_size)?),
             mask_token: keys.required("mask_token_id")?,
             draft_vocab: keys.holding("draft_vocab_size").size_or("draft_vocab_size", decoder.vocab)?,
             markov,
@@ -129,10 +129,10 @@ impl DrafterConfig {
             copy_head: None,
             target_name: None,
             target_sample: None,
-            shape: decoder.into_spec(),
+            spec: decoder.into_spec(),
         };
         if !is_version_1 {
-            unknown::refuse_unknown_keys(&config, drafter.first_slot == 0)?;
+            unknown::refuse_unknown_keys(&config, drafter.first_draft_row == 0)?;
             ensure!(
                 !folder.join("mask_embedding.pt").exists(),
                 Unsupported,
@@ -145,17 +145,17 @@ impl DrafterConfig {
             drafter.copy_head = ours.has("copy_head_size").then(|| ours.size("copy_head_size")).transpose()?;
             (drafter.target_name, drafter.target_sample) = (ours.optional("target")?, ours.optional("target_sample")?);
         }
-        drafter.validate(&config.place)?;
+        drafter.validate(&config.source)?;
         Ok(drafter)
     }
 
     pub fn num_drafts(&self) -> usize {
-        self.block_size - self.first_slot
+        self.block_size - self.first_draft_row
     }
 
     /// Returns its conventions by name, for code outside this crate that trains, rewrites or wraps a checkpoint.
     pub fn describe(&self) -> serde_json::Value {
-        let spec = &self.shape;
+        let spec = &self.spec;
         // A drafter's layers differ only in their windows.
         let MixerSpec::Attention(attention) = spec.layers[0].mixer;
         let FeedForwardSpec::GatedMlp(mlp) = spec.layers[0].feed_forward;
@@ -192,54 +192,54 @@ impl DrafterConfig {
             "window": spec.window(),
             "sliding": sliding,
             "window_moves": self.window_moves,
-            "sees_later_slots": self.attends_ahead,
+            "attends_ahead": self.attends_ahead,
             "always_greedy": self.always_greedy,
         })
     }
 
     /// Returns the width of a position's features.
     pub fn feature_width(&self) -> usize {
-        self.layer_ids.len() * self.shape.hidden
+        self.layer_ids.len() * self.spec.hidden
     }
 
-    fn validate(&self, place: &str) -> Result<()> {
+    fn validate(&self, source: &str) -> Result<()> {
         let Self { layer_ids: ids, block_size, mask_token, draft_vocab, .. } = self;
-        let vocab = self.shape.vocab;
+        let vocab = self.spec.vocab;
         ensure!(
             ids.first().is_some_and(|&first| first >= -1) && ids.is_sorted_by(|a, b| a < b),
             Checkpoint,
-            "{place}: the target layer ids must be increasing, from -1 (the embedding) up; got {ids:?}"
+            "{source}: the target layer ids must be increasing, from -1 (the embedding) up; got {ids:?}"
         );
         ensure!(
             self.softcap.is_none_or(|cap| cap > 0.0 && cap.is_normal()),
             Checkpoint,
-            "{place}: final_logit_softcapping must be positive, or null"
+            "{source}: final_logit_softcapping must be positive, or null"
         );
         ensure!(
             self.embedding_scale.is_normal() && self.output_multiplier.is_normal(),
             Checkpoint,
-            "{place}: input_embedding_scale and output_multiplier must be finite, and not 0"
+            "{source}: input_embedding_scale and output_multiplier must be finite, and not 0"
         );
-        let least = self.first_slot + 1;
+        let least = self.first_draft_row + 1;
         ensure!(
             (least..=MAX_BLOCK).contains(block_size),
             Checkpoint,
-            "{place}: block_size must be from {least} to {MAX_BLOCK}, got {block_size}"
+            "{source}: block_size must be from {least} to {MAX_BLOCK}, got {block_size}"
         );
         ensure!(
             (*mask_token as usize) < vocab,
             Checkpoint,
-            "{place}: mask_token_id {mask_token} is beyond vocab_size {vocab}"
+            "{source}: mask_token_id {mask_token} is beyond vocab_size {vocab}"
         );
         ensure!(
             *draft_vocab <= vocab,
             Checkpoint,
-            "{place}: draft_vocab_size {draft_vocab} is above vocab_size {vocab}"
+            "{source}: draft_vocab_size {draft_vocab} is above vocab_size {vocab}"
         );
         ensure!(
             self.copy_head.is_none() || self.markov.is_some(),
             Checkpoint,
-            "{place}: a copy head needs a markov_rank above 0"
+            "{source}: a copy head needs a markov_rank above 0"
         );
         Ok(())
     }
@@ -247,8 +247,8 @@ impl DrafterConfig {
 
 fn read_decoder(config: &Json, format: Format) -> Result<DecoderConfig> {
     let layers = if format == Format::Speculators { config.child("transformer_layer_config")? } else { config.clone() };
-    let place = &layers.place;
-    ensure!(!layers.or("enable_moe_block", false)?, Unsupported, "{place}: enable_moe_block is not supported");
+    let source = &layers.source;
+    ensure!(!layers.or("enable_moe_block", false)?, Unsupported, "{source}: enable_moe_block is not supported");
     let mut decoder = match format {
         Format::Gemma4 => DecoderConfig::read_gemma4(&layers)?,
         _ => DecoderConfig::read_qwen3(&layers)?,
@@ -261,7 +261,7 @@ fn read_decoder(config: &Json, format: Format) -> Result<DecoderConfig> {
     ensure!(
         target_width == decoder.hidden,
         Unsupported,
-        "{place}: a target_hidden_size other than hidden_size is not supported"
+        "{source}: a target_hidden_size other than hidden_size is not supported"
     );
     Ok(decoder)
 }
@@ -320,9 +320,9 @@ fn read_markov(keys: &Keys) -> Result<Option<MarkovConfig>> {
         "gated" => MarkovKind::Gated,
         "rnn" => MarkovKind::Rnn,
         other => {
-            let place = &keys.holding("markov_head_type").place;
+            let source = &keys.holding("markov_head_type").source;
             return Err(Error::Unsupported(format!(
-                "{place}: markov_head_type {other:?} is not one of vanilla, gated and rnn"
+                "{source}: markov_head_type {other:?} is not one of vanilla, gated and rnn"
             )));
         }
     };

@@ -53,7 +53,7 @@ pub(super) fn refuse_unknown_keys(config: &Json, shifts_labels: bool) -> Result<
                 return Err(Error::Unsupported(format!(
                     "{}: dspark does not implement {key:?}: {value}, which may change the drafter's arithmetic. Use \
                      another drafter; or if it changes nothing, delete the key",
-                    object.place
+                    object.source
                 )));
             }
         }

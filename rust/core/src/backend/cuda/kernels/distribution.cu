@@ -4,7 +4,7 @@
 
 #define BINS THREADS
 
-struct Check {
+struct DraftCheck {
     Sampling sampling;
     u32 block, length, depths[2];
     u64 row;
@@ -33,7 +33,7 @@ struct Chunk {
 struct Logits {
     View rows;
     Chunk* chunks;
-    const Check* checks;
+    const DraftCheck* checks;
     // Null stands for temperature 1.
     const Sampling* sampling;
     const Match* matches;
@@ -66,7 +66,7 @@ INLINE u32 token_of(const Vocabulary& vocabulary, u32 column, u32 extra) {
 
 INLINE LogitsRow locate(const Logits& logits, u32 index) {
     if (logits.checks) {
-        const Check& check = logits.checks[index / logits.depths];
+        const DraftCheck& check = logits.checks[index / logits.depths];
         u32 depth = check.depths[0] + index % logits.depths;
         return {check.sampling, check.row + index % logits.depths, depth, NO_TOKEN, depth < check.depths[1]};
     }

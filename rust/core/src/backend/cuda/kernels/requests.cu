@@ -99,7 +99,7 @@ struct Submission {
     u32 requests, width, rows, vocab, knows_positions, unused;
 };
 
-KERNEL make_checks(Options options, u64* calls, Submission in, Check* checks) {
+KERNEL make_checks(Options options, u64* calls, Submission in, DraftCheck* checks) {
     u64 call = count_call(calls), rows = 0;
     for (u32 first = 0; first < in.requests; first += THREADS) {
         u32 request = first + threadIdx.x;

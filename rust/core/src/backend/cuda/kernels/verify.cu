@@ -21,10 +21,10 @@ struct Rejection {
     float peak, floor;
 };
 
-INLINE u32 draft_index(const Drafts& drafts, const Check& check, u32 depth) { return check.block * drafts.width + depth; }
+INLINE u32 draft_index(const Drafts& drafts, const DraftCheck& check, u32 depth) { return check.block * drafts.width + depth; }
 
 // Returns the weight of a token in the distribution that a draft was drawn from.
-INLINE float draft_weight(const Drafts& drafts, const Check& check, u32 depth, const DraftToken& draft, u32 token) {
+INLINE float draft_weight(const Drafts& drafts, const DraftCheck& check, u32 depth, const DraftToken& draft, u32 token) {
     const View& given = drafts.probabilities;
     if (given.data) return token < given.cols ? load(given, draft_index(drafts, check, depth), token) : 0.0f;
     u32 column = column_of(drafts.vocabulary, token, draft.extra);
@@ -35,7 +35,7 @@ INLINE float draft_weight(const Drafts& drafts, const Check& check, u32 depth, c
 KERNEL sum_probabilities(Logits logits, Drafts drafts) {
     Tile tile = tile_of(drafts.probabilities.cols);
     LogitsRow at = locate(logits, tile.row);
-    const Check& check = logits.checks[tile.row / logits.depths];
+    const DraftCheck& check = logits.checks[tile.row / logits.depths];
     if (!at.exists || at.depth >= check.length || rule_of(at.sampling) != REJECTION) return;
     float values[EACH], sum = 0;
     load_chunk(drafts.probabilities, draft_index(drafts, check, at.depth), tile, tile.end, values);
@@ -59,7 +59,7 @@ INLINE double draft_total(const Drafts& drafts, u32 index, const DraftToken& dra
 
 // A block for each request applies the acceptance rule to its drafts in order, and stops at the first rejection.
 KERNEL accept_drafts(Logits logits, Drafts drafts, Rejection* rejections, int* results) {
-    const Check& check = logits.checks[blockIdx.x];
+    const DraftCheck& check = logits.checks[blockIdx.x];
     Sampling sampling = check.sampling;
     Rule rule = rule_of(sampling);
     int* out = results + (u64)blockIdx.x * (drafts.width + 2);
@@ -99,7 +99,7 @@ KERNEL accept_drafts(Logits logits, Drafts drafts, Rejection* rejections, int* r
 }
 
 // Returns a token's weight in max(p - q, 0). The rejected draft has none.
-INLINE float residual(const Drafts& drafts, const Check& check, const Rejection& at, const DraftToken& draft, u32 token,
+INLINE float residual(const Drafts& drafts, const DraftCheck& check, const Rejection& at, const DraftToken& draft, u32 token,
                       float logit) {
     if (token == draft.token || logit < at.floor) return 0;
     float weight = expf((logit - at.peak) * (1.0f / check.sampling.temperature));
@@ -111,7 +111,7 @@ KERNEL sum_residuals(Logits logits, Drafts drafts, const Rejection* rejections, 
     Tile tile = tile_of(logits.rows.cols);
     Rejection at = rejections[tile.row];
     if (at.depth == NO_TOKEN) return;
-    const Check& check = logits.checks[tile.row];
+    const DraftCheck& check = logits.checks[tile.row];
     DraftToken draft = drafts.draft_tokens[draft_index(drafts, check, at.depth)];
     float values[EACH], sum = 0;
     load_chunk(logits.rows, check.row + at.depth - check.depths[0], tile, tile.end, values);
@@ -125,7 +125,7 @@ KERNEL sum_residuals(Logits logits, Drafts drafts, const Rejection* rejections, 
 KERNEL resample(Logits logits, Drafts drafts, const Rejection* rejections, const float* sums, int* results) {
     Rejection at = rejections[blockIdx.x];
     if (at.depth == NO_TOKEN) return;
-    const Check& check = logits.checks[blockIdx.x];
+    const DraftCheck& check = logits.checks[blockIdx.x];
     DraftToken draft = drafts.draft_tokens[draft_index(drafts, check, at.depth)];
     u32 count = div_ceil(logits.rows.cols, CHUNK), before = at.depth - check.depths[0], token;
     sums += (u64)blockIdx.x * count;

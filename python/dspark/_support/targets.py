@@ -13,12 +13,8 @@ class Segment(NamedTuple):
     start: int
     """The position of the first token."""
     tokens: list[int]
-    logits: int
+    logit_rows: int
     """How many of the last rows need logits."""
-
-
-PlainSegment = tuple[int, int, list[int], int]
-"""The fields of a `Segment`, as the engine passes them."""
 
 
 @runtime_checkable
@@ -34,7 +30,7 @@ class Target(Protocol):
     max_positions: int
     token_bytes: int
 
-    def forward(self, segments: Sequence[PlainSegment], layer_ids: Sequence[int]) -> tuple[Any, Any]:
+    def forward(self, segments: Sequence[Segment], layer_ids: Sequence[int]) -> tuple[Any, Any]:
         """Forgets what each request has cached from its position on, and returns logits and features."""
 
     def release(self, requests: Sequence[int]) -> None: ...

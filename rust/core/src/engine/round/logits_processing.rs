@@ -1,7 +1,7 @@
-//! Options that change a row of logits according to the tokens before it.
+//! Logits processing: the options that change a row of logits according to the tokens before it.
 
-use super::request::Request;
 use crate::Result;
+use crate::engine::Request;
 
 impl Request {
     pub(super) fn is_penalized(&self) -> bool {
@@ -9,8 +9,8 @@ impl Request {
         options.repetition_penalty != 1.0 || options.presence_penalty != 0.0 || options.frequency_penalty != 0.0
     }
 
-    /// Whether the next rows must be judged one at a time, each after the token before it is committed.
-    pub(super) fn is_steered(&self) -> bool {
+    /// Returns whether the next rows must be judged one at a time, each after the token before it is committed.
+    pub(super) fn processes_logits(&self) -> bool {
         let options = &self.options;
         self.is_penalized()
             || self.generated() < options.min_tokens
@@ -19,7 +19,7 @@ impl Request {
     }
 
     /// Applies `logit_bias`, `min_tokens`, the penalties and then the processors to the next token's logits.
-    pub(super) fn steer(&mut self, logits: &mut [f32]) -> Result<()> {
+    pub(super) fn process_logits(&mut self, logits: &mut [f32]) -> Result<()> {
         let (too_early, options) = (self.generated() < self.options.min_tokens, &mut self.options);
         for &(token, bias) in &options.lists.logit_bias {
             logits[token as usize] += bias;

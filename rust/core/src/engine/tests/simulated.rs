@@ -1,8 +1,9 @@
 //! The engine on a simulated clock, and its page pool.
 
-use super::*;
+use crate::backend::PAGE;
 use crate::backend::cpu::Cpu;
 use crate::backend::sampling::Sampling;
+use crate::engine::*;
 use crate::schedule::Terms;
 
 /// What each round drafted, verified and took.
@@ -30,7 +31,8 @@ impl Run {
         let mut engine = Engine::simulated(&Cpu::new(Some(1)).unwrap(), cost.clone(), traces, drafts, config).unwrap();
         for _ in 0..users {
             let sampling = Sampling { temperature: 0.0, ..Sampling::default() };
-            engine.add(vec![1], Options { sampling, max_tokens: tokens, ..Options::default() }).unwrap();
+            let options = Options { sampling, max_tokens: tokens, ..Options::default() };
+            engine.add(engine.factory().request(CallerId::default(), vec![1], options).unwrap());
         }
         let (mut rounds, start) = (Vec::new(), engine.now());
         while !engine.is_idle() {

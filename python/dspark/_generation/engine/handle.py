@@ -1,0 +1,93 @@
+"""The lifetime of an engine in the core: garbage collection, closing, and the interpreter's exit."""
+
+import atexit
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from dspark import _core
+from dspark._support.targets import Segment
+
+if TYPE_CHECKING:
+    from dspark._generation.engine.notifier import Notifier
+
+_open_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
+_collected_in_a_round: list[_core.Engine] = []
+
+
+class Handle:
+    """Keeps an engine running. Its `Engine` and each of its callers hold this, and the last to let go shuts it down.
+
+    The garbage collector cannot see what the core holds. So this object holds the target and the schedule, the core
+    gets weak references to them, and a cycle through either can be collected.
+
+    Attributes:
+        has_python_target: Whether the model is written in Python, and so belongs to the user between rounds.
+        calls_python: Whether rounds run Python code for all requests: such a model, or a schedule function.
+    """
+
+    def __init__(self, build: Callable[[Any, Any], _core.Engine], target: Any, schedule: Any, device: str) -> None:
+        """`build(target, schedule)` makes the engine in the core."""
+        self.device, self.process = device, os.getpid()
+        self.has_python_target = target is not None and not isinstance(target, _core.NativeModel)
+        self.calls_python = self.has_python_target or callable(schedule)
+        self._target = target
+        # A bound method, for one, would not outlive a weak reference to it.
+        self._schedule = functools.partial(schedule) if callable(schedule) else None
+        self._notifier: Notifier | None = None
+        self._notifier_lock = threading.Lock()
+        self.core = build(
+            _WeakTarget(target) if self.has_python_target else target,
+            weakref.proxy(self._schedule) if self._schedule else schedule,
+        )
+        weakref.finalize(self, _shut_down, self.core).atexit = False
+        _open_handles.add(self)
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether the process has been forked since. The engine's thread and requests stay with the parent."""
+        return self.process != os.getpid()
+
+    def notifier(self) -> "Notifier":
+        # Importing asyncio would slow the start of every program that does not use it.
+        from dspark._generation.engine.notifier import Notifier
+
+        with self._notifier_lock:
+            self._notifier = self._notifier or Notifier(self.core)
+            return self._notifier
+
+    def close(self) -> None:
+        self.core.close()
+        if self._notifier:
+            self._notifier.join()
+        self._target = self._schedule = None
+
+
+class _WeakTarget:
+    """A target that is written in Python, as the core calls it."""
+
+    def __init__(self, target: Any) -> None:
+        self._target = weakref.proxy(target)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._target, name)
+
+    def forward(self, segments: Sequence[dict[str, Any]], layer_ids: Sequence[int]) -> Any:
+        return self._target.forward([Segment(**fields) for fields in segments], layer_ids)
+
+
+def _shut_down(core: _core.Engine) -> None:
+    """Ends an engine without waiting, because the collector may have interrupted code that its round is waiting for."""
+    _collected_in_a_round[:] = [each for each in _collected_in_a_round if each.shut_down()]
+    if core.shut_down():
+        _collected_in_a_round.append(core)
+
+
+@atexit.register
+def _close_all() -> None:
+    """Ends every engine's thread, which must not be in the middle of a round when the interpreter is taken apart."""
+    for each in [*_open_handles, *_collected_in_a_round]:
+        each.close()
