@@ -522,20 +522,37 @@ def test_an_idle_engine_sleeps_and_a_closed_or_dropped_one_leaves_nothing(tiny_f
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("keeps_the_llm", [True, False])
-def test_a_program_exits_cleanly_while_a_stream_is_being_written(tiny_folder, keeps_the_llm):
+@pytest.mark.parametrize("ending", ["pass", "del llm, stream", "threading.Thread(target=read, daemon=True).start()"])
+def test_a_program_exits_cleanly_while_a_stream_is_being_written(tiny_folder, ending):
     result = run_script(
-        """
-        import dspark, time
+        f"""
+        import atexit, threading, time
+        atexit.register(time.sleep, 0.2)  # It runs after dspark's own, and gives a thread the time to complain.
+        import dspark
         from dspark._generation.llm import pipeline_of
         llm = dspark.LLM(sys.argv[1], drafter=None)
         slow = lambda _, logits: time.sleep(0.05) or logits
         stream = pipeline_of(llm).start([1], dspark.SamplingParams(logits_processors=[slow])).deltas()
+        read = lambda: list(stream)
         next(stream)
-        if sys.argv[2] == "False":
-            del llm, stream
+        {ending}
         """,
         tiny_folder,
-        keeps_the_llm,
     )
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_loading_by_id_leaves_no_thread_behind():
+    dspark.LLM(drafter=None).close()
+    before = set(threading.enumerate())
+    with dspark.LLM(drafter=None) as llm:
+        assert "closed" not in repr(llm)
+    assert set(threading.enumerate()) <= before and "closed" in repr(llm)
+
+
+def test_the_engine_says_what_it_takes():
+    engine = chatty().engine
+    with pytest.raises(ValueError, match=r"llm\.tokenizer\.encode"):
+        engine.add("abc")
+    with pytest.raises(ValueError, match="request_id"):
+        engine.abort(-1)

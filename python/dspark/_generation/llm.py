@@ -282,7 +282,8 @@ class LLM:
 
     def __repr__(self) -> str:
         shown = ("drafter", "schedule", "runtime", "device", "dtype")
-        return f"LLM({self.model!r}, {', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
+        text = f"LLM({self.model!r}, {', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
+        return text if self._open_pipeline else f"<closed {text}>"
 
     @property
     def _pipeline(self) -> Pipeline:

@@ -158,6 +158,8 @@ def _patient_bar() -> Any:
     shown_from = time.monotonic() + 1
 
     class PatientBar(tqdm):
+        monitor_interval = 0  # Otherwise each such class starts a thread that never ends.
+
         def __init__(self, *args: Any, **options: Any) -> None:
             super().__init__(*args, **options | {"delay": 1, "leave": False})  # type: ignore[no-untyped-call]
 

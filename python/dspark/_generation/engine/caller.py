@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequen
 from typing import TYPE_CHECKING, Any, Literal
 
 from dspark._generation.engine.context import CallerContext
-from dspark._generation.engine.handle import Handle
+from dspark._generation.engine.handle import Handle, ending_daemons_quietly
 from dspark._generation.engine.requests import Request, Submission
 from dspark._generation.processors import SharedProcessorState
 from dspark._generation.results import Delta, Stats
@@ -35,6 +35,7 @@ class Caller:
         unfinished: How many of its requests' last deltas it has not received.
     """
 
+    @ending_daemons_quietly()
     def __init__(self, handle: Handle, style: Style, *, trace: bool = False, keep_features: bool = False) -> None:
         self.handle, self._style, self._trace, self._keep_features = handle, style, trace, keep_features
         # A PyTorch model is the user's too, so it must be at rest whenever they are not waiting for it.
@@ -45,6 +46,7 @@ class Caller:
         self._reported: set[str] = set()
         self.unfinished = 0
 
+    @ending_daemons_quietly()
     def add(self, requests: Sequence[Request]) -> list[int]:
         """Queues all the requests and returns their ids, or fails and queues none."""
         context = CallerContext(self.handle.device) if any(request.has_callbacks for request in requests) else None
@@ -62,6 +64,7 @@ class Caller:
     def has_unfinished(self) -> bool:
         return self._core.has_unfinished() or bool(self._undelivered)
 
+    @ending_daemons_quietly()
     def receive(self) -> list[Delta]:
         """Returns what is new. A "shared" caller waits until there is something, and the others for one round."""
         if not self._runs_ahead:

@@ -11,7 +11,8 @@ from dspark._generation.engine.handle import Handle
 from dspark._generation.engine.requests import Request
 from dspark._generation.params import SamplingParams, for_each
 from dspark._generation.results import Delta
-from dspark.errors import Error
+from dspark._support.checks import integer
+from dspark.errors import Error, InvalidArgument
 
 
 class Engine:
@@ -42,6 +43,8 @@ class Engine:
             token_ids: The prompt, as a list or a one-dimensional tensor.
             params: How to sample and when to stop. The default is the `LLM`'s `default_params`.
         """
+        if isinstance(token_ids, str):
+            raise InvalidArgument("add takes token ids, not text; pass llm.tokenizer.encode(text)")
         return self._own_caller().add([Request(token_ids, for_each(params, 1, self._default_params)[0])])[0]
 
     def step(self) -> list[Delta]:
@@ -54,7 +57,7 @@ class Engine:
         Args:
             request_id: What `add` returned, or the `request_id` of any delta.
         """
-        self._current_handle().core.abort(request_id)
+        self._current_handle().core.abort(integer("request_id", request_id, 0, 2**63))
         self._stepped.forget(request_id)
 
     def has_unfinished(self) -> bool:

@@ -5,17 +5,20 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from dspark import _core
 from dspark._support.targets import Segment
+from dspark.errors import Error
 
 if TYPE_CHECKING:
     from dspark._generation.engine.notifier import Notifier
 
 _open_handles: "weakref.WeakSet[Handle]" = weakref.WeakSet()
 _collected_in_a_round: list[_core.Engine] = []
+_is_exiting = threading.Event()
 
 
 class Handle:
@@ -89,5 +92,19 @@ def _shut_down(core: _core.Engine) -> None:
 @atexit.register
 def _close_all() -> None:
     """Ends every engine's thread, which must not be in the middle of a round when the interpreter is taken apart."""
-    for each in [*_open_handles, *_collected_in_a_round]:
-        each.close()
+    _is_exiting.set()
+    for handle in list(_open_handles):
+        handle.close()
+    for core in list(_collected_in_a_round):
+        core.close()
+
+
+@contextmanager
+def ending_daemons_quietly() -> Iterator[None]:
+    """Ends a daemon thread without a traceback, if its engine has been closed because the interpreter is exiting."""
+    try:
+        yield
+    except Error:
+        if _is_exiting.is_set() and threading.current_thread().daemon:
+            raise SystemExit from None
+        raise
