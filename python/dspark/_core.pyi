@@ -3,14 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypedDict, final, type_check_only
+from typing import Any, Literal, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dspark._generation.engine.requests import Submission
 from dspark._generation.params import SamplingBatch, SamplingParams
-from dspark._generation.results import FinishReason
+from dspark._generation.results import DeltaRecord
 from dspark._support.files import StrPath
 
 __all__ = [
@@ -498,24 +498,6 @@ class Engine:
     def shut_down(self) -> bool: ...
     def close(self) -> None: ...
 
-@type_check_only
-class _DeltaRecord(TypedDict):
-    """The fields of a `Delta`, and what its caller needs to know of a failure."""
-
-    request_id: int
-    text: str
-    token_ids: list[int]
-    finish_reason: FinishReason | None
-    error: str | None
-    logprobs: list[dict[int, float]]
-    stats: dict[str, int]
-    prompt_tokens: int
-    trace: list[dict[str, Any]]
-    features: NDArray[np.float32] | None
-    drafter_error: str | None
-    culprit: Literal["callback", "logits", "target", "schedule"] | None
-    exception: BaseException | None
-
 @final
 class Caller:
     """A queue of deltas, for the requests that were added through it. It is internal."""
@@ -525,9 +507,9 @@ class Caller:
     def set_scope(self, context: AbstractContextManager[None] | None, key: int) -> None: ...
     def add(self, requests: Sequence[Submission], trace: bool, keep_features: bool) -> list[int]: ...
     def has_unfinished(self) -> bool: ...
-    def take(self) -> list[_DeltaRecord]: ...
-    def receive(self) -> list[_DeltaRecord]: ...
-    def step(self) -> list[_DeltaRecord]: ...
+    def take(self) -> list[DeltaRecord]: ...
+    def receive(self) -> list[DeltaRecord]: ...
+    def step(self) -> list[DeltaRecord]: ...
     def subscribe(self) -> bool: ...
     def leave(self) -> None: ...
     def close(self) -> None: ...

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, astuple, dataclass, field, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,6 +48,24 @@ class Delta:
     prompt_tokens: int = field(repr=False)
     _trace: list[Round] = field(repr=False)
     _features: NDArray[np.float32] | None = field(repr=False, compare=False)
+
+
+class DeltaRecord(TypedDict):
+    """A delta as the core gives it: the fields of a `Delta`, and what its caller needs to know of a failure."""
+
+    request_id: int
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None
+    error: str | None
+    logprobs: list[dict[int, float]]
+    stats: dict[str, int]
+    prompt_tokens: int
+    trace: list[dict[str, Any]]
+    features: NDArray[np.float32] | None
+    drafter_error: str | None
+    culprit: Literal["callback", "logits", "target", "schedule"] | None
+    exception: BaseException | None
 
 
 @dataclass(frozen=True)

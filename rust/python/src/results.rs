@@ -16,7 +16,7 @@ pub fn from_python<T: serde::de::DeserializeOwned>(object: &Bound<PyAny>) -> PyR
     Ok(pythonize::depythonize(object)?)
 }
 
-/// Returns the fields of `_DeltaRecord` in `_core.pyi`.
+/// Returns the fields of a `dspark._generation.results.DeltaRecord`.
 pub fn delta(py: Python, delta: Delta) -> PyResult<Bound<PyDict>> {
     let (reason, error, failure) = match &delta.finish {
         None => (None, None, None),

@@ -3,18 +3,15 @@
 import itertools
 import logging
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from dspark._generation.engine.context import CallerContext
 from dspark._generation.engine.handle import Handle, ending_daemons_quietly
 from dspark._generation.engine.requests import Request, Submission
 from dspark._generation.processors import SharedProcessorState
-from dspark._generation.results import Delta, Stats
+from dspark._generation.results import Delta, DeltaRecord, Stats
 from dspark._generation.trace import Round
 from dspark.errors import InvalidArgument
-
-if TYPE_CHECKING:
-    from dspark._core import _DeltaRecord
 
 Style = Literal["shared", "inline", "stepped"]
 """How a caller's rounds are run, and which failures are raised instead of ending a request with an `error`.
@@ -119,7 +116,7 @@ class Caller:
         context = CallerContext(self.handle.device) if self.handle.calls_python else None
         self._core.set_scope(context, context.batch_key if context and self.handle.has_python_target else 0)
 
-    def _read(self, records: Sequence["_DeltaRecord"]) -> list[Delta]:
+    def _read(self, records: Sequence[DeltaRecord]) -> list[Delta]:
         """Turns the core's records into deltas. If one holds an exception to raise, they wait for the next call."""
         for record in records:
             self._undelivered.append(_delta(record))
@@ -144,7 +141,7 @@ class Caller:
         return self._style == "shared" and isinstance(exception, is_refusal)
 
 
-def _delta(record: "_DeltaRecord") -> Delta:
+def _delta(record: DeltaRecord) -> Delta:
     return Delta(
         request_id=record["request_id"],
         text=record["text"],
