@@ -99,8 +99,8 @@ def test_exhausted_memory_is_an_error_that_loses_nothing(stand_in, tiny_folder):
     expected = llm.generate([1, 2], dspark.SamplingParams(max_tokens=2, seed=0))
     stand_in.driver.standin_set(b"memory", 0)
     try:
-        with pytest.raises(dspark.Error, match="out of memory; lower kv_cache_bytes"):
-            llm.generate(list(range(100)))
+        (failed,) = llm.generate(list(range(100)))
+        assert failed.finish_reason == "error" and "out of memory; lower kv_cache_bytes" in failed.error
     finally:
         stand_in.driver.standin_set(b"memory", 256 << 20)
     assert llm.generate([1, 2], dspark.SamplingParams(max_tokens=2, seed=0)) == expected

@@ -16,7 +16,15 @@ FinishReason = Literal["stop", "length", "abort", "error"]
 
 @dataclass(frozen=True)
 class Stats:
-    """Counts over a request's rounds. The first token comes from the prompt, and belongs to no round."""
+    """Counts over a request's rounds. The first token comes from the prompt, and belongs to no round.
+
+    Attributes:
+        rounds: How many passes of the target the request took part in, after its prompt.
+        drafted: How many tokens the drafter proposed.
+        verified: How many of those the target checked.
+        accepted: How many of those became part of the answer.
+        emitted: How many tokens the rounds added: the accepted drafts, and the target's own tokens.
+    """
 
     rounds: int = 0
     drafted: int = 0
@@ -36,7 +44,18 @@ def total(stats: Iterable[Stats]) -> Stats:
 
 @dataclass(frozen=True)
 class Delta:
-    """What a request has produced since its last delta. `stats` are its totals so far."""
+    """What a request has produced since its last delta. Streams and `Engine.step` give these.
+
+    Attributes:
+        request_id: Which request this belongs to.
+        text: The new text. It may be empty while a character or a possible stop string is incomplete.
+        token_ids: The new tokens.
+        finish_reason: None until the last delta, and then "stop", "length", "abort" or "error".
+        error: Why the request failed or was cut short, as in a `Completion`.
+        logprobs: If they were asked for, a mapping from token ids to log-probabilities for each new token.
+        stats: The request's totals so far.
+        prompt_tokens: How many tokens the prompt has.
+    """
 
     request_id: int
     text: str

@@ -52,18 +52,21 @@ impl<B: Backend> Engine<B> {
         let (older, younger) = members.split_at(members.len() / 2);
         for half in [younger, older] {
             let batch = Batch { members: half.to_vec(), may_draft: false, prompts_are_waiting: false };
-            match (self.run_round(&batch), half) {
-                (Ok(()), _) => {}
-                (Err(failure), [member]) => self.blame(member.index, failure),
-                (Err(failure), _) => {
-                    drop(failure);
-                    self.retry(half);
-                }
+            if self.run_round(&batch).is_ok() {
+                continue;
+            }
+            let [member] = half else {
+                self.retry(half);
+                continue;
+            };
+            // It gets a second try, in case a passing fault happened to strike while it ran alone.
+            if let Err(failure) = self.run_round(&batch) {
+                self.blame(member.index, failure);
             }
         }
     }
 
-    /// Deals with a request that failed in a pass of its own.
+    /// Deals with a request that has failed twice in a pass of its own.
     fn blame(&mut self, index: usize, failure: Failure) {
         let others_hold_memory = self.running.len() > 1;
         if matches!(*failure.error, Error::OutOfMemory(_)) && others_hold_memory {

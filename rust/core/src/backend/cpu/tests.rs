@@ -270,7 +270,7 @@ fn filters_keep_what_sorting_would() {
 }
 
 #[test]
-fn the_pruned_race_is_the_full_gumbel_argmax() {
+fn the_pruned_search_is_the_full_gumbel_argmax() {
     let mut rng = Rng::with_seed(5);
     for (level, key) in levels().into_iter().cycle().zip(0..400) {
         let spread = [0.1, 5.0, 60.0][key as usize / 7 % 3];
