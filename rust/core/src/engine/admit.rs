@@ -41,6 +41,13 @@ enum Attempt {
     Failed,
 }
 
+/// The running request that would be preempted next.
+struct Victim {
+    index: usize,
+    /// Whether its caller has other requests running.
+    has_siblings: bool,
+}
+
 impl<B: Backend> Engine<B> {
     /// Finds pages for the running requests, lets waiting ones start, and returns a batch of the chosen callers'.
     pub(super) fn admit(&mut self, is_chosen: &dyn Fn(CallerId) -> bool) -> Batch {
@@ -58,8 +65,7 @@ impl<B: Backend> Engine<B> {
         let deltas = self.running.iter_mut().filter_map(|request| request.take_delta()).collect();
         for index in (0..self.running.len()).rev() {
             if self.running[index].finish.is_some() {
-                self.evict(index);
-                self.running.remove(index);
+                self.stop_running(index);
             } else if self.running[index].pages.is_empty() {
                 self.preempt(index);
             }
@@ -98,7 +104,7 @@ impl<B: Backend> Engine<B> {
                 Ok(()) => index += 1,
                 Err(no_room) if self.running.len() == 1 => return self.fail_for_room(index, no_room),
                 Err(_) => {
-                    let (victim, _) = self.victim().expect("requests are running");
+                    let victim = self.victim().expect("requests are running").index;
                     self.preempt(victim);
                     index -= usize::from(victim < index);
                 }
@@ -149,10 +155,11 @@ impl<B: Backend> Engine<B> {
             self.fail_for_room(0, no_room);
             return Attempt::Failed;
         }
-        let victim = self.victim().filter(|&(_, count)| may_preempt && count > 1 && self.could_fit(&pages, missing));
+        let victim =
+            self.victim().filter(|victim| may_preempt && victim.has_siblings && self.could_fit(&pages, missing));
         self.pool.release(&mut pages);
-        let Some((index, _)) = victim else { return Attempt::NoRoom };
-        self.preempt(index);
+        let Some(victim) = victim else { return Attempt::NoRoom };
+        self.preempt(victim.index);
         Attempt::MadeRoom
     }
 
@@ -173,17 +180,24 @@ impl<B: Backend> Engine<B> {
         counts
     }
 
-    /// Returns the youngest request of the caller that has the most running, and how many that caller has.
-    fn victim(&self) -> Option<(usize, usize)> {
+    /// Returns the youngest request of the caller that has the most running.
+    fn victim(&self) -> Option<Victim> {
         let counts = self.running_counts();
         let requests = self.running.iter().enumerate().map(|(index, request)| (index, counts[&request.caller]));
-        requests.max_by_key(|&(index, count)| (count, index))
+        let (index, count) = requests.max_by_key(|&(index, count)| (count, index))?;
+        Some(Victim { index, has_siblings: count > 1 })
+    }
+
+    /// Takes a request out of the running ones, and frees all that it holds.
+    pub(super) fn stop_running(&mut self, index: usize) -> Request {
+        self.evict(index);
+        self.running.remove(index)
     }
 
     /// Sends a running request back to wait. It keeps its answer so far.
     fn preempt(&mut self, index: usize) {
-        self.evict(index);
-        self.waiting.push(self.running.remove(index));
+        let request = self.stop_running(index);
+        self.waiting.push(request);
         self.usage.preemptions += 1;
     }
 

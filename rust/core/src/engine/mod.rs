@@ -162,10 +162,7 @@ impl<B: Backend> Engine<B> {
     /// Ends a request, frees its pages, and returns its last delta. Returns `None` if it is not in the engine.
     pub fn abort(&mut self, id: u64) -> Option<Delta> {
         let mut request = match self.running.iter().position(|request| request.id == id) {
-            Some(index) => {
-                self.evict(index);
-                self.running.remove(index)
-            }
+            Some(index) => self.stop_running(index),
             None => self.waiting.remove(id)?,
         };
         request.finish = Some(FinishReason::Abort);
@@ -177,8 +174,7 @@ impl<B: Backend> Engine<B> {
         self.waiting.remove_callers(&is_chosen);
         for index in (0..self.running.len()).rev() {
             if is_chosen(self.running[index].caller) {
-                self.evict(index);
-                self.running.remove(index);
+                self.stop_running(index);
             }
         }
     }

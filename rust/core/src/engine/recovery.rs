@@ -22,13 +22,16 @@ impl<B: Backend> Engine<B> {
     /// Runs one round for the chosen callers, and returns what is new. A request that fails gets a last delta.
     pub fn step_and_recover(&mut self, is_chosen: &dyn Fn(CallerId) -> bool) -> Vec<Delta> {
         let batch = self.admit(is_chosen);
-        // The error is dropped before the retry, since an exception keeps the failed pass's tensors alive.
-        match self.run_round(&batch).map_err(|failure| (failure.culprit == Culprit::Schedule).then_some(failure)) {
+        match self.run_round(&batch) {
             Ok(()) => {}
-            Err(None) => self.retry(&batch.members),
             // A broken schedule is no request's fault, but going on without it would hide the user's bug.
-            Err(Some(failure)) => {
+            Err(failure) if failure.culprit == Culprit::Schedule => {
                 batch.members.iter().for_each(|member| self.running[member.index].fail(failure.clone()));
+            }
+            Err(failure) => {
+                // An exception keeps the failed pass's tensors alive, and the retry may need their memory.
+                drop(failure);
+                self.retry(&batch.members);
             }
         }
         self.retire()
