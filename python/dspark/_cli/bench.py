@@ -83,19 +83,14 @@ def run_bench(args: options.Args) -> None:
     loads = sweep.loads(args.users, args.rates, args.requests)
     cost = _core.CostTable.load(args.simulate) if args.simulate else None
     conversations, pipeline = options.conversations(args), options.pipeline(args, schedule="fixed:0")
-    params, prompts = (
-        options.params(args, pipeline),
-        options.encode(pipeline, conversations, args, enable_thinking=False),
-    )
-    hardware = (
-        machine.describe(pipeline.model.backend)
-        if pipeline.model.device == pipeline.model.backend.name
-        else pipeline.model.device
-    )
+    params = options.params(args, pipeline)
+    prompts = options.encode(pipeline, conversations, args, enable_thinking=False)
+    model = pipeline.model
+    hardware = machine.describe(model.backend) if model.device == model.backend.name else model.device
     label = (
-        f"SIMULATED under {args.simulate}, on drafts recorded from {pipeline.model.name}"
+        f"SIMULATED under {args.simulate}, on drafts recorded from {model.name}"
         if cost
-        else f"{pipeline.model.name} on {hardware}"
+        else f"{model.name} on {hardware}"
     )
     rows: list[dict[str, Any]] = []
     if not args.json:

@@ -120,7 +120,7 @@ def export_drafter(
     report: dict[str, Any] = {"dropped": dropped}
     comparison = None
     with destination.filling(out) as staging:
-        _write(source, staging, form, spec, target, lender.tables if lender else None)
+        _write(source, staging, form, config, spec, target, lender.tables if lender else None)
         if spec.confidence_reads_markov is not None:
             original.calibration.save(staging / "calibration.json")
         if model and measures:
@@ -169,7 +169,13 @@ def _served_model(model: str | None, files: ModelFiles | None, loading: LoadOpti
 
 
 def _write(
-    source: Path, folder: Path, form: str, spec: drafters.DrafterSpec, target: dict[str, Any], lent: _core.Tables | None
+    source: Path,
+    folder: Path,
+    form: str,
+    config: dict[str, Any],
+    spec: drafters.DrafterSpec,
+    target: dict[str, Any],
+    lent: _core.Tables | None,
 ) -> None:
     from safetensors import SafetensorError
     from safetensors.torch import save_file
@@ -183,4 +189,4 @@ def _write(
             save_file(stock, temporary, {"format": "pt"})
         except SafetensorError as error:
             raise OSError(f"cannot write the weights ({error}); check the disk's space") from None
-    write_json(folder / "config.json", configs.write(form, read_json(source / "config.json"), spec, sizes, target))
+    write_json(folder / "config.json", configs.write(form, config, spec, sizes, target))

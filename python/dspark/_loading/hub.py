@@ -13,7 +13,7 @@ from typing import Any, Literal
 from dspark._support.files import StrPath, read_json
 from dspark.errors import Error, InvalidArgument
 
-ResultKind = Literal["model", "drafter", "tokenizer"]
+RepositoryKind = Literal["model", "drafter", "tokenizer"]
 
 ADAPTER_CONFIG = "adapter_config.json"
 _WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"]
@@ -30,14 +30,16 @@ _TOKENIZER = [
 ]
 _VOCABULARIES = ["vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.model", "*.tiktoken", "tokenizer.model.v*"]
 """A tokenizer is built from these where there is no `tokenizer.json`."""
-_CONFIGS: dict[ResultKind, list[str]] = {
+_CONFIGS: dict[RepositoryKind, list[str]] = {
     "model": ["config.json", "generation_config.json", ADAPTER_CONFIG, *_TOKENIZER],
     "drafter": ["config.json", "calibration.json", "mask_embedding.pt"],
     "tokenizer": ["config.json", *_TOKENIZER],
 }
 
 
-def resolve(name: StrPath, what: ResultKind, revision: str | None = None, *, trust_remote_code: bool = False) -> Path:
+def resolve(
+    name: StrPath, what: RepositoryKind, revision: str | None = None, *, trust_remote_code: bool = False
+) -> Path:
     """Returns the folder of a model, an adapter, a drafter or a tokenizer, after downloading what it lacks."""
     if revision is not None and not (isinstance(revision, str) and revision):
         raise InvalidArgument(f"revision must name a branch, a tag or a commit, got {revision!r:.100}")
@@ -61,7 +63,7 @@ def has_weights(folder: Path) -> bool:
     return any((folder / file).exists() for file in _WEIGHTS)
 
 
-def _download(name: str, what: ResultKind, revision: str | None, trust_remote_code: bool) -> Path:
+def _download(name: str, what: RepositoryKind, revision: str | None, trust_remote_code: bool) -> Path:
     """Returns the hub's current version of the revision, or the cached one if that cannot be had."""
     from huggingface_hub import HfApi, constants, errors
 
@@ -91,7 +93,7 @@ class _Files:
     """The files that dspark reads of one repository."""
 
     name: str
-    what: ResultKind
+    what: RepositoryKind
     trust_remote_code: bool
 
     def fetch(self, revision: str, *, from_cache: bool = False) -> Path:

@@ -26,13 +26,9 @@ def profile(pipeline: Pipeline, seconds: float, context: int, report: Callable[[
     longest = max(1, min(context, engine.max_context - 64))
     # Few distinct tokens, so that copying always finds something to verify.
     text = random.integers(0, min(16, pipeline.model.target.vocab_size), longest).tolist()
-    batches = [
-        size for size in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256) if size < pipeline.settings.max_batch
-    ]
-    loads = [(size, min(33, longest)) for size in (*batches, pipeline.settings.max_batch)] + [
-        (1, longest),
-        (min(4, pipeline.settings.max_batch), longest),
-    ]
+    max_batch = pipeline.settings.max_batch
+    batches = [size for size in (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256) if size < max_batch]
+    loads = [(size, min(33, longest)) for size in (*batches, max_batch)] + [(1, longest), (min(4, max_batch), longest)]
     for index, (users, length) in enumerate(loads):
         report(f"{users} requests at {length} tokens of context", index / len(loads))
         # One request fills the prefix cache for the others.

@@ -83,7 +83,7 @@ class Plan:
 def layer_ids(design: Design, layers: int) -> list[int]:
     """Returns the target's layers that the drafter reads. They are spread evenly from the second one on.
 
-    Ours are four, up to the last that may be read. The paper's are five.
+    Ours are four, up to the last but one. The paper's are five.
     """
     count, last = (5, layers - 3) if design.preset == "paper" else (4, layers - 2)
     first, last = (1, last) if last >= count else (-1, layers - 2)

@@ -137,8 +137,9 @@ class Caller:
             return True
         if self._style == "inline":
             return culprit != "logits"
-        is_refusal = SharedProcessorState if culprit != "target" else InvalidArgument
-        return self._style == "shared" and isinstance(exception, is_refusal)
+        # The model may refuse any argument. From a callback, only a shared processor is the caller's mistake.
+        wrong_argument = InvalidArgument if culprit == "target" else SharedProcessorState
+        return self._style == "shared" and isinstance(exception, wrong_argument)
 
 
 def _delta(record: DeltaRecord) -> Delta:

@@ -46,7 +46,7 @@ def examine(pipeline: Pipeline, folder: Path, prompts: Sequence[Sequence[int]], 
     def load(changed: Config) -> _core.Network:
         with _variant(pipeline, folder, changed) as variant:
             # Copying works whatever is wrong with the network, and would hide it.
-            return _core.Network(pipeline.model.backend, variant, tables, len(pipeline.tokenizer.pieces), ["copying"])
+            return _core.Network(pipeline.model.backend, variant, tables, pipeline.model.real_tokens, ["copying"])
 
     def accepted(network: _core.Network) -> NDArray[np.int64]:
         drafted = draft_everywhere(pipeline.with_drafter(network, "fixed:0"), prompts, params)
