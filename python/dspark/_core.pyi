@@ -530,7 +530,7 @@ class Device:
         """Either "cpu" or "cuda:N"."""
     @property
     def dtype(self) -> str:
-        """The type that KV caches are kept in: "float32" or "bfloat16"."""
+        """The type that KV caches are kept in: "float32", "float16" or "bfloat16"."""
     @property
     def details(self) -> str:
         """The instruction set and the threads, or the GPU's name."""
@@ -578,10 +578,26 @@ class DeviceArray:
     ) -> object: ...
 
 @final
-class NativeModel:
-    """A native target's weights, read from a folder. It is internal."""
+class Gguf:
+    """The header of a GGUF file, or those of all the files of a split model. It is internal."""
 
-    def __new__(cls, device: Device, folder: StrPath) -> NativeModel: ...
+    def __new__(cls, path: StrPath) -> Gguf: ...
+    def metadata(self) -> dict[str, Any]:
+        """Returns all of its keys and values."""
+    def config(self) -> dict[str, Any]:
+        """Returns the model's sizes, under the keys of a `config.json`."""
+
+@final
+class NativeModel:
+    """A native target's weights, read from a folder or a GGUF file. It is internal."""
+
+    def __new__(cls, device: Device, path: StrPath, quantization: str | None = None) -> NativeModel: ...
+    @property
+    def device(self) -> Device:
+        """The device that it was given, with the type of KV cache that suits its weights."""
+    @property
+    def weight_types(self) -> list[dict[str, Any]]:
+        """The fields of a `WeightType`, for each type that its matrices were read in."""
     @property
     def vocab_size(self) -> int:
         """V, the number of columns in its logits."""
@@ -606,10 +622,10 @@ class Tables:
 
     def __new__(cls, device: Device, embedding: _Tensor, head: _Tensor | None) -> Tables: ...
     @staticmethod
-    def read(device: Device, folder: StrPath) -> Tables:
-        """Reads just these two tensors from a target's folder."""
-    def sample(self, device: Device) -> list[float]:
-        """Returns a few weights by which to tell this target from others of its shape."""
+    def read(device: Device, path: StrPath) -> Tables:
+        """Reads just these two tensors from a target's folder or GGUF file."""
+    def sample(self, device: Device) -> dict[str, Any]:
+        """Returns the fields of a `WeightSample`, by which to tell this target from others of its shape."""
     def arrays(self, device: Device) -> list[NDArray[np.float32]]:
         """Returns the embedding and the head as float32 arrays."""
 
@@ -618,7 +634,14 @@ class Network:
     """A drafter's weights, read from a folder. It is internal."""
 
     def __new__(
-        cls, device: Device, folder: StrPath, target: Tables | None, real_tokens: int | None, without: Sequence[str]
+        cls,
+        device: Device,
+        folder: StrPath,
+        target: Tables | None,
+        real_tokens: int | None,
+        without: Sequence[str],
+        *,
+        may_quantize: bool = False,
     ) -> Network: ...
     @staticmethod
     def check(folder: StrPath, target: object, real_tokens: int | None) -> None:
@@ -634,7 +657,10 @@ class Network:
         """The name of the target that it was trained for, if its config gives one."""
     @property
     def target_sample(self) -> list[float] | None:
-        """That target's `Tables.sample`, if its config gives one."""
+        """The values of that target's `Tables.sample`, if its config gives them."""
+    @property
+    def target_sample_tolerance(self) -> float:
+        """The tolerance of that sample."""
     @property
     def has_confidence(self) -> bool:
         """Whether it has a confidence head."""

@@ -52,7 +52,7 @@ def run(args: options.Args) -> int:
     say(
         f"{sum(len(completion.token_ids) for completion in completions)} tokens, "
         f"accepted length {stats.accepted_length:.2f}, {speed:.1f} tokens/s "
-        f"(drafter {drafter}, {model.runtime} runtime, {model.device}, {model.dtype})"
+        f"(drafter {drafter}, {model.runtime} runtime, {model.device}, {model.describe_precision()})"
     )
     return int(any(completion.error for completion in completions))
 

@@ -42,7 +42,9 @@ def command(
     parser.add_argument("--json", action="store_true", help="print JSON Lines")
     add = parser.add_argument_group("model").add_argument
     default = model or "the one that the drafter names"
-    add("--model", default=model, help=f"a Hugging Face id or a folder (default: {default})")
+    add("--model", default=model, help=f"a Hugging Face id, a folder, a GGUF file, or ID:Q4_K_M (default: {default})")
+    add("--tokenizer", help="an id, a folder or a GGUF file, in place of the model's own tokenizer")
+    add("--quantization", help="q8_0 or q4_0: round the model's weights while loading (default: never)")
     add("--revision", help="the model's branch, tag or commit on the hub")
     add("--trust-remote-code", action="store_true", help="run Python code that comes with the model")
     add("--runtime", help="auto, native or torch")

@@ -32,6 +32,7 @@ def export(
     prompts: StrPath | Sequence[Any] | None = None,
     temperature: float | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    quantization: str | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
     runtime: str = "auto",
@@ -49,11 +50,12 @@ def export(
         drafter: A folder, a Hugging Face id, or "auto" for the bundled drafter.
         format: "deepspec" or "speculators".
         out: A new or empty folder. If the export fails, nothing is left in it.
-        model: The drafter's target, as a Hugging Face id or a folder. The default is the one that the drafter names.
+        model: The drafter's target, as `LLM` takes it. The default is the one that the drafter names.
         prompts: What to measure on: a prompt file, or a list of strings, conversations or token-id lists. The
             default is eight sample prompts.
         temperature: The temperature to measure at. The default is the model's own.
         chat_template_kwargs: Options for the chat template. Thinking is off unless these turn it on.
+        quantization: The type to round the model's weights to while measuring, as for `LLM`.
         revision: The model's branch, tag or commit. The default is the one that the drafter was trained for.
         trust_remote_code: Whether Python code in the model's repository may run.
         runtime: What runs the model while measuring, as for `LLM`.
@@ -74,6 +76,7 @@ def export(
             raise InvalidArgument(f"{name} must be a name or a path, got {path!r:.100}")
     choice("format", format, *configs.FORMATS)
     loading = LoadOptions(
+        quantization=quantization,
         revision=revision,
         trust_remote_code=trust_remote_code,
         runtime=runtime,
@@ -114,7 +117,7 @@ def export_drafter(
         files = ModelFiles.find(model, loading.revision, trust_remote_code=loading.trust_remote_code)
         lender = _lender(model, files, loading) if borrows else None
     original = _core.Drafter.load(source, target=lender.model if lender else None, max_requests=1)
-    classes = read_json(files.folder / "config.json") if files else verifier
+    classes = files.read_config() if files else verifier
     target = {"name_or_path": model, "architectures": classes.get("architectures", [])}
 
     report: dict[str, Any] = {"dropped": dropped}
@@ -143,7 +146,7 @@ class _Lender(NamedTuple):
     """The target of a drafter that borrows an embedding or a head."""
 
     model: Any
-    """This is a folder or a transformers model, as `Drafter.load` takes it."""
+    """This is a path or a transformers model, as `Drafter.load` takes it."""
     tables: _core.Tables
 
 
@@ -154,8 +157,8 @@ def _lender(model: str, files: ModelFiles, loading: LoadOptions) -> _Lender:
     """
     if not files.adapter:
         with suppress(Error):
-            return _Lender(files.folder, _core.Tables.read(_core.Device("cpu", "auto", None), files.folder))
-    loaded = models.load(model, replace(loading, runtime="torch", device="cpu", dtype="float32"))
+            return _Lender(files.path, _core.Tables.read(_core.Device("cpu", "auto", None), files.path))
+    loaded = models.load(model, replace(loading, quantization=None, runtime="torch", device="cpu", dtype="float32"))
     target: Any = loaded.target
     return _Lender(target.model, loaded.tables())
 

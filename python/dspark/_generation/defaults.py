@@ -25,7 +25,7 @@ _FIELDS = {
 }
 """This maps a key of the generation config to the field that it sets."""
 
-_ONLY_IN_TRANSFORMERS: dict[str, object] = {
+_ONLY_IN_OTHER_ENGINES: dict[str, object] = {
     "num_beams": 1,
     "min_length": 0,
     "forced_bos_token_id": None,
@@ -45,6 +45,8 @@ _ONLY_IN_TRANSFORMERS: dict[str, object] = {
     "bad_words_ids": [],
     "begin_suppress_tokens": [],
     "sequence_bias": [],
+    "mirostat": 0,
+    "xtc_probability": 0,
 }
 """These are the keys that `SamplingParams` has no field for, with the value at which each does nothing."""
 
@@ -52,7 +54,7 @@ _ONLY_IN_TRANSFORMERS: dict[str, object] = {
 def default_params(config: Mapping[str, Any], model: str, vocab_size: int) -> SamplingParams:
     """Returns the params that a generation config asks for. A key that cannot be applied is named in a warning."""
     params = SamplingParams()
-    left_out = [key for key, neutral in _ONLY_IN_TRANSFORMERS.items() if config.get(key) not in (None, neutral)]
+    left_out = [key for key, neutral in _ONLY_IN_OTHER_ENGINES.items() if config.get(key) not in (None, neutral)]
     for key, field in _FIELDS.items():
         value: Any = config.get(key)
         if value is None:

@@ -35,9 +35,12 @@ class LLM:
     admitted fairly. `close`, or a `with` block, frees its memory at once.
 
     Args:
-        model: A Hugging Face id or a folder, of a model or a PEFT adapter; or a loaded transformers model.
-        tokenizer: A tokenizer to use in place of the model's own: an id, a folder or a loaded one. A loaded model
-            needs this to take or return text.
+        model: A Hugging Face id or a folder, of a model or a PEFT adapter; a GGUF file, by its path or as
+            "owner/name:Q4_K_M"; or a loaded transformers model.
+        tokenizer: A tokenizer to use in place of the model's own: an id, a folder, a GGUF file or a loaded one. A
+            loaded model needs this to take or return text.
+        quantization: "q8_0" or "q4_0", to round the weights of a 16-bit model while they are loaded. On a CPU that
+            makes it smaller and faster, and it changes its text a little. By default no weight is changed.
         revision: The branch, tag or commit of a model that is given by id.
         trust_remote_code: Whether Python code in the model's repository may run.
         drafter: What proposes tokens: a folder, a Hugging Face id or a `Drafter`; "copy", which proposes what
@@ -49,7 +52,8 @@ class LLM:
         runtime: What runs the model: "native" (dspark's own kernels), "torch" (transformers), or "auto", which is
             native wherever that supports the model.
         device: "auto", "cpu", "cuda", "cuda:N", or any other torch device for the torch runtime.
-        dtype: "float32", "bfloat16", or "auto", which is float32 on a CPU and bfloat16 on a GPU.
+        dtype: "float32", "bfloat16", or "auto", which is float32 on a CPU and bfloat16 on a GPU. For a quantised
+            model on a CPU, this is only the type of the KV cache, and "auto" is float16.
         max_batch: The most requests in a round. Others wait their turn.
         max_context: The most tokens in a request, its prompt included. The default is the model's limit.
         kv_cache_bytes: How far the KV cache may grow. The default is a quarter of the machine's memory, or half
@@ -66,6 +70,8 @@ class LLM:
         runtime: The runtime that was chosen.
         device: The device that was chosen.
         dtype: The precision that was chosen.
+        quantization: The type that the weights were rounded to, or the main one in a GGUF file, such as "q4_k". It
+            is None for floats.
         max_batch: The most requests in a round.
         default_params: The model's own sampling defaults, which apply to a call with no `params`.
         engine: The engine, for callers who `add`, `step` and `abort` requests themselves.
@@ -83,6 +89,7 @@ class LLM:
         model: Any = drafters.BUNDLED_TARGET,
         *,
         tokenizer: Any = None,
+        quantization: str | None = None,
         revision: str | None = None,
         trust_remote_code: bool = False,
         drafter: "StrPath | _core.Drafter | None" = "auto",
@@ -102,6 +109,7 @@ class LLM:
             raise InvalidArgument("schedule cannot be None; pass drafter=None for plain decoding")
         options = LoadOptions(
             tokenizer=tokenizer,
+            quantization=quantization,
             revision=revision,
             trust_remote_code=trust_remote_code,
             runtime=runtime,
@@ -126,6 +134,7 @@ class LLM:
         self.runtime = pipeline.model.runtime
         self.device = pipeline.model.device
         self.dtype = pipeline.model.dtype
+        self.quantization = pipeline.model.quantization
         self.max_batch = settings.max_batch
         self.default_params = pipeline.default_params
         self.engine = pipeline.engine

@@ -50,6 +50,19 @@ _COPYING = LoadedDrafter("copy", "copy")
 
 
 @dataclass(frozen=True)
+class WeightSample:
+    """A few of a target's weights, by which a drafter recognises it."""
+
+    values: list[float]
+    tolerance: float
+    """Quantisation may have moved them this far. It is 0 for weights that are stored as floats."""
+
+    @classmethod
+    def of(cls, tables: _core.Tables, device: _core.Device) -> "WeightSample":
+        return cls(**tables.sample(device))
+
+
+@dataclass(frozen=True)
 class DrafterSpec:
     """A drafter's config, with the conventions of its format made explicit."""
 
@@ -129,7 +142,7 @@ def choose(drafter: Any, model: LoadedModel) -> LoadedDrafter | None:
         )
         return _COPYING
     tables = model.tables() if _core.Network.borrows(folder) else None
-    network = _core.Network(model.backend, folder, tables, model.real_tokens, [])
+    network = _core.Network(model.backend, folder, tables, model.real_tokens, [], may_quantize=True)
     _warn_of_other_weights(network, tables, model.backend, stacklevel=5)
     return LoadedDrafter("bundled" if drafter == "auto" else os.fspath(drafter), network)
 
@@ -152,7 +165,7 @@ def load_network(
         source = models.ModelFiles.find(target)
         text = source.read_tokenizer()
         real_tokens = len(text.pieces) if text else None
-        tables = _core.Tables.read(device, source.folder) if borrows else None
+        tables = _core.Tables.read(device, source.path) if borrows else None
     elif target is not None:
         from dspark._torch.description import Description
 
@@ -178,12 +191,13 @@ def find(drafter: StrPath, revision: str | None = None) -> Path:
 def has_other_weights(network: _core.Network, tables: _core.Tables, device: _core.Device) -> bool:
     """Says whether the drafter records a target other than this one.
 
-    The tolerance lets the same weights pass in any 16-bit type.
+    The tolerance lets the same weights pass in any 16-bit type, and in any quantised one.
     """
-    recorded, found = network.target_sample, tables.sample(device)
+    recorded, found = network.target_sample, WeightSample.of(tables, device)
     if not recorded:
         return False
-    return len(recorded) != len(found) or not np.allclose(found, recorded, rtol=2**-8, atol=1e-7)
+    tolerance = 1e-7 + found.tolerance + network.target_sample_tolerance
+    return len(recorded) != len(found.values) or not np.allclose(found.values, recorded, rtol=2**-8, atol=tolerance)
 
 
 def _warn_of_other_weights(

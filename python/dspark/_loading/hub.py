@@ -1,15 +1,16 @@
-"""From a folder or a Hugging Face id to a local folder. `huggingface_hub` does the downloading and the caching."""
+"""From a path or a Hugging Face id to local files. `huggingface_hub` does the downloading and the caching."""
 
 import glob
 import os
 import re
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from dspark._loading import gguf_files
 from dspark._support.files import StrPath, read_json
 from dspark.errors import Error, InvalidArgument
 
@@ -40,49 +41,90 @@ _CONFIGS: dict[RepositoryKind, list[str]] = {
 def resolve(
     name: StrPath, what: RepositoryKind, revision: str | None = None, *, trust_remote_code: bool = False
 ) -> Path:
-    """Returns the folder of a model, an adapter, a drafter or a tokenizer, after downloading what it lacks."""
+    """Returns the folder of a model, an adapter, a drafter or a tokenizer, after downloading what it lacks.
+
+    A model or a tokenizer may be a GGUF file instead. It is named by its path, or as `source:tag`, where the source is
+    an id or a folder. For a split model, the result is one of its files.
+    """
     if revision is not None and not (isinstance(revision, str) and revision):
         raise InvalidArgument(f"revision must name a branch, a tag or a commit, got {revision!r:.100}")
+    source, tag = _split_tag(os.fspath(name)) if what != "drafter" else (os.fspath(name), None)
     # Unlike `Path`, these take a name that no system can have, such as `~nobody/x`, for one that does not exist.
-    local = os.path.expanduser(name)
-    if os.path.isdir(local):
+    local = os.path.expanduser(source)
+    if os.path.isdir(local) or (os.path.isfile(local) and what != "drafter" and tag is None):
         if revision is not None:
-            raise InvalidArgument(f"{local} is a folder, which has no revisions; leave out revision, or give a hub id")
-        folder = Path(local)
-    elif isinstance(name, str) and not os.path.exists(local) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
-        folder = _download(name, what, revision, trust_remote_code)
+            kind = "folder" if os.path.isdir(local) else "file"
+            raise InvalidArgument(f"{local} is a {kind}, which has no revisions; leave out revision, or give a hub id")
+        found = Path(local)
+        if found.is_dir() and _means_gguf(what, tag, files := _list_folder(found)):
+            found /= gguf_files.choose(files, tag, source)[0]
+    elif source.lower().endswith(".gguf") and what == "drafter":
+        raise InvalidArgument(
+            f"the drafter {source!r} is a GGUF file, which only a model may be; pass its folder or id"
+        )
+    elif source.lower().endswith(".gguf") and not os.path.exists(local):
+        raise InvalidArgument(
+            f"there is no file {source!r}; check the path, or name one on the hub as owner/name:Q4_K_M"
+        )
+    elif isinstance(name, str) and not os.path.exists(local) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
+        found = _download(_Files(source, tag, what, trust_remote_code), revision)
     else:
         raise InvalidArgument(f"the {what} {os.fspath(name)!r} is neither a folder nor a Hugging Face id (owner/name)")
-    is_adapter = what == "model" and (folder / ADAPTER_CONFIG).is_file()
-    if what != "tokenizer" and not is_adapter and not (folder / "config.json").is_file():
+    is_adapter = what == "model" and (found / ADAPTER_CONFIG).is_file()
+    if found.is_dir() and what != "tokenizer" and not is_adapter and not (found / "config.json").is_file():
         raise InvalidArgument(f"{os.fspath(name)} has no config.json, so it is not a {what}; pass the folder that has")
-    return folder
+    return found
 
 
 def has_weights(folder: Path) -> bool:
     return any((folder / file).exists() for file in _WEIGHTS)
 
 
-def _download(name: str, what: RepositoryKind, revision: str | None, trust_remote_code: bool) -> Path:
+def _split_tag(name: str) -> tuple[str, str | None]:
+    """Parts `owner/name:Q4_K_M` at its colon. A colon in a path that exists, or after a drive's letter, is no tag's."""
+    source, _, tag = name.rpartition(":")
+    is_tagged = len(source) > 1 and tag and not tag.startswith("/") and not os.path.exists(os.path.expanduser(name))
+    return (source, tag) if is_tagged else (name, None)
+
+
+def _list_folder(folder: Path) -> list[str]:
+    """Returns those of a folder's files by which `_means_gguf` decides."""
+    others = (*_WEIGHTS, ADAPTER_CONFIG, "tokenizer.json")
+    return [*gguf_files.list_folder(folder), *(file for file in others if (folder / file).exists())]
+
+
+def _means_gguf(what: RepositoryKind, tag: str | None, files: Sequence[str]) -> bool:
+    """Says whether a name stands for GGUF files. Without a tag it does only if there is nothing else to load."""
+    if tag is not None or what == "drafter":
+        return tag is not None
+    others = {*_WEIGHTS, ADAPTER_CONFIG} if what == "model" else {"tokenizer.json", *_WEIGHTS}
+    return bool(gguf_files.models(files)) and others.isdisjoint(files)
+
+
+def _download(files: "_Files", revision: str | None) -> Path:
     """Returns the hub's current version of the revision, or the cached one if that cannot be had."""
     from huggingface_hub import HfApi, constants, errors
 
-    files, wanted = _Files(name, what, trust_remote_code), revision or "main"
+    name, what, wanted = files.name, files.what, revision or "main"
     try:
-        cached: Path | None = files.fetch(wanted, from_cache=True)
+        cached: Path | None = files.fetch(wanted, listing=None)
     except Exception:  # The hub's HTTP client, and so its exceptions, differ between versions.
         cached = None
     commit = None
     try:
-        commit = HfApi().model_info(name, revision=wanted, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
-        folder = files.fetch(commit or wanted)
+        info = HfApi().model_info(name, revision=wanted, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        commit, listing = info.sha, [file.rfilename for file in info.siblings or ()]
+        found = files.fetch(commit or wanted, listing)
         # Only now does the cache learn where the branch points, so that a failed update leaves the old model usable.
-        return folder if folder == cached else files.fetch(wanted)
+        return found if found == cached else files.fetch(wanted, listing)
     except errors.RevisionNotFoundError:
         raise InvalidArgument(f"the {what} {name!r} has no revision {wanted!r}; check the spelling") from None
+    except gguf_files.NoChoice:
+        raise
     except Exception as error:
         if not cached:
-            raise _explained(error, f"{what} {name!r}", is_known=commit is not None) from error
+            named = name if files.tag is None else f"{name}:{files.tag}"
+            raise _explained(error, f"{what} {named!r}", is_known=commit is not None) from error
         if commit:
             warnings.warn(f"{name} has changed, and its download failed; the cached version is used", stacklevel=2)
         return cached
@@ -93,18 +135,30 @@ class _Files:
     """The files that dspark reads of one repository."""
 
     name: str
+    tag: str | None
     what: RepositoryKind
     trust_remote_code: bool
 
-    def fetch(self, revision: str, *, from_cache: bool = False) -> Path:
-        """Repositories often hold the same weights in several formats, so the first files say which to ask for."""
+    def fetch(self, revision: str, listing: Sequence[str] | None) -> Path:
+        """Returns the folder, or the GGUF file. Without the hub's listing of its files, only the cache is read."""
         from huggingface_hub import snapshot_download
+
+        def download(revision: str, patterns: Sequence[str]) -> Path:
+            options: dict[str, Any] = {"local_files_only": listing is None, "tqdm_class": _patient_bar()}
+            return Path(snapshot_download(self.name, revision=revision, allow_patterns=list(patterns), **options))
+
+        files = _list_folder(download(revision, [])) if listing is None else listing
+        if not _means_gguf(self.what, self.tag, files):
+            return self._fetch_folder(revision, download)
+        chosen = gguf_files.choose(files, self.tag, self.name)
+        return download(revision, [glob.escape(file) for file in chosen]) / chosen[0]
+
+    def _fetch_folder(self, revision: str, download: Callable[[str, Sequence[str]], Path]) -> Path:
+        """Repositories often hold the same weights in several formats, so the first files say which to ask for."""
 
         def snapshot(revision: str, patterns: Sequence[str]) -> Path:
             # The configs are always named, because the library warns of patterns that match nothing.
-            allowed = [*_CONFIGS[self.what], *patterns]
-            options: dict[str, Any] = {"local_files_only": from_cache, "tqdm_class": _patient_bar()}
-            return Path(snapshot_download(self.name, revision=revision, allow_patterns=allowed, **options))
+            return download(revision, [*_CONFIGS[self.what], *patterns])
 
         # A snapshot's folder is named after its commit, which keeps the later files to the same one.
         folder = snapshot(revision, _WEIGHTS[:2] if self.what != "tokenizer" else [])

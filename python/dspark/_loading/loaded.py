@@ -25,14 +25,20 @@ class LoadedModel:
     """The drafter and the verifier run here. It is the CPU if dspark has no kernels for the model's device."""
     tokenizer: Tokenizer | None
     end_tokens: list[int]
-    folder: Path | None = None
-    """The weights were read from here. For an adapter, this is the base model's folder."""
+    quantization: str | None = None
+    """This is the main quantised type of the weights, such as "q4_k"."""
+    native_config: dict[str, Any] | None = None
+    """This is a native target's `config.json`, or what its GGUF file says under the same keys."""
     generation_config: dict[str, Any] = field(default_factory=dict)
 
     @property
     def real_tokens(self) -> int | None:
         """The tokenizer's size, if there is one. The target's vocabulary may be padded beyond it."""
         return len(self.tokenizer.pieces) if self.tokenizer else None
+
+    def describe_precision(self) -> str:
+        """Returns the types that the model runs in, for a message."""
+        return f"{self.quantization} weights, {self.dtype} cache" if self.quantization else self.dtype
 
     def require_tokenizer(self) -> Tokenizer:
         """Returns the tokenizer, or tells the user how to supply one."""

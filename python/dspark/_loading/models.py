@@ -2,11 +2,12 @@
 
 import os
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from dspark import _core
-from dspark._loading import devices, hub
+from dspark._loading import devices, gguf, hub, weight_types
 from dspark._loading.loaded import LoadedModel, end_tokens
 from dspark._support import extras
 from dspark._support.checks import boolean, choice, optional_integer
@@ -22,9 +23,10 @@ _TORCH = ("torch", "transformers")
 class ModelFiles:
     """The local files that a model's name stands for."""
 
-    folder: Path
+    path: Path
+    """This is the model's folder, or its GGUF file."""
     adapter: Path | None
-    """This folder holds a PEFT adapter. It may be the same as `folder`."""
+    """This folder holds a PEFT adapter. It may be the same as `path`."""
 
     @classmethod
     def find(cls, name: StrPath, revision: str | None = None, *, trust_remote_code: bool = False) -> "ModelFiles":
@@ -45,18 +47,30 @@ class ModelFiles:
             raise InvalidArgument(f"the adapter's base model cannot be found ({error}); {advice}") from None
         return cls(found, folder)
 
-    @property
-    def folders(self) -> list[Path]:
-        """The folders in which to look for a tokenizer or a generation config. An adapter's own comes first."""
-        return [self.adapter, self.folder] if self.adapter else [self.folder]
+    @cached_property
+    def gguf(self) -> _core.Gguf | None:
+        """The header of the GGUF file, if the model is one."""
+        return None if self.path.is_dir() else _core.Gguf(self.path)
+
+    def read_config(self) -> dict[str, Any]:
+        return self.gguf.config() if self.gguf else read_json(self.path / "config.json")
 
     def read_tokenizer(self, trust_remote_code: bool = False) -> Tokenizer | None:
-        found = (Tokenizer.read(folder, trust_remote_code=trust_remote_code) for folder in self.folders)
+        if self.gguf:
+            return Tokenizer.of_gguf(self.gguf.metadata(), self.path)
+        found = (Tokenizer.read(folder, trust_remote_code=trust_remote_code) for folder in self._folders)
         return next((tokenizer for tokenizer in found if tokenizer is not None), None)
 
-    def read_generation_config(self) -> dict[str, Any] | None:
-        paths = (folder / "generation_config.json" for folder in self.folders)
+    def read_generation_config(self, tokenizer: Tokenizer | None) -> dict[str, Any] | None:
+        if self.gguf:
+            return gguf.generation_config(self.gguf.metadata(), tokenizer)
+        paths = (folder / "generation_config.json" for folder in self._folders)
         return next((read_json(path) for path in paths if path.exists()), None)
+
+    @property
+    def _folders(self) -> list[Path]:
+        """The folders in which to look for a tokenizer or a generation config. An adapter's own comes first."""
+        return [self.adapter, self.path] if self.adapter else [self.path]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +78,7 @@ class LoadOptions:
     """The arguments of `LLM` that say how its model is loaded."""
 
     tokenizer: Any = None
+    quantization: str | None = None
     revision: str | None = None
     trust_remote_code: bool = False
     runtime: str = "auto"
@@ -74,6 +89,14 @@ class LoadOptions:
     def __post_init__(self) -> None:
         choice("runtime", self.runtime, "auto", "native", "torch")
         choice("dtype", self.dtype, "auto", "float32", "bfloat16")
+        if self.quantization is not None:
+            lowered = self.quantization.lower() if isinstance(self.quantization, str) else self.quantization
+            object.__setattr__(self, "quantization", lowered)
+            if lowered not in ("q8_0", "q4_0"):
+                raise InvalidArgument(
+                    f"quantization must be 'q8_0', 'q4_0' or None, got {lowered!r:.100}; "
+                    "for another type, load a GGUF file, as in 'owner/name:Q4_K_M'"
+                )
         checked = {
             "device": str(self.device),
             "threads": optional_integer("threads", self.threads, 1, 1024),
@@ -84,15 +107,18 @@ class LoadOptions:
 
 
 def load(model: Any, options: LoadOptions) -> LoadedModel:
-    """Loads the model that an id or a folder names, or adopts one that is in memory already."""
+    """Loads the model that an id, a folder or a GGUF file names, or adopts one that is in memory already."""
     tokenizer = None if options.tokenizer is None else _load_tokenizer(options.tokenizer, model, options)
     if not isinstance(model, str | os.PathLike):
         return _adopt(model, tokenizer, options)
     files = ModelFiles.find(model, options.revision, trust_remote_code=options.trust_remote_code)
     # A broken file is found before the weights are read.
-    generation_config = files.read_generation_config()
-    loaded = _load_files(files, tokenizer or files.read_tokenizer(options.trust_remote_code), options)
-    loaded = replace(loaded, name=os.fspath(model), folder=files.folder)
+    config = files.read_config()
+    tokenizer = tokenizer or files.read_tokenizer(options.trust_remote_code)
+    generation_config = files.read_generation_config(tokenizer)
+    loaded = replace(_load_files(files, config, tokenizer, options), name=os.fspath(model))
+    if isinstance(loaded.target, _core.NativeModel):
+        loaded = replace(loaded, quantization=weight_types.review(loaded.target, loaded.name, options.quantization))
     if generation_config is None:
         return loaded
     ends = end_tokens(generation_config.get("eos_token_id"), loaded.tokenizer)
@@ -103,6 +129,8 @@ def _adopt(model: Any, tokenizer: Tokenizer | None, options: LoadOptions) -> Loa
     """Uses a model that is loaded already."""
     if options.revision is not None:
         raise InvalidArgument("a loaded model has no revisions; pass revision to from_pretrained, or give a hub id")
+    if options.quantization is not None:
+        raise InvalidArgument("a loaded model is not quantised by dspark; pass its folder or id with quantization")
     if isinstance(model, Target):
         device = "cpu" if options.device == "auto" else options.device
         backend = devices.open_backend(device, options.dtype, options.threads)
@@ -125,12 +153,15 @@ def _adopt(model: Any, tokenizer: Tokenizer | None, options: LoadOptions) -> Loa
     return adopt(model, tokenizer, device=options.device, dtype=options.dtype, threads=options.threads)
 
 
-def _load_files(files: ModelFiles, tokenizer: Tokenizer | None, options: LoadOptions) -> LoadedModel:
+def _load_files(
+    files: ModelFiles, config: dict[str, Any], tokenizer: Tokenizer | None, options: LoadOptions
+) -> LoadedModel:
     """Loads the weights into a runtime. Under "auto", whatever the native runtime cannot load goes to transformers."""
-    config = read_json(files.folder / "config.json")
     classes = str(config.get("architectures"))
     if "DSpark" in classes or "DFlash" in classes:
-        raise InvalidArgument(f"{files.folder} is a drafter; pass it as the drafter, and its target as the model")
+        raise InvalidArgument(f"{files.path} is a drafter; pass it as the drafter, and its target as the model")
+    if files.gguf or options.quantization:
+        return _load_quantized(files, config, tokenizer, options)
     if options.runtime == "torch":
         return _load_with_torch(files, tokenizer, options, "runtime='torch' was asked for")
     try:
@@ -149,6 +180,24 @@ def _load_files(files: ModelFiles, tokenizer: Tokenizer | None, options: LoadOpt
             raise error from None
 
 
+def _load_quantized(
+    files: ModelFiles, config: dict[str, Any], tokenizer: Tokenizer | None, options: LoadOptions
+) -> LoadedModel:
+    """Loads a GGUF file, or quantises a model. Only the native runtime does either."""
+    if files.gguf:
+        subject, remedy = "a GGUF file", "pass the model's safetensors folder or id"
+    else:
+        subject, remedy = "quantization", "leave out quantization"
+    if options.runtime == "torch":
+        raise InvalidArgument(f"{subject} needs the native runtime; leave out runtime='torch', or {remedy}")
+    try:
+        return _load_natively(files, config, tokenizer, options)
+    except Unsupported as error:
+        if files.gguf and not files.adapter:
+            raise
+        raise Unsupported(f"{subject} needs the native runtime, but {error}; {remedy}") from None
+
+
 def _load_natively(
     files: ModelFiles, config: dict[str, Any], tokenizer: Tokenizer | None, options: LoadOptions
 ) -> LoadedModel:
@@ -157,11 +206,13 @@ def _load_natively(
     if options.trust_remote_code and any(
         name.startswith(("AutoModel", "AutoConfig")) for name in config.get("auto_map") or ()
     ):
-        raise Unsupported(f"{files.folder} brings its own code for the model, which the native runtime does not run")
+        raise Unsupported(f"{files.path} brings its own code for the model, which the native runtime does not run")
     backend = devices.open_backend(options.device, options.dtype, options.threads)
+    target = _core.NativeModel(backend, files.path, options.quantization)
+    backend = target.device
     return LoadedModel(
-        target=_core.NativeModel(backend, files.folder),
-        name=str(files.folder),
+        target=target,
+        name=str(files.path),
         runtime="native",
         device=backend.name,
         dtype=backend.dtype,
@@ -170,6 +221,7 @@ def _load_natively(
         end_tokens=end_tokens(config.get("eos_token_id"), tokenizer),
         # Older releases of transformers kept the generation config inside the model's own.
         generation_config=config,
+        native_config=config,
     )
 
 
@@ -178,7 +230,7 @@ def _load_with_torch(files: ModelFiles, tokenizer: Tokenizer | None, options: Lo
     from dspark._loading.torch_models import load_pretrained
 
     return load_pretrained(
-        files.folder,
+        files.path,
         tokenizer,
         adapter=files.adapter,
         trust_remote_code=options.trust_remote_code,
@@ -193,8 +245,8 @@ def _load_tokenizer(given: Any, model: Any, options: LoadOptions) -> Tokenizer:
         return Tokenizer.wrap(given)
     revision = options.revision if given == model else None
     trusted = options.trust_remote_code
-    folder = hub.resolve(given, "tokenizer", revision, trust_remote_code=trusted)
-    tokenizer = Tokenizer.read(folder, trust_remote_code=trusted)
+    path = hub.resolve(given, "tokenizer", revision, trust_remote_code=trusted)
+    tokenizer = ModelFiles(path, None).read_tokenizer(trusted)
     if tokenizer is None:
         raise InvalidArgument(f"{given} has no tokenizer.json; pass AutoTokenizer.from_pretrained(...) instead")
     return tokenizer

@@ -6,7 +6,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, SupportsIndex
 
-from dspark._text import tokenizer_files
+from dspark._text import gguf_tokenizer, tokenizer_files
 from dspark._text.chat import Chat, ChatTemplate, ChatWithTools, TemplateOptions
 from dspark._text.control_tokens import ControlTokens, without_marks
 from dspark._text.length import check_characters, check_length
@@ -36,6 +36,12 @@ class Tokenizer:
     def read(cls, folder: Path, *, trust_remote_code: bool = False) -> "Tokenizer | None":
         """Reads a folder's tokenizer, or returns None if it has none."""
         definition = tokenizer_files.read(folder, trust_remote_code=trust_remote_code)
+        return None if definition is None else cls(definition)
+
+    @classmethod
+    def of_gguf(cls, metadata: Mapping[str, Any], file: Path) -> "Tokenizer | None":
+        """Builds the tokenizer that a GGUF file's metadata describes, or returns None if it describes none."""
+        definition = gguf_tokenizer.read(metadata, str(file))
         return None if definition is None else cls(definition)
 
     @classmethod

@@ -37,7 +37,7 @@ def _gpt2_steps(pipeline: Tokenizer, config: Config) -> None:
     pipeline.decoder = decoders.ByteLevel()
 
 
-_QWEN2_WORD = (
+QWEN2_WORD = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
@@ -46,12 +46,14 @@ def _qwen2_steps(pipeline: Tokenizer, config: Config) -> None:
     _set_model(pipeline, byte_fallback=False)
     pipeline.normalizer = normalizers.NFC()
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")), use_regex=False)
-    pipeline.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(_QWEN2_WORD), "isolated"), to_bytes])
+    pipeline.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(QWEN2_WORD), "isolated"), to_bytes])
     pipeline.decoder = decoders.ByteLevel()
 
 
-def _sentencepiece_decoders() -> list[decoders.Decoder]:
-    return [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+def sentencepiece_decoders(*, strips_space: bool) -> decoders.Decoder:
+    """`strips_space` says whether to take off the space that encoding puts before a text."""
+    strip = [decoders.Strip(" ", left=1)] if strips_space else []
+    return decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), *strip])
 
 
 def _llama_steps(pipeline: Tokenizer, config: Config) -> None:
@@ -60,14 +62,13 @@ def _llama_steps(pipeline: Tokenizer, config: Config) -> None:
     # The legacy layout puts a space after every added token, and not only at the start of the text.
     scheme = "never" if not adds_space else "always" if config.get("legacy") else "first"
     pipeline.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    strip = [decoders.Strip(" ", left=1)] if adds_space else []
-    pipeline.decoder = decoders.Sequence(_sentencepiece_decoders() + strip)
+    pipeline.decoder = sentencepiece_decoders(strips_space=adds_space)
 
 
 def _gemma_steps(pipeline: Tokenizer, config: Config) -> None:
     _set_model(pipeline, byte_fallback=True, unknown=str(config["unk_token"]))
     pipeline.normalizer = normalizers.Replace(" ", "▁")
-    pipeline.decoder = decoders.Sequence(_sentencepiece_decoders())
+    pipeline.decoder = sentencepiece_decoders(strips_space=False)
 
 
 STORED = TokenizerClass()

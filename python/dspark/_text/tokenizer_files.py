@@ -62,7 +62,7 @@ def copy_of(tokenizer: Any) -> Definition:
     return Definition(
         vocabulary,
         getattr(tokenizer, "special_tokens_map", {}),
-        _by_name(getattr(tokenizer, "chat_template", None)),
+        by_name(getattr(tokenizer, "chat_template", None)),
         getattr(tokenizer, "chat_control_tokens", None),
     )
 
@@ -126,6 +126,14 @@ def _build(folder: Path, stored: tokenizers.Tokenizer, kind: TokenizerClass, con
     if kind.resets_special_tokens:
         pipeline.add_tokens([tokenizers.AddedToken(str(token), special=True) for token in tokens.special])
     named = {key: str(token) for key, token in tokens.named.items()}
+    put_around(pipeline, named, config)
+    pipeline.encode_special_tokens = bool(config.get("split_special_tokens"))
+    vocabulary = FastVocabulary(pipeline, clean_up_spaces=bool(config.get("clean_up_tokenization_spaces")))
+    return Definition(vocabulary, named, _read_templates(folder, config), config.get("chat_control_tokens"))
+
+
+def put_around(pipeline: tokenizers.Tokenizer, named: Mapping[str, str], config: Mapping[str, Any]) -> None:
+    """Makes the pipeline put around a text the tokens that `add_bos_token` and `add_eos_token` ask for."""
     first, last = (
         [named[key]] if config.get(f"add_{key}") and key in named else [] for key in ("bos_token", "eos_token")
     )
@@ -133,9 +141,6 @@ def _build(folder: Path, stored: tokenizers.Tokenizer, kind: TokenizerClass, con
         pipeline.post_processor = tokenizers.processors.TemplateProcessing(
             single=[*first, "$A", *last], special_tokens=[(each, pipeline.token_to_id(each)) for each in first + last]
         )
-    pipeline.encode_special_tokens = bool(config.get("split_special_tokens"))
-    vocabulary = FastVocabulary(pipeline, clean_up_spaces=bool(config.get("clean_up_tokenization_spaces")))
-    return Definition(vocabulary, named, _read_templates(folder, config), config.get("chat_control_tokens"))
 
 
 def _read_templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
@@ -144,10 +149,10 @@ def _read_templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
     files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (folder / "chat_template.jinja").exists():
         listed, files["default"] = None, folder / "chat_template.jinja"
-    return _by_name(_by_name(listed) | {name: read_text(path) for name, path in files.items()})
+    return by_name(by_name(listed) | {name: read_text(path) for name, path in files.items()})
 
 
-def _by_name(templates: Any) -> dict[str, str]:
+def by_name(templates: Any) -> dict[str, str]:
     """Takes one template, a mapping of them, or the list of named ones that `tokenizer_config.json` may hold."""
     if isinstance(templates, list):
         templates = {entry["name"]: entry["template"] for entry in templates}

@@ -106,8 +106,10 @@ class Job:
 
     def _claim(self, prompts: PromptSet | None) -> str:
         processes, target = self._processes, self._starting_point.target
+        # Both types of `quantization` hold the embedding at 8 bits, so the sample does not tell them apart.
+        quantization = [kind] if (kind := self._pipeline.model.quantization) else []
         identity = self._options.identity() | {
-            "model": [target.name, target.sample],
+            "model": [target.name, target.sample.values, *quantization],
             "prompts": prompts and prompts.digest,
             "revision": self._model.revision,
             "init": self._init and self._init.digest,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dspark._loading.drafters import WeightSample
 from dspark._training.answers import StoredAnswer
 from dspark._training.options import Design
 
@@ -39,8 +40,7 @@ class TargetInfo:
     """What the recipe needs to know of the target."""
 
     name: str
-    sample: list[float]
-    """These are a few of its weights, by which a drafter recognises it."""
+    sample: WeightSample
     vocab: int
     hidden: int
     layers: int
@@ -128,10 +128,13 @@ def for_target(source: Mapping[str, Any], target: TargetInfo) -> dict[str, Any]:
     """Returns the config with a record of the target that the drafter is trained for."""
     # A drafter of ours keeps its version, which says how its config is read.
     version = source["dspark"].get("format_version", 1) if source.get("dspark") else FORMAT_VERSION
-    ours: dict[str, Any] = {"format_version": version, "target": target.name, "target_sample": target.sample}
+    ours: dict[str, Any] = {"format_version": version, "target": target.name, "target_sample": target.sample.values}
+    if target.sample.tolerance:
+        ours["target_sample_tolerance"] = target.sample.tolerance
     if target.revision:
         ours["target_revision"] = target.revision
-    earlier = {key: value for key, value in (source.get("dspark") or {}).items() if key != "target_revision"}
+    outdated = ("target_revision", "target_sample_tolerance")
+    earlier = {key: value for key, value in (source.get("dspark") or {}).items() if key not in outdated}
     return {**source, "dspark": earlier | ours}
 
 

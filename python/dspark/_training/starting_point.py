@@ -5,10 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from dspark import _core
 from dspark._loading import drafters
 from dspark._loading.loaded import LoadedModel
-from dspark._support.files import read_json
 from dspark._training import recipe
 from dspark._training.options import Design
 from dspark._training.run import InitialDrafter
@@ -27,13 +25,12 @@ class StartingPoint:
     def read(
         cls, model: LoadedModel, revision: str | None, design: Design, init: InitialDrafter | None
     ) -> "StartingPoint":
-        if isinstance(model.target, _core.NativeModel) and model.folder:
-            config = read_json(model.folder / "config.json")
-        else:
+        config = model.native_config
+        if config is None:
             config = model.target.config.to_dict() if hasattr(model.target, "config") else {}
         target = recipe.TargetInfo(
             name=model.name,
-            sample=model.tables().sample(model.backend),
+            sample=drafters.WeightSample.of(model.tables(), model.backend),
             vocab=model.target.vocab_size,
             hidden=model.target.hidden_size,
             layers=model.target.num_layers,

@@ -40,6 +40,7 @@ def train(
     overwrite: bool = False,
     keep_run: bool = False,
     tokenizer: Any = None,
+    quantization: str | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
     runtime: str = "auto",
@@ -53,7 +54,7 @@ def train(
     Training needs the `train` extra.
 
     Args:
-        model: The target: a Hugging Face id, a folder or a loaded transformers model.
+        model: The target: a Hugging Face id, a folder, a GGUF file or a loaded transformers model.
         out: The drafter's folder. Working files go in `out/run`.
         prompts: A prompt file, a Hugging Face dataset (its name, its folder or itself), or a list of strings,
             conversations or records. Without any, the model writes its own.
@@ -79,6 +80,7 @@ def train(
             you have edited is never replaced.
         keep_run: Whether to leave the working files in place at the end.
         tokenizer: A tokenizer to use in place of the model's own, as for `LLM`.
+        quantization: The type to round the model's weights to, as for `LLM`.
         revision: The branch, tag or commit of a model that is given by id.
         trust_remote_code: Whether Python code in the model's repository may run.
         runtime: What runs the model, as for `LLM`.
@@ -114,6 +116,7 @@ def train(
     )
     loading = LoadOptions(
         tokenizer=tokenizer,
+        quantization=quantization,
         revision=revision,
         trust_remote_code=trust_remote_code,
         runtime=runtime,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use dspark_core::backend::cpu::Cpu;
 use dspark_core::backend::cuda::{self, Cuda};
-use dspark_core::backend::{Backend, Dtype};
+use dspark_core::backend::{Backend, Dtype, Quantization, with_loading_threads};
 use dspark_core::{Error, ensure};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -60,6 +60,8 @@ pub trait PyBackend: Backend {
     fn location(&self) -> Location;
     /// Runs `work` without the GIL, and on a GPU on the caller's stream.
     fn run<T: Send>(&self, py: Python, work: impl FnOnce() -> Result<T> + Send) -> Result<T>;
+    /// As `run`, for work that reads, converts or packs weights, and so needs threads for that.
+    fn load<T: Send>(&self, py: Python, work: impl FnOnce() -> Result<T> + Send) -> Result<T>;
 }
 
 impl PyBackend for Cpu {
@@ -69,6 +71,10 @@ impl PyBackend for Cpu {
 
     fn run<T: Send>(&self, py: Python, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         py.detach(work)
+    }
+
+    fn load<T: Send>(&self, py: Python, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        py.detach(|| with_loading_threads(self.threads(), work))?
     }
 }
 
@@ -80,6 +86,12 @@ impl PyBackend for Cuda {
     fn run<T: Send>(&self, py: Python, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         let stream = current_stream(py, self.ordinal())?;
         py.detach(|| self.on_stream(stream, work))
+    }
+
+    fn load<T: Send>(&self, py: Python, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        let stream = current_stream(py, self.ordinal())?;
+        let threads = std::thread::available_parallelism().map_or(1, usize::from);
+        py.detach(|| with_loading_threads(threads, || self.on_stream(stream, work)))?
     }
 }
 
@@ -130,12 +142,27 @@ impl SharedWeights {
 ///     dtype: "auto", "float32" or "bfloat16".
 ///     threads: The size of a pool of threads of its own, or None to share the process's pool.
 #[pyclass(module = "dspark._core", frozen)]
+#[derive(Clone)]
 pub struct Device {
     pub backend: PerBackend<Cpu, Cuda>,
     pub kv_dtype: Dtype,
+    /// Whether the user has left the type to us.
+    is_automatic: bool,
 }
 
 impl Device {
+    /// Returns this device as it runs a quantised model. Unless the user has chosen a type, a CPU then keeps the KV cache
+    /// in f16, as llama.cpp does: that rounds far less than the 8-bit inputs of the products do.
+    pub fn for_quantized_weights(&self) -> Self {
+        let is_cpu = matches!(self.backend, PerBackend::Cpu(_));
+        Self { kv_dtype: if is_cpu && self.is_automatic { Dtype::F16 } else { self.kv_dtype }, ..self.clone() }
+    }
+
+    /// Returns the type in which a drafter is fastest here, or `None` if that is the type that it is stored in.
+    pub fn fastest_for_drafter(&self) -> Option<Quantization> {
+        matches!(&self.backend, PerBackend::Cpu(cpu) if cpu.level().has_byte_dots()).then_some(Quantization::Q8_0)
+    }
+
     fn cpu(&self) -> Result<&Cpu> {
         match &self.backend {
             PerBackend::Cpu(cpu) => Ok(cpu),
@@ -157,7 +184,11 @@ impl Device {
         if device == "cpu" {
             let cpu = threads.map_or_else(shared_cpu, |threads| Ok(Cpu::new(Some(threads))?))?;
             let cpu = if dtype == Some(Dtype::Bf16) { cpu.in_bfloat16() } else { cpu };
-            return Ok(Self { backend: PerBackend::Cpu(cpu), kv_dtype: dtype.unwrap_or(Dtype::F32) });
+            return Ok(Self {
+                backend: PerBackend::Cpu(cpu),
+                kv_dtype: dtype.unwrap_or(Dtype::F32),
+                is_automatic: dtype.is_none(),
+            });
         }
         let ordinal = device.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()).ok_or_else(|| {
             Error::Unsupported(format!(
@@ -165,7 +196,7 @@ impl Device {
             ))
         })?;
         let cuda = open_cuda(py, ordinal, dtype)?;
-        Ok(Self { kv_dtype: cuda.operand_dtype(), backend: PerBackend::Cuda(cuda) })
+        Ok(Self { kv_dtype: cuda.operand_dtype(), backend: PerBackend::Cuda(cuda), is_automatic: dtype.is_none() })
     }
 
     /// Either "cpu" or "cuda:N".
@@ -174,10 +205,14 @@ impl Device {
         with_backend!(&self.backend, |backend| backend.location().to_string())
     }
 
-    /// The type that KV caches are kept in: "float32" or "bfloat16".
+    /// The type that KV caches are kept in: "float32", "float16" or "bfloat16".
     #[getter]
     fn dtype(&self) -> &'static str {
-        if self.kv_dtype == Dtype::F32 { "float32" } else { "bfloat16" }
+        match self.kv_dtype {
+            Dtype::F32 => "float32",
+            Dtype::F16 => "float16",
+            Dtype::Bf16 => "bfloat16",
+        }
     }
 
     /// The instruction set and the threads, or the GPU's name.

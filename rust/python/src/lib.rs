@@ -45,7 +45,7 @@ mod _core {
     #[pymodule_export]
     use crate::hooks::install_hooks;
     #[pymodule_export]
-    use crate::models::{NativeModel, PyNetwork, PyTables, copy_matches};
+    use crate::models::{NativeModel, PyGguf, PyNetwork, PyTables, copy_matches};
     #[pymodule_export]
     use crate::outputs::DeviceArray;
     #[pymodule_export]

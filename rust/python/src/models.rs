@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use dspark_core::backend::cpu::Cpu;
-use dspark_core::backend::{CopyIndex, Dtype, PAGE};
-use dspark_core::checkpoint::DrafterConfig;
+use dspark_core::backend::cpu::{Cpu, has_kernel};
+use dspark_core::backend::{CopyIndex, Dtype, PAGE, Quantization};
+use dspark_core::checkpoint::{DrafterConfig, Gguf};
 use dspark_core::draft::{Ablations, Network, check_fit};
-use dspark_core::model::{Model, NativeTarget, Tables, Target, TargetInfo};
+use dspark_core::model::{Model, NativeTarget, Tables, Target, TargetInfo, WeightCount};
 use dspark_core::survival::Calibration;
 use pyo3::prelude::*;
 
@@ -15,8 +15,31 @@ use crate::calibration::PyCalibration;
 use crate::callback::{CallbackTarget, describe};
 use crate::device::{Device, PyBackend, SharedWeights, with_backend};
 use crate::dlpack::Array;
-use crate::errors::Result;
+use crate::errors::{Result, invalid};
 use crate::outputs::Library;
+use crate::results::to_python;
+
+/// The header of a GGUF file, or those of all the files of a split model.
+#[pyclass(name = "Gguf", module = "dspark._core", frozen)]
+pub struct PyGguf(Gguf);
+
+#[pymethods]
+impl PyGguf {
+    #[new]
+    fn new(py: Python, path: PathBuf) -> Result<Self> {
+        Ok(Self(py.detach(|| Gguf::open(&path))?))
+    }
+
+    /// Returns all of its keys and values.
+    fn metadata<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        to_python(py, self.0.metadata.fields())
+    }
+
+    /// Returns the model's sizes, under the keys of a `config.json`.
+    fn config<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyAny>> {
+        Ok(to_python(py, self.0.config()?.fields())?)
+    }
+}
 
 /// A native target's weights.
 #[pyclass(module = "dspark._core", frozen)]
@@ -24,17 +47,46 @@ pub struct NativeModel {
     model: SharedWeights,
     tables: SharedWeights,
     info: TargetInfo,
+    weight_counts: Vec<WeightCount>,
+    /// The device that it was given, with the type of KV cache that suits its weights.
+    #[pyo3(get)]
+    device: Device,
 }
 
 #[pymethods]
 impl NativeModel {
     #[new]
-    fn new(py: Python, device: &Device, folder: PathBuf) -> Result<Self> {
-        with_backend!(&device.backend, |backend| backend.run(py, || {
-            let model = Model::load(backend, &folder)?;
+    #[pyo3(signature = (device, path, quantization=None))]
+    fn new(py: Python, device: &Device, path: PathBuf, quantization: Option<&str>) -> Result<Self> {
+        let quantization = match quantization {
+            None => None,
+            Some("q8_0") => Some(Quantization::Q8_0),
+            Some("q4_0") => Some(Quantization::Q4_0),
+            Some(other) => return Err(invalid(format!("quantization must be \"q8_0\" or \"q4_0\", got {other:?}"))),
+        };
+        with_backend!(&device.backend, |backend| backend.load(py, || {
+            let model = Model::load(backend, &path, quantization)?;
+            let weight_counts = model.weight_counts.clone();
+            let is_quantized = weight_counts.iter().any(|counted| counted.encoding.quantization().is_some());
+            let device = if is_quantized { device.for_quantized_weights() } else { device.clone() };
             let (info, tables) = (model.info(device.kv_dtype), SharedWeights::new(backend, model.tables.clone()));
-            Ok(Self { info, tables, model: SharedWeights::new(backend, model) })
+            Ok(Self { info, tables, weight_counts, device, model: SharedWeights::new(backend, model) })
         }))
+    }
+
+    /// The fields of a `dspark._loading.weight_types.WeightType`, for each type that its matrices were read in.
+    #[getter]
+    fn weight_types<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        let describe = |&WeightCount { encoding, count }| {
+            let quantization = encoding.quantization();
+            serde_json::json!({
+                "name": encoding.to_string(),
+                "count": count,
+                "is_quantized": quantization.is_some(),
+                "has_cpu_kernel": quantization.is_none_or(has_kernel),
+            })
+        };
+        to_python(py, &self.weight_counts.iter().map(describe).collect::<Vec<_>>())
     }
 
     #[getter]
@@ -91,21 +143,23 @@ impl PyTables {
     fn new(py: Python, device: &Device, embedding: &Bound<PyAny>, head: Option<&Bound<PyAny>>) -> Result<Self> {
         let embedding = Array::new("the target's embedding", embedding, &["V", "d"])?;
         let head = head.map(|head| Array::new("the target's head", head, &["V", "d"])).transpose()?;
-        with_backend!(&device.backend, |backend| backend.run(py, || {
+        with_backend!(&device.backend, |backend| backend.load(py, || {
             let head = head.as_ref().map(|head| head.rows().map(|rows| rows.to_host())).transpose()?;
             Ok(Self(SharedWeights::new(backend, Tables::new(backend, &embedding.rows()?.to_host(), head.as_ref())?)))
         }))
     }
 
     #[staticmethod]
-    fn read(py: Python, device: &Device, folder: PathBuf) -> Result<Self> {
+    fn read(py: Python, device: &Device, path: PathBuf) -> Result<Self> {
         with_backend!(&device.backend, |backend| backend
-            .run(py, || Ok(Self(SharedWeights::new(backend, Tables::read(backend, &folder)?)))))
+            .load(py, || Ok(Self(SharedWeights::new(backend, Tables::read(backend, &path)?)))))
     }
 
-    /// A few weights by which to tell this target from others of its shape.
-    fn sample(&self, py: Python, device: &Device) -> Result<Vec<f32>> {
-        with_backend!(&device.backend, |backend| backend.run(py, || Ok(self.get(backend)?.sample(backend)?)))
+    /// The fields of a `dspark._loading.drafters.WeightSample`.
+    fn sample<'py>(&self, py: Python<'py>, device: &Device) -> Result<Bound<'py, PyAny>> {
+        let sample =
+            with_backend!(&device.backend, |backend| backend.run(py, || Ok(self.get(backend)?.sample(backend)?)));
+        Ok(to_python(py, &sample?)?)
     }
 
     /// The embedding and the head, as f32 arrays.
@@ -139,6 +193,7 @@ impl PyNetwork {
 #[pymethods]
 impl PyNetwork {
     #[new]
+    #[pyo3(signature = (device, folder, target, real_tokens, without, *, may_quantize=false))]
     fn new(
         py: Python,
         device: &Device,
@@ -146,12 +201,14 @@ impl PyNetwork {
         target: Option<&PyTables>,
         real_tokens: Option<usize>,
         without: Vec<String>,
+        may_quantize: bool,
     ) -> Result<Self> {
         let lacks = |part| without.iter().any(|name| name == part);
         let without = Ablations { copying: lacks("copying"), sequential: lacks("sequential") };
-        with_backend!(&device.backend, |backend| backend.run(py, || {
+        let quantization = device.fastest_for_drafter().filter(|_| may_quantize);
+        with_backend!(&device.backend, |backend| backend.load(py, || {
             let tables = target.map(|tables| tables.get(backend)).transpose()?;
-            let network = Network::load(backend, &folder, tables.as_deref(), real_tokens, without)?;
+            let network = Network::load(backend, &folder, tables.as_deref(), real_tokens, without, quantization)?;
             let (config, calibration) = (network.config.clone(), network.calibration.clone());
             Ok(Self { network: SharedWeights::new(backend, network), config, calibration })
         }))
@@ -168,7 +225,7 @@ impl PyNetwork {
     /// The fields of a `dspark._loading.drafters.DrafterSpec`.
     #[staticmethod]
     fn describe(py: Python<'_>, folder: PathBuf) -> Result<Bound<'_, PyAny>> {
-        Ok(crate::results::to_python(py, &DrafterConfig::read(&folder)?.describe())?)
+        Ok(to_python(py, &DrafterConfig::read(&folder)?.describe())?)
     }
 
     /// Whether the checkpoint leaves out tensors that its target must lend.
@@ -185,6 +242,11 @@ impl PyNetwork {
     #[getter]
     fn target_sample(&self) -> Option<Vec<f32>> {
         self.config.target_sample.clone()
+    }
+
+    #[getter]
+    fn target_sample_tolerance(&self) -> f32 {
+        self.config.target_sample_tolerance
     }
 
     #[getter]

@@ -36,7 +36,9 @@ def examine(
 ) -> Iterator[Finding]:
     """Yields findings as they are made. `plain` has no drafter, and `raw` says that the prompts skip the template."""
     model = plain.model
-    yield Finding("ok", "model", f"{model.name}, on the {model.runtime} runtime, {model.device}, {model.dtype}")
+    yield Finding(
+        "ok", "model", f"{model.name}, on the {model.runtime} runtime, {model.device}, {model.describe_precision()}"
+    )
     if drafter.folder:
         try:
             model.check_drafter(drafter.folder)

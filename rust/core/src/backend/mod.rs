@@ -7,8 +7,8 @@
 //! tokens. Nothing here knows about configs, layers or the round. In shapes, R counts requests and V is the size of
 //! the vocabulary.
 //!
-//! - A new weight format is a new form of [`HostMatrix`], which [`Backend::pack`] lays out for its device, and kernels
-//!   for its products in `cpu/matrix.rs` and `cuda/matrix.rs`. Layers only ever hold the opaque [`Backend::Matrix`].
+//! - A new weight format is a new [`Encoding`] of a [`HostMatrix`], which [`Backend::pack`] lays out for its device, and
+//!   a kernel for its products in `cpu/matrix/`. Layers only ever hold the opaque [`Backend::Matrix`].
 //! - A new layer type that needs new arithmetic adds a method to [`Backend`], and implements it on both devices.
 //! - A new model family that is made of existing layer types needs nothing here.
 
@@ -16,12 +16,16 @@ mod args;
 mod copy_index;
 pub mod cpu;
 pub mod cuda;
+mod encoding;
+mod host;
 pub mod sampling;
 mod tensor;
 
 pub use args::*;
 pub use copy_index::CopyIndex;
-pub use tensor::{Dtype, HostMatrix, Rows, Tensor};
+pub use encoding::{Encoding, Quantization};
+pub use host::{HostMatrix, with_loading_threads};
+pub use tensor::{Dtype, Rows, Tensor};
 
 use bytemuck::Pod;
 
@@ -30,7 +34,7 @@ use crate::backend::sampling::Filters;
 
 /// The number of tokens in a page of the KV cache.
 pub const PAGE: usize = 32;
-/// The largest number that stays finite in a KV cache of any type.
+/// The largest number that stays finite in a KV cache of f32 or bf16.
 const LARGEST_VALUE: f32 = half::bf16::MAX.to_f32_const();
 
 /// A device.
@@ -60,8 +64,9 @@ pub trait Backend: Clone + Send + Sync + 'static {
     /// Returns the device address and length of a buffer.
     fn address(buffer: &Self::Buffer<f32>) -> (*const u8, usize);
 
-    /// Moves weights of shape [outputs, inputs] to the device.
-    fn pack(&self, weights: &HostMatrix, bias: Option<&[f32]>, activation: Activation) -> Result<Self::Matrix>;
+    /// Moves weights of shape [outputs, inputs] to the device. The parts, whose encodings may differ, lie one above the
+    /// other. Call this within [`with_loading_threads`].
+    fn pack(&self, parts: &[&HostMatrix], bias: Option<&[f32]>, activation: Activation) -> Result<Self::Matrix>;
     /// Makes a matrix of the given rows of one that has no activation. It leaves out the bias.
     fn select(&self, matrix: &Self::Matrix, rows: &[u32], activation: Activation) -> Result<Self::Matrix>;
     /// Looks up embeddings: `out[i] = scale · matrix[ids[i]]`.

@@ -1,4 +1,4 @@
-//! Matrices of floats: owned on the device, borrowed on the device, and on the host.
+//! Matrices of floats on a device, owned and borrowed.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -37,55 +37,14 @@ impl Dtype {
             }
         }
     }
-}
 
-/// A row-major matrix in host memory, on its way to a device.
-#[derive(Clone)]
-pub struct HostMatrix {
-    pub dtype: Dtype,
-    pub rows: usize,
-    pub cols: usize,
-    /// They are held as words, so that the elements are aligned.
-    words: Vec<u32>,
-}
-
-impl HostMatrix {
-    pub fn zeros(dtype: Dtype, rows: usize, cols: usize) -> Self {
-        Self { dtype, rows, cols, words: vec![0; (rows * cols * dtype.size()).div_ceil(4)] }
-    }
-
-    pub fn from_f32(values: Vec<f32>, cols: usize) -> Self {
-        let rows = values.len() / cols;
-        Self { dtype: Dtype::F32, rows, cols, words: bytemuck::cast_vec(values) }
-    }
-
-    pub fn bytes(&self) -> &[u8] {
-        &bytemuck::cast_slice(&self.words)[..self.rows * self.cols * self.dtype.size()]
-    }
-
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
-        &mut bytemuck::cast_slice_mut(&mut self.words)[..self.rows * self.cols * self.dtype.size()]
-    }
-
-    pub fn to_f32(&self) -> Vec<f32> {
-        let mut values = vec![0.0; self.rows * self.cols];
-        self.dtype.widen(self.bytes(), &mut values);
-        values
-    }
-
-    /// Stacks the parts one above the other, in f32 if their types differ.
-    pub fn stack(parts: &[&Self]) -> Self {
-        let Self { dtype, cols, .. } = *parts[0];
-        if parts.iter().any(|part| part.dtype != dtype) {
-            return Self::from_f32(parts.iter().flat_map(|part| part.to_f32()).collect(), cols);
+    /// Rounds f32 values to aligned elements of this type.
+    pub fn narrow(self, values: &[f32], out: &mut [u8]) {
+        match self {
+            Self::F32 => out.copy_from_slice(bytemuck::cast_slice(values)),
+            Self::F16 => bytemuck::cast_slice_mut::<_, f16>(out).convert_from_f32_slice(values),
+            Self::Bf16 => bytemuck::cast_slice_mut::<_, bf16>(out).convert_from_f32_slice(values),
         }
-        let mut whole = Self::zeros(dtype, parts.iter().map(|part| part.rows).sum(), cols);
-        let mut at = 0;
-        for bytes in parts.iter().map(|part| part.bytes()) {
-            whole.bytes_mut()[at..at + bytes.len()].copy_from_slice(bytes);
-            at += bytes.len();
-        }
-        whole
     }
 }
 

@@ -20,6 +20,10 @@ pub struct Json {
 }
 
 impl Json {
+    pub(super) fn new(fields: Map<String, Value>, source: String) -> Self {
+        Self { fields, source }
+    }
+
     pub fn read(path: &Path) -> Result<Self> {
         let source = path.display().to_string();
         let unreadable = |e| Error::Checkpoint(format!("cannot read {source}: {e}"));
@@ -33,6 +37,10 @@ impl Json {
         let fields = serde_json::from_str(&text)
             .map_err(|e| Error::Checkpoint(format!("{source} is not a JSON object ({e}); restore the file")))?;
         Ok(Self { fields, source })
+    }
+
+    pub fn fields(&self) -> &Map<String, Value> {
+        &self.fields
     }
 
     pub fn has(&self, key: &str) -> bool {

@@ -6,19 +6,22 @@
 //!
 //! - A new model family needs its `model_type` in `target.rs`, and a reader in `decoder.rs` that builds its spec.
 //! - A new layer type is a variant of [`MixerSpec`] or [`FeedForwardSpec`] in `spec.rs`, which `model/layer/` runs.
-//! - A new file format, such as GGUF, is a reader beside `weights.rs` that gives the same specs and named tensors. A
-//!   new encoding of the numbers, such as a quantised one, also needs kernels in `backend/`.
+//! - A new file format is a reader beside `safetensors.rs` and `gguf/` that gives the same specs and named tensors. A
+//!   new encoding of the numbers also needs a kernel in `backend/`.
 //! - A new format of a drafter's config goes in `drafter/format.rs`.
 
 mod decoder;
 mod drafter;
+mod gguf;
 mod json;
 mod rope;
+mod safetensors;
 mod spec;
 mod target;
 mod weights;
 
 pub use drafter::{ConfidenceConfig, DrafterConfig, MarkovConfig, MarkovKind};
+pub use gguf::Gguf;
 pub use json::{Json, check_replaceable, check_version, write_json};
 pub use rope::Rope;
 pub use spec::{

@@ -1,9 +1,9 @@
-//! The `config.json` of a Llama, Qwen2 or Qwen3 model.
+//! The config of a Llama, Qwen2 or Qwen3 model.
 
 use std::path::Path;
 
 use super::decoder::DecoderConfig;
-use super::{Json, ModelSpec};
+use super::{Gguf, Json, ModelSpec, Weights};
 use crate::{Error, Result, ensure};
 
 /// A model that the native runtime can run.
@@ -14,8 +14,15 @@ pub struct TargetConfig {
 }
 
 impl TargetConfig {
-    pub fn read(folder: &Path) -> Result<Self> {
-        let mut config = Json::read(&folder.join("config.json"))?;
+    /// Reads the config of a folder or of a GGUF file, and opens the tensors that go with it.
+    pub fn open(path: &Path) -> Result<(Self, Weights)> {
+        if !path.is_dir() {
+            return Gguf::open(path)?.into_target();
+        }
+        Ok((Self::from_json(Json::read(&path.join("config.json"))?)?, Weights::open(path)?))
+    }
+
+    pub(super) fn from_json(mut config: Json) -> Result<Self> {
         let (source, kind) = (config.source.clone(), config.required::<String>("model_type")?);
         ensure!(
             ["llama", "qwen2", "qwen3"].contains(&kind.as_str()),
@@ -25,7 +32,7 @@ impl TargetConfig {
         ensure!(
             !config.has("quantization_config"),
             Unsupported,
-            "{source}: the native runtime does not read quantised weights"
+            "{source}: the native runtime reads quantised weights only from GGUF files"
         );
         // These are the values that transformers assumes where a config is silent, as those of older releases can be.
         config.set_defaults(match kind.as_str() {

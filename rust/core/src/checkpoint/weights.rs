@@ -1,63 +1,62 @@
-//! safetensors files, single or sharded. Every tensor must be taken or knowingly passed over.
+//! A checkpoint's tensors, by the names that transformers gives them. Each must be taken or knowingly passed over.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use safetensors::tensor::{Metadata, TensorInfo};
+use rayon::prelude::*;
 
-use super::Json;
-use crate::backend::{Dtype, HostMatrix};
+use super::gguf;
+use crate::backend::{Encoding, HostMatrix};
 use crate::{Error, Result, ensure};
 
-/// The safetensors format's own limit.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// A large tensor is read by several threads, in pieces of this size.
+const READ_BYTES: usize = 1 << 20;
 
-struct Entry {
-    file: PathBuf,
-    /// Where the file's data section starts.
-    data: u64,
-    info: TensorInfo,
+/// The kind of file that tensors come from.
+#[derive(Clone, Copy)]
+pub(super) enum Format {
+    Safetensors,
+    Gguf,
 }
 
-/// The tensors of a folder that have not been taken yet. Each is read when it is taken.
+/// Where a tensor is stored. Its file has been checked to be long enough.
+pub(super) struct Entry {
+    pub file: PathBuf,
+    pub offset: u64,
+    pub shape: Vec<usize>,
+    pub elements: Elements,
+    /// The size of a head, if the two rows of each rotary pair are neighbours. They are read half a head apart.
+    pub interleaved_head: Option<usize>,
+}
+
+/// What a tensor is made of.
+pub(super) enum Elements {
+    Numbers(Encoding),
+    /// They have 64 bits.
+    Integers,
+    /// A type that is not read, by its name.
+    Other(String),
+}
+
+/// The tensors of a checkpoint that have not been taken yet. Each is read when it is taken.
 pub struct Weights {
-    folder: PathBuf,
+    /// The folder, or the GGUF file.
+    path: PathBuf,
+    format: Format,
     entries: BTreeMap<String, Entry>,
 }
 
 impl Weights {
-    pub fn open(folder: &Path) -> Result<Self> {
-        let (single, index) = (folder.join("model.safetensors"), folder.join("model.safetensors.index.json"));
-        let files: BTreeSet<PathBuf> = if single.exists() {
-            [single].into()
-        } else {
-            let is_pickled =
-                ["pytorch_model.bin", "pytorch_model.bin.index.json"].iter().any(|name| folder.join(name).exists());
-            ensure!(
-                index.exists() || !is_pickled,
-                Unsupported,
-                "{} has its weights in pytorch_model.bin, and dspark itself reads only the safetensors format",
-                folder.display()
-            );
-            ensure!(
-                index.exists(),
-                Checkpoint,
-                "{} has no model.safetensors; save the weights in the safetensors format",
-                folder.display()
-            );
-            let shards: BTreeMap<String, String> = Json::read(&index)?.required("weight_map")?;
-            shards.values().map(|name| folder.join(name)).collect()
-        };
-        let mut entries = BTreeMap::new();
-        for file in files {
-            let (data, header) = read_header(&file).map_err(|e| damaged(&file, e))?;
-            for (name, info) in header.tensors() {
-                entries.insert(name, Entry { file: file.clone(), data, info: info.clone() });
-            }
-        }
-        Ok(Self { folder: folder.to_owned(), entries })
+    pub(super) fn new(path: &Path, format: Format, entries: BTreeMap<String, Entry>) -> Self {
+        Self { path: path.to_owned(), format, entries }
+    }
+
+    /// Opens a model's tensors, which are in a GGUF file or in a folder of safetensors files.
+    pub fn open_model(path: &Path) -> Result<Self> {
+        if path.is_dir() { Self::open(path) } else { Ok(gguf::Gguf::open(path)?.into_weights(None)) }
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -70,25 +69,32 @@ impl Weights {
     }
 
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
-        self.entries.get(name).map(|entry| &entry.info.shape[..])
+        self.entries.get(name).map(|entry| &entry.shape[..])
+    }
+
+    /// Says whether any tensor is of a quantised type.
+    pub fn is_quantized(&self) -> bool {
+        self.entries.values().any(|entry| matches!(entry.elements, Elements::Numbers(Encoding::Quantized(_))))
     }
 
     pub fn matrix(&mut self, name: &str, rows: usize, cols: usize) -> Result<HostMatrix> {
-        self.floats(name, &[rows, cols])
+        let (entry, matrix) = self.numbers(name, &[rows, cols])?;
+        Ok(entry.separate_pairs(matrix))
     }
 
     pub fn vector(&mut self, name: &str, len: usize) -> Result<Vec<f32>> {
-        Ok(self.floats(name, &[len])?.to_f32())
+        let (entry, row) = self.numbers(name, &[len])?;
+        Ok(entry.separate_pairs(HostMatrix::from_f32(row.to_f32(), 1)).to_f32())
     }
 
     pub fn integers(&mut self, name: &str, len: usize) -> Result<Vec<i64>> {
         let entry = self.take(name, &[len])?;
-        let dtype = entry.info.dtype;
         ensure!(
-            dtype == safetensors::Dtype::I64,
+            matches!(entry.elements, Elements::Integers),
             Checkpoint,
-            "tensor {name} in {} is {dtype}; expected I64",
-            entry.file.display()
+            "tensor {name} in {} is {}; expected I64",
+            entry.file.display(),
+            entry.elements
         );
         let mut values = vec![0; len];
         entry.read(bytemuck::cast_slice_mut(&mut values))?;
@@ -108,83 +114,101 @@ impl Weights {
 
     /// Fails if a tensor is left, since the config then does not describe these weights.
     pub fn finish(self) -> Result<()> {
-        let names: Vec<_> = self.entries.keys().take(4).map(String::as_str).collect();
+        let names: Vec<_> = self.entries.keys().take(4).map(|name| self.stored_name(name)).collect();
         ensure!(
             names.is_empty(),
             Checkpoint,
-            "{} has {} tensor(s) that its config.json does not account for: {}; check that the two belong together",
-            self.folder.display(),
+            "{} has {} tensor(s) that its {} does not account for: {}; {}",
+            self.path.display(),
             self.entries.len(),
-            names.join(", ")
+            self.format.config(),
+            names.join(", "),
+            self.format.remedy()
         );
         Ok(())
     }
 
-    fn floats(&mut self, name: &str, shape: &[usize]) -> Result<HostMatrix> {
+    /// Reads a tensor as a matrix whose columns are its last dimension.
+    fn numbers(&mut self, name: &str, shape: &[usize]) -> Result<(Entry, HostMatrix)> {
         let entry = self.take(name, shape)?;
-        let dtype = match entry.info.dtype {
-            safetensors::Dtype::F32 => Dtype::F32,
-            safetensors::Dtype::F16 => Dtype::F16,
-            safetensors::Dtype::BF16 => Dtype::Bf16,
-            other => {
-                let file = entry.file.display();
-                return Err(Error::Unsupported(format!(
-                    "tensor {name} in {file} is {other}; expected F32, F16 or BF16"
-                )));
-            }
+        let Elements::Numbers(encoding) = entry.elements else {
+            let (file, found) = (entry.file.display(), &entry.elements);
+            return Err(Error::Unsupported(format!("tensor {name} in {file} is {found}; expected F32, F16 or BF16")));
         };
-        let mut matrix = HostMatrix::zeros(dtype, shape[0], shape[1..].iter().product());
+        let (&cols, outer) = shape.split_last().expect("a vector or a matrix");
+        let mut matrix = HostMatrix::zeros(encoding, outer.iter().product(), cols);
         entry.read(matrix.bytes_mut())?;
-        Ok(matrix)
+        Ok((entry, matrix))
     }
 
     fn take(&mut self, name: &str, shape: &[usize]) -> Result<Entry> {
-        let folder = self.folder.display();
+        let (path, config, stored_name) = (self.path.display(), self.format.config(), self.stored_name(name));
         let entry = self.entries.remove(name).ok_or_else(|| {
-            Error::Checkpoint(format!(
-                "{folder} lacks the tensor {name}; check that its weights and config.json belong together"
-            ))
+            Error::Checkpoint(format!("{path} lacks the tensor {stored_name}; {}", self.format.remedy()))
         })?;
-        let found = &entry.info.shape;
+        let found = &entry.shape;
         ensure!(
             found == shape,
             Checkpoint,
-            "tensor {name} in {folder} has shape {found:?}, but config.json implies {shape:?}"
+            "tensor {stored_name} in {path} has shape {found:?}, but {config} implies {shape:?}"
         );
         Ok(entry)
+    }
+
+    /// Returns the name that a tensor has in the file, for a message.
+    fn stored_name(&self, name: &str) -> String {
+        match self.format {
+            Format::Safetensors => name.escape_debug().to_string(),
+            Format::Gguf => gguf::stored_name(name).escape_debug().to_string(),
+        }
+    }
+}
+
+impl Format {
+    /// Returns what describes the model.
+    fn config(self) -> &'static str {
+        match self {
+            Self::Safetensors => "config.json",
+            Self::Gguf => "metadata",
+        }
+    }
+
+    /// Returns what to do when the tensors are not those that the config describes.
+    fn remedy(self) -> &'static str {
+        match self {
+            Self::Safetensors => "check that its weights and config.json belong together",
+            Self::Gguf => "convert the model again, or load it from its safetensors files",
+        }
+    }
+}
+
+impl Display for Elements {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Numbers(encoding) => encoding.fmt(f),
+            Self::Integers => f.write_str("I64"),
+            Self::Other(name) => f.write_str(name),
+        }
     }
 }
 
 impl Entry {
     fn read(&self, to: &mut [u8]) -> Result<()> {
-        let mut read = || {
+        let read = |(index, piece): (usize, &mut [u8])| {
             let mut file = File::open(&self.file)?;
-            file.seek(SeekFrom::Start(self.data + self.info.data_offsets.0 as u64))?;
-            file.read_exact(to)
+            file.seek(SeekFrom::Start(self.offset + (index * READ_BYTES) as u64))?;
+            file.read_exact(piece)
         };
-        read().map_err(|e| damaged(&self.file, e))
+        to.par_chunks_mut(READ_BYTES).enumerate().try_for_each(read).map_err(|e| damaged(&self.file, e))
+    }
+
+    /// Puts the rows of each head in the order of transformers: the first of every rotary pair, and then the second.
+    fn separate_pairs(&self, matrix: HostMatrix) -> HostMatrix {
+        let Some(head) = self.interleaved_head else { return matrix };
+        matrix.reorder_rows(|row| row / head * head + 2 * (row % (head / 2)) + row % head / (head / 2))
     }
 }
 
-fn read_header(path: &Path) -> std::io::Result<(u64, Metadata)> {
-    let mut file = File::open(path)?;
-    let (size, mut length) = (file.metadata()?.len(), [0; 8]);
-    file.read_exact(&mut length)?;
-    let length = u64::from_le_bytes(length);
-    if length > MAX_HEADER_BYTES.min(size) {
-        return Err(std::io::Error::other("it is cut off, or is not a safetensors file"));
-    }
-    let mut header = vec![0; length as usize];
-    file.read_exact(&mut header)?;
-    // Parsing also checks that offsets, shapes and types agree.
-    let header: Metadata = serde_json::from_slice(&header)?;
-    let expected = (8 + length).saturating_add(header.data_len() as u64);
-    if size != expected {
-        return Err(std::io::Error::other(format!("it has {size} bytes where its header promises {expected}")));
-    }
-    Ok((8 + length, header))
-}
-
-fn damaged(file: &Path, cause: std::io::Error) -> Error {
+pub(super) fn damaged(file: &Path, cause: impl Display) -> Error {
     Error::Checkpoint(format!("cannot read {}: {cause}; download or copy it again", file.display()))
 }

@@ -275,7 +275,7 @@ fn average_rows<B: Backend>(backend: &B, table: &B::Matrix, tokens: &[u32], rows
     for row in backend.download(chosen.data())?.chunks_exact(chosen.cols()) {
         mean.iter_mut().zip(row).for_each(|(sum, value)| *sum += value / tokens.len() as f32);
     }
-    backend.pack(&HostMatrix::from_f32(mean.repeat(rows), mean.len()), None, Activation::Plain)
+    backend.pack(&[&HostMatrix::from_f32(mean.repeat(rows), mean.len())], None, Activation::Plain)
 }
 
 /// Multiplies out a compact `markov_w1`: a projection of each token's embedding, plus a stored row for each
@@ -299,5 +299,9 @@ fn expand_w1<B: Backend>(
     for (&token, row) in tokens.iter().zip(own.chunks_exact(rank)) {
         table[token as usize * rank..].iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
     }
-    backend.pack(&HostMatrix::from_f32(table, rank), None, Activation::Plain)
+    let mut table = HostMatrix::from_f32(table, rank);
+    if let Some(quantization) = loader.quantization.filter(|quantization| quantization.suits(table.encoding, rank)) {
+        table = table.convert(quantization);
+    }
+    backend.pack(&[&table], None, Activation::Plain)
 }

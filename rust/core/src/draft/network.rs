@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Ablations, Context, Draft, Drafter, DrafterInfo, Extension, HeadScratch, SequentialHead};
 use crate::backend::cuda::BlockSpec;
-use crate::backend::{Activation, Backend, Dtype, Rows, Tensor};
+use crate::backend::{Activation, Backend, Dtype, Quantization, Rows, Tensor};
 use crate::checkpoint::{DrafterConfig, Weights};
 use crate::model::{ContextSource, Layer, LayoutBuilder, Loader, Pass, Tables};
 use crate::survival::Calibration;
@@ -35,16 +35,18 @@ impl<B: Backend> Network<B> {
         Ok(!weights.has("embed_tokens.weight") || !weights.has("lm_head.weight"))
     }
 
+    /// Loads a drafter. With `quantization`, its matrices are rounded to that type, and so is a borrowed head of floats.
     pub fn load(
         backend: &B,
         folder: &Path,
         target: Option<&Tables<B>>,
         real_tokens: Option<usize>,
         ablations: Ablations,
+        quantization: Option<Quantization>,
     ) -> Result<Self> {
         let config = DrafterConfig::read(folder)?;
         let spec = &config.spec;
-        let mut loader = Loader { backend, weights: Weights::open(folder)? };
+        let mut loader = Loader::new(backend, Weights::open(folder)?, quantization);
         // SpecForge's earlier checkpoints keep their heads in this module.
         loader.weights.strip_prefix("logit_head.");
         let tokens = read_vocabulary(&mut loader.weights, &config, folder)?;
@@ -69,10 +71,8 @@ impl<B: Backend> Network<B> {
         let activation = config.softcap.map_or(Activation::Plain, Activation::Softcap);
         let lm_head = if loader.weights.has("lm_head.weight") {
             Arc::new(loader.linear("lm_head", [tokens.len(), spec.hidden], false, activation)?)
-        } else if tokens.len() == spec.vocab && activation == Activation::Plain {
-            lender("lm_head")?.head.clone()
         } else {
-            Arc::new(backend.select(&lender("lm_head")?.head, &tokens, activation)?)
+            borrow_head(&loader, lender("lm_head")?, &tokens, activation)?
         };
         let real_tokens = real_tokens.unwrap_or(usize::MAX).min(spec.vocab);
         let head = SequentialHead::load(&mut loader, &config, &embedding, &tokens, real_tokens, ablations)?;
@@ -122,6 +122,23 @@ impl<B: Backend> Network<B> {
             is_causal: config.is_causal,
             needs_texts: config.copy_head.is_some(),
         }
+    }
+}
+
+/// Returns the rows of the target's head for `tokens`. The target's own matrix is shared wherever it will do.
+fn borrow_head<B: Backend>(
+    loader: &Loader<B>,
+    target: &Tables<B>,
+    tokens: &[u32],
+    activation: Activation,
+) -> Result<Arc<B::Matrix>> {
+    let backend = loader.backend;
+    match loader.quantization.filter(|quantization| quantization.suits(target.head_encoding, target.hidden)) {
+        Some(quantization) => {
+            backend.pack(&[&target.quantize_head(backend, tokens, quantization)?], None, activation).map(Arc::new)
+        }
+        None if tokens.len() == target.vocab && activation == Activation::Plain => Ok(target.head.clone()),
+        None => backend.select(&target.head, tokens, activation).map(Arc::new),
     }
 }
 

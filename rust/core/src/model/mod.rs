@@ -17,9 +17,9 @@ mod tables;
 mod target;
 
 pub use layer::{ContextSource, Layer};
-pub use loader::Loader;
+pub use loader::{Loader, WeightCount};
 pub use native::{Model, NativeTarget};
 pub use pages::PagePool;
 pub use pass::{LayoutBuilder, Pass};
-pub use tables::Tables;
+pub use tables::{Tables, WeightSample};
 pub use target::{KeptRows, OutputTensors, Segment, Target, TargetInfo, TargetOutput, check_layers, check_tokens};

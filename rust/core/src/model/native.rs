@@ -4,37 +4,48 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::{
-    ContextSource, Layer, LayoutBuilder, Loader, OutputTensors, Pass, Segment, Tables, Target, TargetInfo, TargetOutput,
+    ContextSource, Layer, LayoutBuilder, Loader, OutputTensors, Pass, Segment, Tables, Target, TargetInfo,
+    TargetOutput, WeightCount,
 };
-use crate::Result;
-use crate::backend::{Backend, Dtype, Tensor};
-use crate::checkpoint::{ModelSpec, TargetConfig, Weights};
+use crate::backend::{Backend, Dtype, Quantization, Tensor};
+use crate::checkpoint::{ModelSpec, TargetConfig};
+use crate::{Result, ensure};
 
 /// A target's weights. Any number of [`NativeTarget`]s can share them.
 pub struct Model<B: Backend> {
     pub tables: Tables<B>,
+    pub weight_counts: Vec<WeightCount>,
     spec: ModelSpec,
     layers: Vec<Layer<B>>,
     norm: B::Buffer<f32>,
 }
 
 impl<B: Backend> Model<B> {
-    pub fn load(backend: &B, folder: &Path) -> Result<Self> {
-        let TargetConfig { spec, tied } = TargetConfig::read(folder)?;
-        let mut loader = Loader { backend, weights: Weights::open(folder)? };
+    /// Loads a folder or a GGUF file. With `quantization`, each matrix is rounded to that type as it is read.
+    pub fn load(backend: &B, path: &Path, quantization: Option<Quantization>) -> Result<Self> {
+        let (TargetConfig { spec, tied }, weights) = TargetConfig::open(path)?;
+        ensure!(
+            quantization.is_none() || !weights.is_quantized(),
+            Invalid,
+            "{} is quantised already; leave out quantization, or pass a 16-bit model",
+            path.display()
+        );
+        let mut loader = Loader::new(backend, weights, quantization);
         // A model that was saved without its head, as `LlamaModel` saves it, has no prefix on its names.
         let prefix =
             if loader.weights.has("norm.weight") && !loader.weights.has("model.norm.weight") { "" } else { "model." };
         // The largest tensors come first, while there is room for their copies on the host.
         let tables = {
-            let (weights, names) =
-                (&mut loader.weights, [format!("{prefix}embed_tokens.weight"), "lm_head.weight".into()]);
+            let names = [format!("{prefix}embed_tokens"), "lm_head".into()];
             // Either name of a tied pair may be the one that was stored.
-            let mut stored: Vec<_> = names.iter().filter(|name| !tied || weights.has(name)).collect();
+            let mut stored: Vec<_> =
+                names.iter().filter(|name| !tied || loader.weights.has(&format!("{name}.weight"))).collect();
             if stored.is_empty() {
                 stored.push(&names[0]);
             }
-            let matrices = stored.iter().map(|name| weights.matrix(name, spec.vocab, spec.hidden));
+            // Errors in the head go straight into the logits, so it never has fewer than 8 bits.
+            let quantization = quantization.map(|_| Quantization::Q8_0);
+            let matrices = stored.iter().map(|name| loader.matrix(name, [spec.vocab, spec.hidden], quantization));
             let matrices = matrices.collect::<Result<Vec<_>>>()?;
             Tables::new(backend, &matrices[0], matrices.get(1))?
         };
@@ -42,7 +53,7 @@ impl<B: Backend> Model<B> {
         let norm = loader.norm(&format!("{prefix}norm"), spec.hidden)?;
         loader.weights.ignore("rotary_emb.inv_freq");
         loader.weights.finish()?;
-        Ok(Self { tables, spec, layers, norm })
+        Ok(Self { tables, weight_counts: loader.counts, spec, layers, norm })
     }
 
     pub fn info(&self, kv_dtype: Dtype) -> TargetInfo {

@@ -8,7 +8,7 @@ use super::simd::{Isa, dispatch, lanes};
 use super::tile::{Element, Inputs, Prefetch, accumulate, even_runs, with_element, with_rows};
 use super::{Cpu, vector};
 use crate::Result;
-use crate::backend::{AttentionArgs, KvShape, LARGEST_VALUE, PAGE, RowPlacement, Tensor};
+use crate::backend::{AttentionArgs, Dtype, KvShape, LARGEST_VALUE, PAGE, RowPlacement, Tensor};
 
 /// For each layer and head, a page holds panels of keys (a column for each token) and then panels of values
 /// (a line for each token), so that both halves of attention are the tile kernel.
@@ -43,26 +43,51 @@ impl KvStore {
         self.keys_at(layer, head) + PAGE * self.shape.head_dim
     }
 
+    /// Stores one head's key and value for one token. `narrowed` is scratch, with room for both.
+    ///
     /// A value that is not finite would reach queries that do not see its cell, since 0 × NaN is NaN. So it is stored
-    /// as zeros under a key of NaN, which fails exactly the queries that do see it.
-    fn write<E: Element>(&mut self, (page, token): (usize, usize), layer: usize, keys: &[f32], values: &[f32]) {
+    /// as zeros under a key of NaN, which fails exactly the queries that do see it. So is a number that the store's type
+    /// cannot hold.
+    ///
+    /// # Safety
+    /// No other thread uses this head of the store.
+    #[inline(always)]
+    unsafe fn write<E: Element>(&self, cell: CellAddress, key: &[f32], value: &[f32], narrowed: &mut [E]) {
         let (dim, lanes, line) = (self.shape.head_dim, self.lanes, 2 * self.lanes);
-        for (head, (key, value)) in keys.chunks_exact(dim).zip(values.chunks_exact(dim)).enumerate() {
-            let (keys_at, values_at) = (self.keys_at(layer, head), self.values_at(layer, head));
-            let data = self.pages[page].as_mut_slice::<E>();
-            let place = E::offset(token % line, lanes);
-            let is_finite = value.iter().fold(true, |all, x| all & (x.abs() <= LARGEST_VALUE));
-            for (to, &x) in data[keys_at + token / line * dim * line..].chunks_exact_mut(line).zip(key) {
-                to[place] = E::narrow(if is_finite { x } else { f32::NAN });
-            }
-            for (panel, part) in value.chunks(line).enumerate() {
-                let to = &mut data[values_at + (panel * PAGE + token) * line..][..line];
-                for (column, &x) in part.iter().enumerate() {
-                    to[E::offset(column, lanes)] = E::narrow(if is_finite { x } else { 0.0 });
-                }
+        let (CellAddress { page, token, layer, head }, dtype) = (cell, self.shape.dtype);
+        let largest = if dtype == Dtype::F16 { half::f16::MAX.to_f32_const() } else { LARGEST_VALUE };
+        let fits = |numbers: &[f32]| numbers.iter().fold(true, |all, x| all & (x.abs() <= largest));
+        let (narrow_key, narrow_value) = narrowed.split_at_mut(dim);
+        if fits(key) && fits(value) {
+            dtype.narrow(key, bytemuck::cast_slice_mut(narrow_key));
+            dtype.narrow(value, bytemuck::cast_slice_mut(narrow_value));
+        } else {
+            narrow_key.fill(E::narrow(f32::NAN));
+            narrow_value.fill(E::narrow(0.0));
+        }
+        // SAFETY: this is the head's part of the page, for which the caller vouches.
+        let data = unsafe { self.pages[page].part_mut::<E>(self.keys_at(layer, head), self.keys_at(0, 1)) };
+        let (keys, values) = data.split_at_mut(PAGE * dim);
+        let place = E::offset(token % line, lanes);
+        for (to, &x) in keys[token / line * dim * line..].chunks_exact_mut(line).zip(&*narrow_key) {
+            to[place] = x;
+        }
+        for (panel, part) in narrow_value.chunks(line).enumerate() {
+            let to = &mut values[(panel * PAGE + token) * line..][..line];
+            for (column, &x) in part.iter().enumerate() {
+                to[E::offset(column, lanes)] = x;
             }
         }
     }
+}
+
+/// Where one head's key and value for one token go.
+#[derive(Clone, Copy)]
+struct CellAddress {
+    page: usize,
+    token: usize,
+    layer: usize,
+    head: usize,
 }
 
 pub(super) fn store_kv(cpu: &Cpu, qkv: &mut Tensor<Cpu>, args: &AttentionArgs<Cpu>, store: &mut KvStore) {
@@ -87,12 +112,27 @@ pub(super) fn store_kv(cpu: &Cpu, qkv: &mut Tensor<Cpu>, args: &AttentionArgs<Cp
             }
         }
     });
-    for (row, place) in qkv.data.chunks_exact(width).zip(&args.layout.places) {
-        let (keys, values) = row[args.query_heads * dim..].split_at(heads * dim);
-        let cell = place.cell as usize;
-        let page = args.layout.pages[place.page_table as usize + cell / PAGE] as usize;
-        with_element!(dtype, |E| store.write::<E>((page, cell % PAGE), args.layer, keys, values));
-    }
+    // A key is spread over `dim` cache lines, so this waits on memory, and even one row is worth sharing out.
+    let tasks = (qkv.rows() * heads * dim / 1024).clamp(1, heads.min(cpu.pool.threads()));
+    cpu.pool.run(tasks, &|task| {
+        with_element!(dtype, |E| vector::vectorized(
+            cpu.level,
+            #[inline(always)]
+            || {
+                let mut narrowed = vec![E::narrow(0.0); 2 * dim];
+                for head in heads * task / tasks..heads * (task + 1) / tasks {
+                    for (row, place) in qkv.data.chunks_exact(width).zip(&args.layout.places) {
+                        let (keys, values) = row[(args.query_heads + head) * dim..].split_at(heads * dim);
+                        let cell = place.cell as usize;
+                        let page = args.layout.pages[place.page_table as usize + cell / PAGE] as usize;
+                        let cell = CellAddress { page, token: cell % PAGE, layer: args.layer, head };
+                        // SAFETY: each head belongs to one task, and the store is borrowed mutably.
+                        unsafe { store.write::<E>(cell, &keys[..dim], &values[..dim], &mut narrowed) };
+                    }
+                }
+            }
+        ));
+    });
 }
 
 /// Queries of one sequence that share a key head. They are numbered row by row.

@@ -50,6 +50,20 @@ impl Block {
         bytemuck::cast_slice(unsafe { std::slice::from_raw_parts(self.region.as_ptr().add(self.offset), self.len) })
     }
 
+    /// Returns `len` elements from `start` on, for one of several tasks that write to the block at once.
+    ///
+    /// # Safety
+    /// No other live slice overlaps this one.
+    #[allow(clippy::mut_from_ref)]
+    pub unsafe fn part_mut<T: Pod>(&self, start: usize, len: usize) -> &mut [T] {
+        let (start, len) = (start * size_of::<T>(), len * size_of::<T>());
+        assert!(start + len <= self.len);
+        // SAFETY: the range lies in this block, as just checked, and the caller promises that it is unshared.
+        bytemuck::cast_slice_mut(unsafe {
+            std::slice::from_raw_parts_mut(self.region.as_mut_ptr().add(self.offset + start), len)
+        })
+    }
+
     pub fn as_mut_slice<T: Pod>(&mut self) -> &mut [T] {
         // SAFETY: as in `as_slice`, and the block is borrowed mutably.
         bytemuck::cast_slice_mut(unsafe {

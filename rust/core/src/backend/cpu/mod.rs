@@ -1,9 +1,9 @@
 //! The CPU backend. A row's result is bit-identical whatever else is in the batch and however many
 //! threads run.
 //!
-//! `tile.rs` is the inner loop that `matrix.rs` and `attention.rs` share, `simd.rs` chooses the instruction set, and
+//! `tile.rs` is the inner loop that `matrix/` and `attention.rs` share, `simd.rs` chooses the instruction set, and
 //! `pool.rs` runs the threads. `drafting.rs` draws drafts, and `verify.rs` accepts or rejects them. A new weight format
-//! needs its packing and its product in `matrix.rs`, and must keep each row's sums independent of the batch.
+//! needs its packing and its product in `matrix/`, and must keep each row's sums independent of the batch.
 
 mod attention;
 mod drafting;
@@ -22,6 +22,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use bytemuck::Pod;
 
+pub use matrix::has_kernel;
 pub use simd::Level;
 
 use super::{
@@ -147,18 +148,18 @@ impl Backend for Cpu {
         (buffer.as_ptr().cast(), buffer.len())
     }
 
-    fn pack(&self, weights: &HostMatrix, bias: Option<&[f32]>, activation: Activation) -> Result<Self::Matrix> {
-        Self::Matrix::pack(self, weights, bias, activation)
+    fn pack(&self, parts: &[&HostMatrix], bias: Option<&[f32]>, activation: Activation) -> Result<Self::Matrix> {
+        Self::Matrix::pack(self, parts, bias, activation)
     }
 
     fn select(&self, matrix: &Self::Matrix, rows: &[u32], activation: Activation) -> Result<Self::Matrix> {
-        self.pack(&matrix.select(rows), None, activation)
+        self.pack(&[&matrix.select(rows)], None, activation)
     }
 
     fn lookup(&self, matrix: &Self::Matrix, ids: &Vec<u32>, scale: f32, out: &mut Tensor<Self>) -> Result<()> {
-        out.reshape(self, ids.len(), matrix.inputs())?;
+        out.reshape(self, ids.len(), matrix.inputs)?;
         let work = 8 * out.data.len();
-        self.pool.rows(&mut out.data, matrix.inputs(), work, |row, to| matrix.read_row(ids[row], scale, to));
+        self.pool.rows(&mut out.data, matrix.inputs, work, |row, to| matrix.read_row(ids[row], scale, to));
         Ok(())
     }
 

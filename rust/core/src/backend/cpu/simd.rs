@@ -13,6 +13,9 @@ use crate::{Error, Result};
 pub enum Level {
     #[cfg(target_arch = "x86_64")]
     Avx512(pulp::x86::V4),
+    /// AVX2, with VNNI's dot products of bytes.
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni(Avx2),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
     #[cfg(target_arch = "aarch64")]
@@ -28,6 +31,22 @@ pub enum Level {
 #[derive(Clone, Copy, Debug)]
 pub struct Avx2(pulp::x86::V3);
 
+/// The instructions with which products of quantised weights multiply bytes.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum ByteDots {
+    #[cfg(target_arch = "x86_64")]
+    Avx512Vnni(pulp::x86::V4),
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni(pulp::x86::V3),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(pulp::x86::V3),
+    #[cfg(target_arch = "aarch64")]
+    NeonDot(pulp::aarch64::Neon),
+    Portable,
+    #[cfg(test)]
+    Wide,
+}
+
 impl Level {
     /// Returns every usable level, best first.
     pub fn available() -> Vec<Self> {
@@ -35,7 +54,9 @@ impl Level {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("f16c") {
             levels.extend(pulp::x86::V4::try_new().map(Self::Avx512));
-            levels.extend(pulp::x86::V3::try_new().map(|simd| Self::Avx2(Avx2(simd))));
+            let avx2 = pulp::x86::V3::try_new().map(Avx2);
+            levels.extend(avx2.filter(|_| is_x86_feature_detected!("avxvnni")).map(Self::AvxVnni));
+            levels.extend(avx2.map(Self::Avx2));
         }
         #[cfg(target_arch = "aarch64")]
         levels.extend(pulp::aarch64::Neon::try_new().map(Self::Neon));
@@ -60,6 +81,8 @@ impl Level {
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
+            Self::AvxVnni(_) => "avx-vnni",
+            #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => "avx2",
             #[cfg(target_arch = "aarch64")]
             Self::Neon(_) => "neon",
@@ -75,11 +98,35 @@ impl Level {
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(_) => is_x86_feature_detected!("avx512bf16"),
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2(_) => false,
+            Self::AvxVnni(_) | Self::Avx2(_) => false,
             #[cfg(target_arch = "aarch64")]
             Self::Neon(_) => std::arch::is_aarch64_feature_detected!("bf16"),
             _ => true,
         }
+    }
+
+    /// Returns the best dot products of bytes that this level has. The first AVX-512 processors have only AVX2's.
+    pub(super) fn byte_dots(self) -> ByteDots {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(simd) if is_x86_feature_detected!("avx512vnni") => ByteDots::Avx512Vnni(simd),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(simd) => ByteDots::Avx2(*simd),
+            #[cfg(target_arch = "x86_64")]
+            Self::AvxVnni(Avx2(simd)) => ByteDots::AvxVnni(simd),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(Avx2(simd)) => ByteDots::Avx2(simd),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(simd) if std::arch::is_aarch64_feature_detected!("dotprod") => ByteDots::NeonDot(simd),
+            #[cfg(test)]
+            Self::Wide => ByteDots::Wide,
+            _ => ByteDots::Portable,
+        }
+    }
+
+    /// Says whether products with quantised weights have vector instructions here. Without them, floats are faster.
+    pub fn has_byte_dots(self) -> bool {
+        !matches!(self.byte_dots(), ByteDots::Portable)
     }
 
     /// Returns how many f32 values a vector holds, and how many rows a full tile has.
@@ -129,7 +176,7 @@ macro_rules! dispatch {
                 |$s| $body,
             ),
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2(token) => token.run(
+            Level::AvxVnni(token) | Level::Avx2(token) => token.run(
                 #[inline(always)]
                 |$s| $body,
             ),
@@ -294,6 +341,17 @@ impl Isa for pulp::aarch64::Neon {
             );
         }
         pulp::cast(c)
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(self, from: *const f16) -> Self::f32s {
+        let wide: std::arch::aarch64::float32x4_t;
+        // SAFETY: the caller vouches for 4 values, and the instruction, which is part of NEON, touches only registers.
+        unsafe {
+            let halves = std::arch::aarch64::vld1_u16(from.cast());
+            asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) wide, in(vreg) halves, options(pure, nomem, nostack));
+        }
+        pulp::cast(wide)
     }
 }
 

@@ -33,7 +33,6 @@ pub(super) trait Operand: Pod + Send + Sync {
 /// An operand that is one number.
 pub(super) trait Element: Operand {
     fn narrow(value: f32) -> Self;
-    fn widen(self) -> f32;
 
     /// Returns where `column` stands in a line of two vectors of `lanes`.
     #[inline(always)]
@@ -47,10 +46,6 @@ impl Operand for f32 {}
 impl Element for f32 {
     fn narrow(value: f32) -> Self {
         value
-    }
-
-    fn widen(self) -> f32 {
-        self
     }
 }
 
@@ -66,10 +61,6 @@ impl Element for f16 {
     fn narrow(value: f32) -> Self {
         Self::from_f32(value)
     }
-
-    fn widen(self) -> f32 {
-        self.to_f32()
-    }
 }
 
 impl Operand for bf16 {
@@ -83,10 +74,6 @@ impl Operand for bf16 {
 impl Element for bf16 {
     fn narrow(value: f32) -> Self {
         Self::from_f32(value)
-    }
-
-    fn widen(self) -> f32 {
-        self.to_f32()
     }
 
     /// The two vectors are interleaved, so that a shift widens one and a mask the other.

@@ -1,5 +1,7 @@
 //! Weights, and their products: through cuBLAS, or by a kernel of ours where one launch does it all faster.
 
+use std::borrow::Cow;
+
 use cudarc::cublas::result::CublasError;
 use cudarc::cublas::sys;
 use cudarc::driver::sys::CUstream;
@@ -9,7 +11,7 @@ use super::Cuda;
 use super::libraries::Cublas;
 use super::memory::Buffer;
 use super::records::{Address, Kind, STRIP, View, records};
-use crate::backend::{Activation, Dtype, HostMatrix};
+use crate::backend::{Activation, Dtype, Encoding, HostMatrix};
 use crate::{Error, Result};
 
 /// The most outputs for `multiply_thin`.
@@ -42,16 +44,25 @@ pub(super) struct Scratch {
 }
 
 impl Matrix {
+    /// There are no kernels for quantised weights on a GPU, so those are expanded on the host.
     pub(super) fn pack(
         cuda: &Cuda,
-        weights: &HostMatrix,
+        parts: &[&HostMatrix],
         bias: Option<&[f32]>,
         activation: Activation,
     ) -> Result<Self> {
+        let dtype = match parts[0].encoding {
+            Encoding::Float(dtype) if parts.iter().all(|part| part.encoding == parts[0].encoding) => dtype,
+            _ => cuda.dtype,
+        };
+        let weights = match parts {
+            [whole] if whole.encoding == dtype.into() => Cow::Borrowed(*whole),
+            _ => Cow::Owned(HostMatrix::stack(parts, dtype)),
+        };
         let mut stored = Buffer::default();
-        let view = View::contiguous(stored.upload(cuda, weights.bytes())?, weights.dtype, weights.rows, weights.cols);
-        let mut matrix = Self { _weights: stored, bias: Buffer::default(), activation, dtype: weights.dtype, view };
-        if weights.dtype != cuda.dtype {
+        let view = View::contiguous(stored.upload(cuda, weights.bytes())?, dtype, weights.rows, weights.cols);
+        let mut matrix = Self { _weights: stored, bias: Buffer::default(), activation, dtype, view };
+        if dtype != cuda.dtype {
             matrix = matrix.select(cuda, 0, weights.rows, activation)?;
         }
         matrix.bias.upload(cuda, bias.unwrap_or_default())?;

@@ -138,8 +138,8 @@ impl Backend for Cuda {
         (buffer.address() as _, buffer.len())
     }
 
-    fn pack(&self, weights: &HostMatrix, bias: Option<&[f32]>, activation: Activation) -> Result<Matrix> {
-        Matrix::pack(self, weights, bias, activation)
+    fn pack(&self, parts: &[&HostMatrix], bias: Option<&[f32]>, activation: Activation) -> Result<Matrix> {
+        Matrix::pack(self, parts, bias, activation)
     }
 
     fn select(&self, matrix: &Matrix, rows: &[u32], activation: Activation) -> Result<Matrix> {

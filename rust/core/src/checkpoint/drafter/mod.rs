@@ -71,6 +71,8 @@ pub struct DrafterConfig {
     /// The target that it was trained for, and a few of that target's weights.
     pub target_name: Option<String>,
     pub target_sample: Option<Vec<f32>>,
+    /// How far those weights may be from the 16-bit model's, if the target was quantised.
+    pub target_sample_tolerance: f32,
 }
 
 impl DrafterConfig {
@@ -129,6 +131,7 @@ impl DrafterConfig {
             copy_head: None,
             target_name: None,
             target_sample: None,
+            target_sample_tolerance: 0.0,
             spec: decoder.into_spec(),
         };
         if !is_version_1 {
@@ -144,6 +147,7 @@ impl DrafterConfig {
             drafter.compact_markov = ours.or("compact_markov", false)?;
             drafter.copy_head = ours.has("copy_head_size").then(|| ours.size("copy_head_size")).transpose()?;
             (drafter.target_name, drafter.target_sample) = (ours.optional("target")?, ours.optional("target_sample")?);
+            drafter.target_sample_tolerance = ours.or("target_sample_tolerance", 0.0)?;
         }
         drafter.validate(&config.source)?;
         Ok(drafter)

@@ -21,7 +21,7 @@ pub(super) struct Attention<B: Backend> {
 
 impl<B: Backend> Attention<B> {
     /// Loads the attention of the layer called `layer`. If the context comes from features, this also returns the
-    /// fused key and value projections, for the caller to pack after the rest of the layer.
+    /// key and value projections, for the caller to fuse after the rest of the layer.
     pub fn load(
         loader: &mut Loader<B>,
         layer: &str,
@@ -29,7 +29,7 @@ impl<B: Backend> Attention<B> {
         spec: AttentionSpec,
         kv_layer: usize,
         context: ContextSource,
-    ) -> Result<(Self, Option<Projection>)> {
+    ) -> Result<(Self, Option<[Projection; 2]>)> {
         // A pass works out only one sliding range for each row.
         ensure!(
             spec.window.is_none() || spec.window == model.window(),
@@ -42,15 +42,14 @@ impl<B: Backend> Attention<B> {
 
         let mut project = |part, width| loader.projection(&name(part), [width, hidden], spec.qkv_bias);
         let (q, k) = (project("q_proj", query_width)?, project("k_proj", kv_width)?);
-        let v = (!spec.keys_are_values).then(|| project("v_proj", kv_width)).transpose()?;
-        let v = v.as_ref().unwrap_or(&k);
+        let v = if spec.keys_are_values { k.clone() } else { project("v_proj", kv_width)? };
         let qk_norms = match spec.qk_norm {
             true => Some([loader.norm(&name("q_norm"), head_dim)?, loader.norm(&name("k_norm"), head_dim)?]),
             false => None,
         };
-        let qkv = Projection::fuse(&[&q, &k, v]).pack(loader.backend, Activation::Plain)?;
+        let qkv = Projection::fuse(loader.backend, &[&q, &k, &v], Activation::Plain)?;
         let out = loader.linear(&name("o_proj"), [hidden, query_width], spec.out_bias, Activation::Plain)?;
-        let context_kv = (context == ContextSource::Features).then(|| Projection::fuse(&[&k, v]));
+        let context_kv = (context == ContextSource::Features).then_some([k, v]);
         Ok((Self { spec, kv_layer, norm_eps: model.norm_eps, qkv, qk_norms, out }, context_kv))
     }
 

@@ -38,12 +38,13 @@ impl<B: Backend> GatedMlp<B> {
         let GatedMlpSpec { intermediate, activation, bias } = spec;
         assert!(activation.is_gated());
         let name = |part: &str| format!("{layer}.mlp.{part}");
-        let gate = loader.projection(&name("gate_proj"), [intermediate, hidden], bias)?;
-        let up = loader.projection(&name("up_proj"), [intermediate, hidden], bias)?;
-        Ok(Self {
-            gate_up: Projection::fuse(&[&gate, &up]).pack(loader.backend, activation)?,
-            down: loader.linear(&name("down_proj"), [hidden, intermediate], bias, Activation::Plain)?,
-        })
+        // The copies on the host are freed before the next matrix is read.
+        let gate_up = {
+            let gate = loader.projection(&name("gate_proj"), [intermediate, hidden], bias)?;
+            let up = loader.projection(&name("up_proj"), [intermediate, hidden], bias)?;
+            Projection::fuse(loader.backend, &[&gate, &up], activation)?
+        };
+        Ok(Self { gate_up, down: loader.linear(&name("down_proj"), [hidden, intermediate], bias, Activation::Plain)? })
     }
 
     fn forward(&self, pass: &mut Pass<B>, residual: &Residual<B>) -> Result<()> {

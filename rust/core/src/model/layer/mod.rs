@@ -11,6 +11,7 @@ mod residual;
 use self::attention::Attention;
 use self::feed_forward::FeedForward;
 use self::residual::Residuals;
+use super::loader::Projection;
 use super::{Loader, Pass};
 use crate::Result;
 use crate::backend::{Activation, Backend};
@@ -69,7 +70,9 @@ impl<B: Backend> Layer<B> {
             mixer,
             feed_forward: FeedForward::load(loader, name, model, feed_forward)?,
             residuals: Residuals::load(loader, name, model, norms)?,
-            context_kv: context_kv.map(|projection| projection.pack(loader.backend, Activation::Plain)).transpose()?,
+            context_kv: context_kv
+                .map(|[k, v]| Projection::fuse(loader.backend, &[&k, &v], Activation::Plain))
+                .transpose()?,
         })
     }
 
