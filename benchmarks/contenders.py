@@ -34,7 +34,7 @@ def _rate(counts: Iterable[int]) -> float:
 
 
 class Dspark(Contender):
-    def __init__(self, model: str, drafter: str | None, threads: int) -> None:
+    def __init__(self, model: str | Path, drafter: str | None, threads: int) -> None:
         self.llm = dspark.LLM(model, drafter=drafter, threads=threads, device="cpu", prefix_cache=False)
 
     def speed(self, prompt: Prompt, tokens: int, temperature: float) -> float:

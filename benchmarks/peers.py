@@ -43,16 +43,17 @@ class Field:
         self.args, self._stack, self.settings = args, stack, {}
         self._work = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self.folder = hub.resolve(args.model, "model")
-        self.plain = Dspark(args.model, None, args.threads)
+        model = args.gguf or args.model
+        self.plain = Dspark(model, None, args.threads)
         self.contenders: dict[str, Contender] = {
-            "dspark": Dspark(args.model, args.drafter, args.threads),
+            "dspark": Dspark(model, args.drafter, args.threads),
             "dspark, plain": self.plain,
         }
         self._trials = [self.plain.llm.tokenizer.encode_chat(prompt) for prompt in SAMPLE_PROMPTS[:3]]
+        files = [args.gguf] if args.gguf else [self._convert(self.folder, kind) for kind in ("f16", "bf16")]
         self.builds = {
-            f"{kind}, flash attention {'on' if flash else 'off'}": (model, args.threads, flash)
-            for kind in ("f16", "bf16")
-            for model in [self._convert(self.folder, kind)]
+            f"{file.name}, flash attention {'on' if flash else 'off'}": (file, args.threads, flash)
+            for file in files
             for flash in (True, False)
         }
 
@@ -61,7 +62,6 @@ class Field:
         build = self.builds[
             self._enter(BASELINE, {name: held(Binding, *each) for name, each in self.builds.items()}, 16)
         ]
-        self._enter("llama.cpp, Q8_0 (lossy)", {"q8_0": held(Binding, self._convert(self.folder, "q8_0"), *build[1:])})
         if args.plain_only:
             return
         lookups = itertools.product((2, 3), (2, 4))
@@ -81,6 +81,8 @@ class Field:
                 ),
             ):
                 self._enter(name, {each: partial(Server.open, server, *build, *each.split(), *extra) for each in flags})
+        if args.gguf:
+            return  # transformers would expand the file to floats, and so run other arithmetic on more bytes.
         dtypes = {dtype: held(Transformers, args.model, dtype, args.threads) for dtype in ("bfloat16", "float32")}
         dtype = self._enter("transformers", dtypes, 8)
         lookups = {f"{count} drafts": held(Transformers, args.model, dtype, args.threads, count) for count in (3, 10)}
@@ -145,7 +147,7 @@ def summary(sets: Mapping[str, Sequence[float]], baseline: Mapping[str, Sequence
 
 
 def batched(field: Field) -> dict[str, dict[str, dict[str, Any]]]:
-    """Plain decoding. llama-server is tried at each setting for each job."""
+    """Plain decoding. llama-server is tried at each setting for each job. For GGUF files, see `quantized.py`."""
     text = pipeline_of(field.plain.llm).encode(" ".join(SAMPLE_PROMPTS) * 8)
     jobs = {
         "prefill of 512 tokens": ([text[:512]], 1, 512),
@@ -186,6 +188,7 @@ def table(results: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> str:
 def main() -> None:
     parser = timing.parser(__doc__, limit=5)
     parser.add_argument("--model", default=BUNDLED_TARGET)
+    parser.add_argument("--gguf", type=Path, help="a file of that model, which dspark and llama.cpp then both run")
     parser.add_argument("--converter", required=True, type=Path, help="llama.cpp's convert_hf_to_gguf.py")
     parser.add_argument("--llama-server", type=Path)
     parser.add_argument("--plain-only", action="store_true", help="of the peers, only llama.cpp's plain decoding")
@@ -201,10 +204,10 @@ def main() -> None:
         field.enter_peers()
         results = {"one user, greedy": one_user(field, 0), "one user, temperature 1": one_user(field, 1)}
         print(table(results), file=sys.stderr, flush=True)
-        results |= batched(field) if args.llama_server else {}
+        results |= batched(field) if args.llama_server and not args.gguf else {}
         device, size = (
             pipeline_of(field.plain.llm).model.backend,
-            sum(file.stat().st_size for file in field.folder.glob("*.safetensors")),
+            sum(file.stat().st_size for file in ([args.gguf] if args.gguf else field.folder.glob("*.safetensors"))),
         )
         limits = {
             "seconds_to_read_the_weights": device.time_reading(size, 20),
@@ -212,7 +215,7 @@ def main() -> None:
         }
     hardware = machine.describe(device)
     report = {
-        "model": args.model,
+        "model": args.gguf.name if args.gguf else args.model,
         "machine": hardware,
         "settings": field.settings,
         "limits": limits,
@@ -220,7 +223,7 @@ def main() -> None:
     }
     with out.writing() as file:
         write_json(file, report)
-    print(f"{args.model} on {hardware}\n\n{table(results)}\n\n{limits}")
+    print(f"{report['model']} on {hardware}\n\n{table(results)}\n\n{limits}")
 
 
 if __name__ == "__main__":

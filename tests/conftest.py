@@ -4,16 +4,19 @@ import sys
 import threading
 
 import pytest
+import tokenizers
 import torch
 import transformers
+from gguf_models import Type, byte_level_metadata, write
 from huggingface_hub import constants
 from local_hub import LocalHub
-from toys import SHARED, TINY_SHAPE
+from toys import SHARED, TINY_SHAPE, drafter_parts, save_drafter
 
 import dspark
 from dspark import _cli
 from dspark._loading import hub
 from dspark._loading.drafters import BUNDLED_TARGET
+from dspark._support.files import read_json
 
 TINY = TINY_SHAPE | {"max_position_embeddings": 512}
 
@@ -51,6 +54,25 @@ def tiny_folder(tiny, tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol_folder():
     return hub.resolve(BUNDLED_TARGET, "model")
+
+
+@pytest.fixture(scope="session")
+def smol_gguf(smol_folder, tmp_path_factory):
+    """The default model as a Q4_0 file, with its embedding at Q8_0 as llama.cpp's quantiser leaves it."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(smol_folder, dtype=torch.float32)
+    raw = tokenizers.Tokenizer.from_file(str(smol_folder / "tokenizer.json"))
+    metadata = byte_level_metadata(raw, "smollm", bos_token_id=1, eos_token_id=2, add_bos_token=False)
+    metadata["tokenizer.chat_template"] = read_json(smol_folder / "tokenizer_config.json")["chat_template"]
+    file = tmp_path_factory.mktemp("gguf") / "smol-Q4_0.gguf"
+    return write(model, file, lambda name: Type.Q8_0 if "token_embd" in name else Type.Q4_0, metadata=metadata)
+
+
+@pytest.fixture(scope="session")
+def wide_drafter(tmp_path_factory):
+    """A random drafter that borrows its embedding and head, and is wide enough to be held at 8 bits."""
+    config, tensors = drafter_parts(160, hidden=256, rank=32)
+    del tensors["embed_tokens.weight"], tensors["lm_head.weight"]
+    return save_drafter(tmp_path_factory.mktemp("drafter"), config, tensors)
 
 
 @pytest.fixture(scope="session")

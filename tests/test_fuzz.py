@@ -3,15 +3,20 @@
 These runs are seeded. `DSPARK_FUZZ=20000 pytest tests/test_fuzz.py` tries that many fresh cases for each reader.
 """
 
+import contextlib
 import csv
 import io
 import json
+import math
 import os
+import re
 import shutil
 from collections import Counter
 
 import numpy as np
 import pytest
+import tokenizer_layouts as layouts
+from gguf_models import Type, byte_level_metadata, write
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
@@ -170,6 +175,59 @@ def test_a_damaged_model(tmp_path, attempt, tiny_folder, data):
     if llm := attempt(dspark.LLM, tmp_path, drafter=None, runtime="native", threads=1):
         (answer,) = llm.generate([1], greedy(1))
         assert len(answer.token_ids) == 1 or "NaN" in answer.error
+
+
+@pytest.fixture(scope="module")
+def gguf_model(tiny):
+    """A model and the metadata of its tokenizer."""
+    metadata = byte_level_metadata(layouts.byte_level(), "qwen2", eos_token_id=1, add_bos_token=False)
+    metadata |= {"general.sampling.temp": 0.5, "tokenizer.chat_template": "{{ messages[0].content }}"}
+    return tiny("llama", vocab_size=400, hidden_size=32, intermediate_size=64, num_hidden_layers=1), metadata
+
+
+def use_gguf(attempt, file):
+    if llm := attempt(dspark.LLM, file, drafter=None, threads=1):
+        (answer,) = llm.generate([1], greedy(1))
+        assert len(answer.token_ids) == 1 or "NaN" in answer.error
+        with contextlib.suppress(dspark.Error):
+            assert isinstance(llm.tokenizer.decode(llm.tokenizer.encode_chat("The tide")), str)
+
+
+@fuzz
+@given(st.data())
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_gguf_file_with_damaged_bytes(tmp_path, attempt, gguf_model, data):
+    model, metadata = gguf_model
+    file = write(model, tmp_path / "a.gguf", Type.Q4_0, metadata=metadata)
+    content = bytearray(file.read_bytes())
+    # Most of a header is tokens, so damage is aimed at what follows a name: its type, its length, shape or offset.
+    fields = [found.end() for found in re.finditer(rb"GGUF|[a-z_]+(\.[a-z_0-9]+)+", content)]
+    numbers = st.sampled_from([each for each in EDGES if isinstance(each, int) and each >= 0])
+    for _ in range(data.draw(st.integers(1, 2))):
+        at = data.draw(st.sampled_from(fields)) + data.draw(st.integers(-1, 7)) * 4
+        patch = data.draw(numbers.map(lambda number: number.to_bytes(8, "little")) | st.binary(min_size=8, max_size=8))
+        size = data.draw(st.sampled_from([1, 4, 8]))
+        content[at : at + size] = patch[:size]
+    file.write_bytes(content)
+    use_gguf(attempt, file)
+
+
+@fuzz
+@given(st.data())
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_gguf_file_with_any_metadata(tmp_path, attempt, gguf_model, data):
+    model, metadata = gguf_model
+    keys = [*metadata, "general.architecture", "split.count", "tokenizer.ggml.scores", "tokenizer.ggml.suppress_tokens"]
+    keys += [f"tokenizer.ggml.{role}_token_id" for role in ("bos", "eot", "unknown")]
+    keys += [f"llama.{key}" for key in ("context_length", "embedding_length", "block_count", "rope.freq_base")]
+    keys += [
+        f"llama.attention.{key}" for key in ("head_count", "head_count_kv", "key_length", "layer_norm_rms_epsilon")
+    ]
+    keys += [f"llama.rope.scaling.{key}" for key in ("type", "factor", "original_context_length")]
+    scalars = [None, True, 0, 1, -1, 3, 399, 2**24, 2**31 - 1, 0.0, -0.5, 1e38, math.nan, "llama", "yarn", "a b", "{%"]
+    values = st.sampled_from([*scalars, *([each] * 2 for each in scalars[1:])])
+    changes = data.draw(st.dictionaries(st.sampled_from(keys), values, min_size=1, max_size=3))
+    use_gguf(attempt, write(model, tmp_path / "a.gguf", Type.Q4_0, metadata=metadata | changes))
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,13 @@ import shutil
 import peft
 import pytest
 from generating import generated
+from gguf_models import write
 from huggingface_hub import constants
 from test_checkpoints import oddly_named_shards, pickled
 from toys import FIXTURES, edit_json, greedy
 
 import dspark
+from dspark._generation.llm import pipeline_of
 
 NAME = "owner/model"
 
@@ -127,3 +129,70 @@ def test_what_does_not_exist_is_named(local_hub, folder, tiny):
     ]:
         with pytest.raises(ValueError, match=message):
             dspark.LLM(model, revision=revision)
+
+
+@pytest.fixture
+def gguf_repository(tiny, tmp_path):
+    """Files named as quantisers name them. Each model's context is its place in the list, plus 100."""
+    folder = tmp_path / "repository"
+    (folder / "Q8_0").mkdir(parents=True)
+    names = ["m-Q4_K_M", "m-UD-Q4_K_M", "m.q4_0", "m-Q4_0_4_4", "m-BF16", "m-F16", "mmproj-F16", "Q8_0/m-Q8_0"]
+    for index, name in enumerate(names):
+        model = tiny("llama", num_hidden_layers=1, max_position_embeddings=100 + index)
+        write(model, folder / f"{name}.gguf", split_max_tensors=8 if "/" in name else 0)
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    return folder
+
+
+def context_of(name, **options):
+    return pipeline_of(dspark.LLM(name, drafter=None, **options)).max_context
+
+
+@pytest.mark.parametrize(
+    ("tag", "context", "files"),
+    [
+        ("Q4_K_M", 100, ["m-Q4_K_M.gguf"]),
+        ("ud-q4_k_m", 101, ["m-UD-Q4_K_M.gguf"]),
+        ("Q4_0", 102, ["m.q4_0.gguf"]),
+        ("m-Q4_0_4_4.gguf", 103, ["m-Q4_0_4_4.gguf"]),
+        ("F16", 105, ["m-F16.gguf"]),
+        ("Q8_0", 107, ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]),
+    ],
+)
+def test_a_tag_fetches_one_gguf_model_and_nothing_else(local_hub, gguf_repository, monkeypatch, tag, context, files):
+    local_hub.publish(NAME, gguf_repository)
+    assert context_of(f"{NAME}:{tag}") == context_of(f"{gguf_repository}:{tag}") == context
+    assert sorted(local_hub.downloaded) == files
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert context_of(f"{NAME}:{tag}") == context
+    with pytest.raises(dspark.Error, match="model:BF16' is not cached"):
+        context_of(f"{NAME}:BF16")
+
+
+def test_a_missing_or_unclear_tag_lists_the_choices(local_hub, gguf_repository, folder):
+    local_hub.publish(NAME, gguf_repository)
+    local_hub.publish("owner/other", folder)
+    context_of(f"{NAME}:F16")
+    choices = "choose one of Q8_0, BF16, F16, Q4_0_4_4, Q4_K_M, UD-Q4_K_M, q4_0, as in '.*:Q4_K_M'"
+    for source in (NAME, gguf_repository):
+        for tag, problem in {
+            "": "7 GGUF models",
+            ":Q5_K_M": "no GGUF model for 'Q5_K_M'",
+            ":m": "7 .* for 'm'",
+        }.items():
+            with pytest.raises(ValueError, match=f"has {problem}; {choices}"):
+                context_of(f"{source}{tag}")
+    with pytest.raises(ValueError, match="owner/other has no GGUF files; leave out ':Q4_0'"):
+        context_of("owner/other:Q4_0")
+    assert local_hub.downloaded == ["m-F16.gguf"]
+
+
+def test_without_a_tag_a_lone_gguf_is_taken_but_never_before_safetensors(local_hub, gguf_repository, folder, tmp_path):
+    (tmp_path / "lone").mkdir()
+    for destination in (folder, tmp_path / "lone"):
+        shutil.copy(gguf_repository / "m-BF16.gguf", destination)
+    first = local_hub.publish(NAME, tmp_path / "lone")
+    assert context_of(NAME) == context_of(tmp_path / "lone") == 104
+    local_hub.publish(NAME, folder)
+    assert context_of(NAME) == context_of(folder) == 512
+    assert context_of(f"{NAME}:BF16", revision=first) == 104

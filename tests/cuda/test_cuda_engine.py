@@ -1,8 +1,11 @@
 """Whole generations on a GPU."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
+from gguf_models import WIDE, Type, write
 from toys import FIXTURES, FLAT_COST, TableTarget, greedy, with_poisoned_token
 
 import dspark
@@ -135,3 +138,24 @@ def test_a_rejected_draft_that_is_not_a_number_has_no_effect(tiny, tmp_path, dty
     llm = dspark.LLM(model, drafter=poisoned, schedule="fixed:7", **ON_GPU | {"dtype": dtype})
     answer, failed = llm.generate([[1, 2, 3], [1, 159, 3]], greedy(4))
     assert (answer.finish_reason, failed.finish_reason) == ("length", "error") and answer.stats.verified > 0
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("auto", 0.1)])
+def test_a_gguf_file_is_expanded_and_runs(tiny, tmp_path, dtype, tolerance):
+    model, types = (
+        tiny("llama", **WIDE | {"num_hidden_layers": 1}),
+        iter([Type.Q6_K, Type.Q4_K, Type.F16, Type.Q4_1] * 3),
+    )
+    file = write(model, tmp_path / "model.gguf", lambda _: next(types))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        llm = dspark.LLM(file, drafter=None, **ON_GPU | {"dtype": dtype})
+    (answer,) = llm.generate(PROMPTS[0], greedy(1, logprobs=160))
+    expected = model(torch.tensor(PROMPTS[:1])).logits[0, -1].log_softmax(-1)
+    assert llm.dtype != "float16" and (table([answer]) - expected).abs().max() < tolerance
+
+
+def test_quantization_on_a_gpu_says_that_it_saves_nothing(tiny, tmp_path):
+    tiny("llama", hidden_size=32, intermediate_size=32, num_hidden_layers=1).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="saves neither memory nor time"):
+        assert dspark.LLM(tmp_path, quantization="q8_0", drafter=None, **ON_GPU).quantization == "q8_0"

@@ -1,13 +1,15 @@
 """Training and exporting for a revision, an adapter, a model with its own code, and one with sampling defaults."""
 
 import shutil
+import warnings
 
 import peft
 import pytest
 import torch
 import transformers
+from gguf_models import Type, write
 from safetensors.torch import load_file, save_file
-from toys import edit_json
+from toys import edit_json, greedy
 
 import dspark
 from dspark._loading import hub
@@ -36,7 +38,7 @@ def test_a_revision_is_trained_for_and_then_exported_from(cli, model, prompts, t
     tensors = load_file(model / "model.safetensors")
     save_file(tensors | {EMBEDDING: -tensors[EMBEDDING]}, old / "model.safetensors")
     folders = {None: model, "v1": old, "v1-copy": old}
-    monkeypatch.setattr(hub, "_download", lambda _name, _what, revision, _trust: folders[revision])
+    monkeypatch.setattr(hub, "_download", lambda _files, revision: folders[revision])
 
     options = {"out": out, "prompts": prompts, "temperatures": [0], **QUICK}
     train_until(1, "owner/model", revision="v1", **options)
@@ -99,3 +101,30 @@ def test_the_models_sampling_defaults_do_not_reach_the_answers(model, prompts, t
         dspark.train(folder, out=out, prompts=prompts, temperatures=[5], **QUICK)
         texts.append({number: record.tokens.tolist() for number, record in stored_answers(out).items()})
     assert texts[0] == texts[1] and dspark.LLM(narrow, drafter=None).default_params.top_k == 1
+
+
+@pytest.mark.parametrize("source", ["gguf", "quantization"])
+def test_a_drafter_for_a_quantised_target_serves_it_and_its_original(
+    tiny, model, prompts, tmp_path, train_until, source
+):
+    made, out = tiny("llama", vocab_size=256, hidden_size=64, intermediate_size=64), tmp_path / "out"
+    original = shutil.copytree(model, tmp_path / "original")
+    made.save_pretrained(original)
+    if source == "gguf":
+        target, options = write(made, tmp_path / "a.gguf", Type.Q4_0), {"tokenizer": model}
+    else:
+        target, options = original, {"quantization": "q4_0"}
+        train_until(1, target, out=out, prompts=prompts, temperatures=[0], **options, **QUICK)
+        with pytest.raises(ValueError, match="different model"):
+            dspark.train(target, out=out, prompts=prompts, temperatures=[0], quantization="q8_0", **QUICK)
+    dspark.train(target, out=out, prompts=prompts, temperatures=[0], **options, **QUICK)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        llm = dspark.LLM(target, drafter=out, **options)
+        dspark.LLM(original, drafter=out)
+    for record in stored_answers(out).values():
+        (answer,) = llm.generate(record.tokens[: record.start].tolist(), greedy(QUICK["max_tokens"]))
+        assert answer.token_ids == record.tokens[record.start :].tolist()
+    report = dspark.export(out, format="speculators", out=tmp_path / "exported", model=original, temperature=0)
+    assert report["accepted_length"]["after"] >= 1

@@ -87,11 +87,8 @@ def run_bench(args: options.Args) -> None:
     prompts = options.encode(pipeline, conversations, args, enable_thinking=False)
     model = pipeline.model
     hardware = machine.describe(model.backend) if model.device == model.backend.name else model.device
-    label = (
-        f"SIMULATED under {args.simulate}, on drafts recorded from {model.name}"
-        if cost
-        else f"{model.name} on {hardware}"
-    )
+    name = f"{model.name} ({model.quantization})" if model.quantization else model.name
+    label = f"SIMULATED under {args.simulate}, on drafts recorded from {name}" if cost else f"{name} on {hardware}"
     rows: list[dict[str, Any]] = []
     if not args.json:
         print(f"{label}\n{'load':>9} {'schedule':14} tokens/s  each user  first token p50/p99 (s)  accepted  wasted")

@@ -36,7 +36,7 @@ def review(model: _core.NativeModel, name: str, asked_for: str | None) -> str | 
         return f"{sum(each.count for each in chosen) / sum(each.count for each in types):.0%}"
 
     def warn(message: str) -> None:
-        warnings.warn(message, stacklevel=8)
+        warnings.warn(message, stacklevel=6)
 
     if asked_for and not quantized:
         raise Unsupported(f"{name} cannot be quantised, as its widths are no multiples of 32; leave out quantization")

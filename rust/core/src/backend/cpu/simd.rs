@@ -369,7 +369,7 @@ impl Isa for pulp::Scalar512b {
     const TILE_ROWS: usize = 8;
 }
 
-/// Asks for a cache line. Any address will do: a prefetch cannot fault.
+/// Asks for a line in the second-level cache. Any address will do: a prefetch cannot fault.
 #[inline(always)]
 pub(super) fn prefetch(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
@@ -381,6 +381,22 @@ pub(super) fn prefetch(address: *const u8) {
     // SAFETY: the instruction is only a hint, and the address is not dereferenced.
     unsafe {
         asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+    }
+    let _ = address;
+}
+
+/// As [`prefetch`], for the first-level cache.
+#[inline(always)]
+pub(super) fn prefetch_near(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and the address is not dereferenced.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: the instruction is only a hint, and the address is not dereferenced.
+    unsafe {
+        asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
     }
     let _ = address;
 }

@@ -15,6 +15,9 @@ pub(super) type Floats<D> = <<D as Dots>::Isa as Simd>::f32s;
 /// Proof that the processor has some instructions for dot products of bytes.
 pub(super) trait Dots: Copy {
     type Isa: Isa;
+    /// Whether both vectors of a panel are multiplied at once. That reads each input once, and takes 16 registers for
+    /// the weights, so it is slower where a dot product needs registers of its own.
+    const TAKES_WHOLE_PANELS: bool = true;
 
     fn isa(self) -> Self::Isa;
 
@@ -90,6 +93,8 @@ pub(super) struct Portable<S>(pub S);
 
 impl<S: Isa> Dots for Portable<S> {
     type Isa = S;
+    // So any machine tests both ways.
+    const TAKES_WHOLE_PANELS: bool = S::F32_LANES > 4;
 
     #[inline(always)]
     fn isa(self) -> S {
@@ -206,6 +211,7 @@ mod x86 {
 
     impl Dots for Avx2 {
         type Isa = V3;
+        const TAKES_WHOLE_PANELS: bool = false;
 
         #[inline(always)]
         fn isa(self) -> V3 {

@@ -14,8 +14,6 @@ mod activations;
 mod dots;
 mod formats;
 mod product;
-#[cfg(test)]
-mod tests;
 
 use rayon::prelude::*;
 

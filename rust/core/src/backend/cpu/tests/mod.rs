@@ -1,13 +1,14 @@
 //! Every instruction set that this processor has, against plain f64 arithmetic.
 
+mod quantized;
+
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use fastrand::Rng;
 
-use super::tile::{Element, with_element};
 use super::*;
 use crate::backend::sampling::{self, Distribution, Gumbel, Sampling};
-use crate::backend::{PAGE, RowPlacement};
+use crate::backend::{Encoding, PAGE, RowPlacement};
 
 const DTYPES: [Dtype; 3] = [Dtype::F32, Dtype::F16, Dtype::Bf16];
 
@@ -29,12 +30,9 @@ fn random(rng: &mut Rng, len: usize) -> Vec<f32> {
     (0..len).map(|_| 2.0 * rng.f32() - 1.0).collect()
 }
 
-fn stored(values: &[f32], dtype: Dtype, cols: usize) -> HostMatrix {
-    let mut matrix = HostMatrix::zeros(dtype, values.len() / cols, cols);
-    with_element!(dtype, |E| {
-        let elements: &mut [E] = bytemuck::cast_slice_mut(matrix.bytes_mut());
-        elements.iter_mut().zip(values).for_each(|(to, &value)| *to = E::narrow(value));
-    });
+fn stored(values: &[f32], encoding: impl Into<Encoding>, cols: usize) -> HostMatrix {
+    let mut matrix = HostMatrix::zeros(encoding, values.len() / cols, cols);
+    matrix.encoding.encode(values, matrix.bytes_mut());
     matrix
 }
 
@@ -45,8 +43,12 @@ fn tensor(cpu: &Cpu, values: &[f32], cols: usize) -> Tensor<Cpu> {
 }
 
 fn product(cpu: &Cpu, x: &[f32], weights: &HostMatrix, bias: Option<&[f32]>, activation: Activation) -> Vec<f32> {
+    multiply(cpu, x, &cpu.pack(&[weights], bias, activation).unwrap())
+}
+
+fn multiply(cpu: &Cpu, x: &[f32], matrix: &matrix::Matrix) -> Vec<f32> {
     let mut out = Tensor::default();
-    cpu.linear(tensor(cpu, x, weights.cols).view(), &cpu.pack(weights, bias, activation).unwrap(), &mut out).unwrap();
+    cpu.linear(tensor(cpu, x, matrix.inputs).view(), matrix, &mut out).unwrap();
     out.data
 }
 
@@ -68,7 +70,7 @@ fn assert_close(actual: &[f32], expected: &[f64], what: impl std::fmt::Debug) {
 #[test]
 #[ignore = "needs a processor that has them"]
 fn dot_products_are_available() {
-    assert!(levels()[0].has_dots());
+    assert!(levels()[0].has_dots() && levels()[0].has_byte_dots());
 }
 
 #[test]
@@ -142,7 +144,7 @@ fn rows_can_be_looked_up_and_selected() {
     for (cpu, dtype) in multipliers(1).flat_map(|cpu| DTYPES.map(|dtype| (cpu.clone(), dtype))) {
         let weights = stored(&random(&mut rng, 77 * 5), dtype, 5);
         let selected =
-            cpu.select(&cpu.pack(&weights, None, Activation::Plain).unwrap(), &[3, 40, 76], Activation::Plain).unwrap();
+            cpu.select(&cpu.pack(&[&weights], None, Activation::Plain).unwrap(), &[3, 40, 76], Activation::Plain).unwrap();
         let mut out = Tensor::default();
         cpu.lookup(&selected, &vec![2, 0], 1.0, &mut out).unwrap();
         assert_eq!(out.data, [&weights.to_f32()[380..], &weights.to_f32()[15..20]].concat());
@@ -195,7 +197,7 @@ fn attention_matches_and_does_not_depend_on_the_passes() {
     const { assert!(CELLS > 4 * PAGE) };
     let mut rng = Rng::with_seed(3);
     for (heads, kv_heads, dim, window, dtype) in
-        [(9, 3, 64, CELLS, Dtype::F32), (2, 2, 6, 40, Dtype::F32), (5, 1, 44, 7, Dtype::Bf16)]
+        [(9, 3, 64, CELLS, Dtype::F32), (2, 2, 6, 40, Dtype::F32), (5, 1, 44, 7, Dtype::Bf16), (8, 8, 80, 99, Dtype::F16)]
     {
         let width = (heads + 2 * kv_heads) * dim;
         let qkv = stored(&random(&mut rng, CELLS * width), dtype, width).to_f32();
@@ -215,6 +217,18 @@ fn attention_matches_and_does_not_depend_on_the_passes() {
             assert_close(&stepwise, &expected, (one.level, dim));
             assert!(attention(&three, shape, heads, window, &qkv, &[61, 8, 2, 79]) == stepwise);
         }
+    }
+}
+
+#[test]
+fn a_key_or_value_too_large_for_f16_fails_only_the_rows_that_see_it() {
+    let (shape, width) = (KvShape { layers: 2, heads: 1, head_dim: 4, dtype: Dtype::F16 }, 12);
+    for (cpu, column) in backends(1).flat_map(|cpu| [(cpu.clone(), 4), (cpu, 8)]) {
+        let mut qkv = vec![1.0; CELLS * width];
+        // As −∞, such a key would only have dropped out of the softmax, unnoticed.
+        qkv[70 * width + column] = -1e5;
+        let out = attention(&cpu, shape, 1, CELLS, &qkv, &[CELLS]);
+        assert!(out[..70 * 4].iter().all(|&x| (x - 1.0).abs() < 1e-6) && out[70 * 4..].iter().all(|x| x.is_nan()));
     }
 }
 
