@@ -1,12 +1,17 @@
-"""llama.cpp converts our exports and decodes with them: the outside proof of our layer numbers and block layout."""
+"""llama.cpp decodes with our exports, and we with its files: the outside proof of our layouts and of our arithmetic."""
 
 import os
+import subprocess
+import warnings
+from math import exp
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 from llama_tools import convert, server
 
 import dspark
+from dspark._loading.models import ModelFiles
 from dspark._text.prompts import SAMPLE_PROMPTS
 
 SOURCE = Path(os.environ["LLAMA_CPP"])
@@ -14,13 +19,12 @@ TOKENS = 96
 
 
 @pytest.mark.parametrize("form", ["deepspec", "speculators"])
-def test_its_accepted_length_is_ours(smol_folder, exports, tmp_path, form):
+def test_its_accepted_length_is_ours(smol_folder, sixteen_bits, exports, tmp_path, form):
     llm = dspark.LLM(drafter=exports[form], schedule="fixed:7")
     prompts = [llm.tokenizer.encode_chat(prompt) for prompt in SAMPLE_PROMPTS]
     answers = llm.generate(prompts, dspark.SamplingParams(temperature=0, max_tokens=TOKENS))
     ours = dspark._generation.results.total(answer.stats for answer in answers).accepted_length
 
-    target = convert(SOURCE / "convert_hf_to_gguf.py", smol_folder, tmp_path / "target.gguf")
     drafter = convert(
         SOURCE / "convert_hf_to_gguf.py",
         exports[form],
@@ -30,10 +34,46 @@ def test_its_accepted_length_is_ours(smol_folder, exports, tmp_path, form):
         smol_folder,
     )
     drafting = ["-md", drafter, "--spec-type", "draft-dspark", "--spec-draft-n-max", "7", "--spec-draft-p-min", "0"]
-    with server(SOURCE / "build/bin/llama-server", "-m", target, "--parallel", "1", *drafting) as call:
+    with server(SOURCE / "build/bin/llama-server", "-m", sixteen_bits, "--parallel", "1", *drafting) as call:
         settings = {"n_predict": TOKENS, "temperature": 0, "cache_prompt": False}
         timings = [call("completion", {"prompt": prompt, **settings})["timings"] for prompt in prompts]
     emitted = sum(each["predicted_n"] - 1 for each in timings)
     theirs = emitted / (emitted - sum(each["draft_n_accepted"] for each in timings))
     print(f"{form}: accepted length {theirs:.3f} in llama.cpp, {ours:.3f} in dspark")
     assert ours > 1.5 and theirs == pytest.approx(ours, rel=0.1)
+
+
+@pytest.fixture(scope="module")
+def sixteen_bits(smol_folder, tmp_path_factory):
+    return convert(SOURCE / "convert_hf_to_gguf.py", smol_folder, tmp_path_factory.mktemp("gguf") / "smol.gguf")
+
+
+@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q4_0", "Q4_K_M", "Q5_K_M", "Q2_K"])
+@pytest.mark.filterwarnings("ignore:.*no fast kernel")
+def test_its_quantisers_split_files_give_its_probabilities_here(sixteen_bits, tmp_path, kind):
+    whole, programs = tmp_path / "whole.gguf", SOURCE / "build/bin"
+    subprocess.run([programs / "llama-quantize", sixteen_bits, whole, kind], check=True, capture_output=True)
+    subprocess.run([programs / "llama-gguf-split", whole, tmp_path / "part"], check=True, capture_output=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*other weights")
+        llm = dspark.LLM(tmp_path / "part-00001-of-00003.gguf")
+    distances = []
+    with server(programs / "llama-server", "-m", whole, "--parallel", "1") as call:
+        for prompt in SAMPLE_PROMPTS:
+            ids = llm.tokenizer.encode_chat(prompt)
+            text = call("apply-template", {"messages": [{"role": "user", "content": prompt}]})["prompt"]
+            assert call("tokenize", {"content": text, "parse_special": True})["tokens"] == ids
+            (theirs,) = call("completion", {"prompt": ids, "n_predict": 1, "n_probs": 10})["completion_probabilities"]
+            (ours,) = llm.generate(ids, dspark.SamplingParams(max_tokens=1, temperature=0, logprobs=-1))[0].logprobs
+            distances.append(sum(abs(exp(each["logprob"]) - exp(ours[each["id"]])) for each in theirs["top_logprobs"]))
+    print(f"{kind}: the ten likeliest tokens differ by {fmean(distances):.3f} in all")
+    assert fmean(distances) < (0.01 if kind == "F16" else 0.15)
+
+
+@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2", "gpt-2", "starcoder", "refact", "deepseek-coder"])
+def test_its_sample_vocabularies_give_the_ids_that_it_recorded_from_transformers(name):
+    file = SOURCE / "models" / f"ggml-vocab-{name}.gguf"
+    texts = Path(f"{file}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [list(map(int, line.split())) for line in Path(f"{file}.out").read_text().splitlines()]
+    tokenizer = ModelFiles.find(file).read_tokenizer()
+    assert len(texts) > 40 and [tokenizer.encode(text, add_special_tokens=False) for text in texts] == expected

@@ -290,7 +290,7 @@ class LLM:
         self.close()
 
     def __repr__(self) -> str:
-        shown = ("drafter", "schedule", "runtime", "device", "dtype")
+        shown = ("drafter", "schedule", "runtime", "device", "dtype", *(["quantization"] if self.quantization else []))
         text = f"LLM({self.model!r}, {', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
         return text if self._open_pipeline else f"<closed {text}>"
 

@@ -28,7 +28,10 @@ impl Arena {
     pub fn allocate(&mut self, len: usize) -> Result<Block> {
         let region = match self.region.upgrade() {
             Some(region) if self.used + len <= region.len() => region,
-            _ => {
+            full => {
+                if let Some(full) = full {
+                    release_tail(&full, self.used);
+                }
                 let map = MmapMut::map_anon(len.max(REGION)).map_err(|_| out_of_memory(len))?;
                 // This is only advice: a kernel without huge pages refuses it, and all still works.
                 #[cfg(target_os = "linux")]
@@ -42,6 +45,24 @@ impl Arena {
         self.used = (offset + len).next_multiple_of(ALIGNMENT);
         Ok(Block { region, offset, len })
     }
+}
+
+/// Gives back what lies beyond the `used` bytes of a region that hands out no more. The rest of its last huge page
+/// would otherwise stay resident, which over a model's many regions comes to 3% of its size.
+fn release_tail(region: &MmapRaw, used: usize) {
+    #[cfg(target_os = "linux")]
+    {
+        const LARGEST_BASE_PAGE: usize = 64 << 10;
+        let start = used.next_multiple_of(LARGEST_BASE_PAGE);
+        if start < region.len() {
+            let _ = region.advise_range(memmap2::Advice::NoHugePage, start, region.len() - start);
+            // SAFETY: no block lies in this range, which starts at a page's boundary.
+            let _ = unsafe {
+                region.unchecked_advise_range(memmap2::UncheckedAdvice::DontNeed, start, region.len() - start)
+            };
+        }
+    }
+    let _ = (region, used);
 }
 
 impl Block {

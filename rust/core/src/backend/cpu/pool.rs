@@ -4,6 +4,10 @@
 //! task into the next, and then steals from the far end of the others' shares. The caller never waits
 //! for a worker that has claimed nothing: a worker that is asleep, descheduled, or missing after a
 //! `fork` costs only its share of the speed.
+//!
+//! Loading uses rayon, but a step does not. rayon puts a caller from outside its pool to sleep for each region, and on
+//! two cores of an EPYC the products of a 135M model at 4 bits then took 1.6 times as long. From inside its pool they
+//! took only 2% longer, but a step runs on the engine's thread or on a Python caller's, whose state it needs.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};

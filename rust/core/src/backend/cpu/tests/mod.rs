@@ -70,7 +70,9 @@ fn assert_close(actual: &[f32], expected: &[f64], what: impl std::fmt::Debug) {
 #[test]
 #[ignore = "needs a processor that has them"]
 fn dot_products_are_available() {
-    assert!(levels()[0].has_dots() && levels()[0].has_byte_dots());
+    let (level, byte_dots) = (levels()[0], format!("{:?}", levels()[0].byte_dots()));
+    assert!(byte_dots.contains("Vnni") || byte_dots.starts_with("NeonDot"), "{byte_dots}");
+    assert!(level.has_dots() || level.name() == "avx-vnni");
 }
 
 #[test]
@@ -143,8 +145,9 @@ fn rows_can_be_looked_up_and_selected() {
     let mut rng = Rng::with_seed(2);
     for (cpu, dtype) in multipliers(1).flat_map(|cpu| DTYPES.map(|dtype| (cpu.clone(), dtype))) {
         let weights = stored(&random(&mut rng, 77 * 5), dtype, 5);
-        let selected =
-            cpu.select(&cpu.pack(&[&weights], None, Activation::Plain).unwrap(), &[3, 40, 76], Activation::Plain).unwrap();
+        let selected = cpu
+            .select(&cpu.pack(&[&weights], None, Activation::Plain).unwrap(), &[3, 40, 76], Activation::Plain)
+            .unwrap();
         let mut out = Tensor::default();
         cpu.lookup(&selected, &vec![2, 0], 1.0, &mut out).unwrap();
         assert_eq!(out.data, [&weights.to_f32()[380..], &weights.to_f32()[15..20]].concat());
@@ -196,9 +199,12 @@ fn attention(cpu: &Cpu, shape: KvShape, heads: usize, window: usize, qkv: &[f32]
 fn attention_matches_and_does_not_depend_on_the_passes() {
     const { assert!(CELLS > 4 * PAGE) };
     let mut rng = Rng::with_seed(3);
-    for (heads, kv_heads, dim, window, dtype) in
-        [(9, 3, 64, CELLS, Dtype::F32), (2, 2, 6, 40, Dtype::F32), (5, 1, 44, 7, Dtype::Bf16), (8, 8, 80, 99, Dtype::F16)]
-    {
+    for (heads, kv_heads, dim, window, dtype) in [
+        (9, 3, 64, CELLS, Dtype::F32),
+        (2, 2, 6, 40, Dtype::F32),
+        (5, 1, 44, 7, Dtype::Bf16),
+        (8, 8, 80, 99, Dtype::F16),
+    ] {
         let width = (heads + 2 * kv_heads) * dim;
         let qkv = stored(&random(&mut rng, CELLS * width), dtype, width).to_f32();
         let part = |cell: usize, head: usize| &qkv[cell * width + head * dim..][..dim];

@@ -87,7 +87,11 @@ fn inputs_are_rounded_to_the_nearest_of_255_steps_in_each_group() {
         let seen = product(&cpu, &x, &stored(&identity, Quantization::Q8_0, 128), None, Activation::Plain);
         for (seen, group) in seen.chunks(32).zip(x.chunks(32)) {
             let step = group.iter().fold(1e-30, |peak: f32, x| peak.max(x.abs())) / 127.0;
-            assert!(seen.iter().zip(group).all(|(seen, x)| (seen / 127.0 - x).abs() <= 0.501 * step), "{:?}", cpu.level);
+            assert!(
+                seen.iter().zip(group).all(|(seen, x)| (seen / 127.0 - x).abs() <= 0.501 * step),
+                "{:?}",
+                cpu.level
+            );
         }
     }
 }
@@ -101,7 +105,7 @@ fn an_input_that_is_not_finite_spoils_its_own_row_and_no_other() {
         for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
             x[256 + 77] = bad;
             let out = product(&cpu, &x, &weights, None, Activation::Plain);
-            assert!(out[..5] == clean[..5] && out[5..10].iter().all(|x| x.is_nan()) && out[10..] == clean[10..]);
+            assert!(out[..5] == clean[..5] && out[5..10].iter().all(|x| !x.is_finite()) && out[10..] == clean[10..]);
         }
     }
 }

@@ -25,7 +25,8 @@ pub(super) trait Format {
     const WORDS_AT: usize = 2 * Self::SCALES;
     const BYTES: usize = 2 * Self::SCALES + 4 * Self::WORDS;
 
-    /// The number of bits in a code.
+    /// The number of bits in a code. Only AVX2's dot products, which can overflow, depend on it.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     const BITS: u32;
     /// The code that stands for zero.
     const ZERO: u8;

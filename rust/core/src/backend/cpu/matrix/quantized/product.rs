@@ -91,7 +91,12 @@ fn add_panel<D: Dots, F: Format>(d: D, sums: &mut [[Floats<D>; 2]], weights: &[W
 
 /// Adds one group to each row's sums for one of the panel's two vectors.
 #[inline(always)]
-fn add_half<D: Dots, F: Format, const HALF: usize>(d: D, sums: &mut [[Floats<D>; 2]], weights: &Weights<D>, rows: &[Group]) {
+fn add_half<D: Dots, F: Format, const HALF: usize>(
+    d: D,
+    sums: &mut [[Floats<D>; 2]],
+    weights: &Weights<D>,
+    rows: &[Group],
+) {
     for (sums, row) in sums.iter_mut().zip(rows) {
         sums[HALF] = add_group::<D, F>(d, sums[HALF], weights, row);
     }
