@@ -151,7 +151,8 @@ def test_a_split_model_loads_from_any_of_its_files(tiny, tmp_path, first_is_empt
     write(model, tmp_path / "model.gguf", split_max_tensors=25, small_first_shard=first_is_empty)
     files = sorted(tmp_path.iterdir())
     assert len(files) == 3 + first_is_empty
-    for name in (*files, tmp_path):
+    (link := tmp_path / "current").symlink_to(files[1].name)
+    for name in (*files, tmp_path, link):
         assert logit_error(plain(name), model, PROMPT[:9]) < 1e-3
     content = files[2].read_bytes()
     files[2].write_bytes(files[1].read_bytes())
@@ -165,6 +166,32 @@ def test_a_split_model_loads_from_any_of_its_files(tiny, tmp_path, first_is_empt
         plain(files[0])
     with pytest.raises(dspark.Error, match="give it back its name, which ends with -00001-of"):
         plain(files[0].rename(tmp_path / "renamed.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("hf.co/owner/name:Q4_0", "write it as 'owner/name:Q4_0'"),
+        ("https://huggingface.co/owner/name/tree/main", "write it as 'owner/name'"),
+        ("https://huggingface.co/owner/name/resolve/main/m-Q4_0.gguf?download=true", "as 'owner/name:m-Q4_0.gguf'"),
+        ("owner/name/m.gguf", "for the hub write owner/name:FILE.gguf"),
+        ("models/missing.gguf", "there is no file 'models/missing.gguf'"),
+        (f"{FIXTURES}/qwen3-markov/model.safetensors", "pass the folder that holds this file"),
+        (f"{FIXTURES}/qwen3-markov/model.safetensors:Q8_0", "leave out ':Q8_0'"),
+    ],
+)
+def test_a_name_in_another_form_is_told_ours(name, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        plain(name)
+
+
+def test_a_file_is_known_by_the_type_that_it_declares(tiny, tmp_path):
+    for declared in (
+        kind for kind in gguf.LlamaFileType if re.fullmatch(r"MOSTLY_Q([2-6]_K(_.)?|[458]_[01])", kind.name)
+    ):
+        model = tiny("llama", hidden_size=32, intermediate_size=32, num_hidden_layers=1)
+        file = write(model, tmp_path / "a.gguf", Type.Q5_0, metadata={"general.file_type": int(declared)})
+        assert plain(file).quantization == declared.name.removeprefix("MOSTLY_").lower()
 
 
 def test_a_file_may_have_any_name(tiny, tmp_path, monkeypatch):
@@ -231,15 +258,13 @@ def test_options_that_do_not_suit_a_file_are_refused(tiny, tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             plain(file, **options)
-    with pytest.raises(ValueError, match=r"there is no file 'models/missing\.gguf'"):
-        plain("models/missing.gguf")
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (b"", "is not a GGUF file .it is empty"),
-        (b"version https://git-lfs.github.com/spec/v1\n", 'it starts with "version https://git-lfs'),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b"<!DOCTYPE html>\x1b[2J", r'it starts with "<!DOCTYPE html>\\x1b'),
         (b"GGUF\x00\x00\x00\x03" + bytes(16), "big-endian"),
         (b"GGUF\x09\x00\x00\x00" + bytes(16), "version"),

@@ -15,7 +15,7 @@ from toys import greedy
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 import dspark
-from dspark._loading.models import ModelFiles
+from dspark._loading.model_files import ModelFiles
 from dspark._text.prompts import read_prompts
 
 TEXTS = [
@@ -161,3 +161,9 @@ def test_unknown_rules_are_not_guessed_and_another_tokenizer_can_be_given(tiny, 
         options = ["--tokenizer", other, "--drafter", "none", "--max-tokens", 2, "--json"]
         status, output, _ = cli("generate", "--model", file, *options, "The tide")
         assert status == 0 and json.loads(output)["prompt_tokens"] == 2
+
+
+def test_another_models_tokenizer_is_refused(smol_gguf, smol_folder, tmp_path):
+    with pytest.raises(ValueError, match="the tokenizer is another model's: only 0% of the tokens"):
+        dspark.LLM(smol_gguf, tokenizer=layouts.save(tmp_path, layouts.byte_level()))
+    assert dspark.LLM(smol_gguf, tokenizer=smol_folder, drafter=None).chat("Hi", greedy(2))[0].text

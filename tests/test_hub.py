@@ -136,7 +136,17 @@ def gguf_repository(tiny, tmp_path):
     """Files named as quantisers name them. Each model's context is its place in the list, plus 100."""
     folder = tmp_path / "repository"
     (folder / "Q8_0").mkdir(parents=True)
-    names = ["m-Q4_K_M", "m-UD-Q4_K_M", "m.q4_0", "m-Q4_0_4_4", "m-BF16", "m-F16", "mmproj-F16", "Q8_0/m-Q8_0"]
+    names = [
+        "m-Q4_K_M",
+        "m-UD-Q4_K_M",
+        "m.q4_0",
+        "m-Q4_0_4_4",
+        "m-BF16",
+        "m-F16",
+        "mmproj-F16",
+        "Q8_0/m-Q8_0",
+        "._m-F16",
+    ]
     for index, name in enumerate(names):
         model = tiny("llama", num_hidden_layers=1, max_position_embeddings=100 + index)
         write(model, folder / f"{name}.gguf", split_max_tensors=8 if "/" in name else 0)

@@ -11,7 +11,7 @@ import pytest
 from llama_tools import convert, server
 
 import dspark
-from dspark._loading.models import ModelFiles
+from dspark._loading.model_files import ModelFiles
 from dspark._text.prompts import SAMPLE_PROMPTS
 
 SOURCE = Path(os.environ["LLAMA_CPP"])

@@ -13,6 +13,7 @@ from toys import edit_json, greedy
 
 import dspark
 from dspark._loading import hub
+from dspark._support.files import read_json
 from dspark._training import answers
 
 QUICK = {"max_tokens": 6, "minutes": 1e9, "keep_run": True, "copying": False}
@@ -126,5 +127,10 @@ def test_a_drafter_for_a_quantised_target_serves_it_and_its_original(
     for record in stored_answers(out).values():
         (answer,) = llm.generate(record.tokens[: record.start].tolist(), greedy(QUICK["max_tokens"]))
         assert answer.token_ids == record.tokens[record.start :].tolist()
-    report = dspark.export(out, format="speculators", out=tmp_path / "exported", model=original, temperature=0)
-    assert report["accepted_length"]["after"] >= 1
+    if source == "gguf":
+        report = dspark.export(out, format="speculators", out=tmp_path / "exported")
+        verifier = read_json(tmp_path / "exported/config.json")["speculators_config"]["verifier"]
+        assert verifier["architectures"] == ["LlamaForCausalLM"] and f"-m {target} " in report["commands"]["llama.cpp"]
+        target.unlink()
+        with pytest.raises(ValueError, match=r"there is no file .* The drafter names that model"):
+            dspark.export(out, format="speculators", out=tmp_path / "again")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from dspark._cli import arguments, options
+from dspark._loading import drafters
 from dspark._measuring.doctor import Finding, machine, pairing
 from dspark._support.checks import integer
 from dspark._text.records import Prompt
@@ -46,6 +47,8 @@ def _unused_options(args: options.Args) -> Iterator[Finding]:
 def _examine_model(args: options.Args, conversations: list[Prompt], max_tokens: int) -> Iterator[Finding]:
     """Loads nothing until it is iterated, so that the machine's findings are printed first."""
     drafter = pairing.Candidate.find(args.drafter or "auto")
-    pipeline = options.pipeline(args, model=args.model or drafter.target_name(), drafter=None)
+    model = args.model or drafter.target_name()
+    with drafters.blaming_recorded_target(not args.model):
+        pipeline = options.pipeline(args, model=model, drafter=None)
     prompts = options.encode(pipeline, conversations, args, enable_thinking=False)
     yield from pairing.examine(pipeline, drafter, prompts, max_tokens, raw=args.raw)

@@ -18,6 +18,8 @@ class ServedModel:
     name: str
     revision: str | None = None
     trust_remote_code: bool = False
+    is_gguf: bool = False
+    """Whether the name is the path of a GGUF file."""
 
     def arguments(self) -> list[str]:
         """Returns its name and its options, which dspark, vLLM and SGLang spell alike."""
@@ -41,8 +43,9 @@ def serving(form: str, spec: DrafterSpec, folder: Path, model: ServedModel) -> d
         if spec.confidence_reads_markov is not None:
             commands["SGLang"] += f" --speculative-dspark-confidence-sts-path {drafter}/calibration.json"
     if is_plain:
+        file = shlex.quote(model.name) if model.is_gguf else "TARGET.gguf"
         commands["llama.cpp"] = (
             f"python convert_hf_to_gguf.py {drafter} --target-model-dir TARGET_FOLDER --outfile drafter.gguf && "
-            f"llama-server -m TARGET.gguf -md drafter.gguf --spec-type draft-dspark --spec-draft-n-max {drafts}"
+            f"llama-server -m {file} -md drafter.gguf --spec-type draft-dspark --spec-draft-n-max {drafts}"
         )
     return commands

@@ -12,7 +12,8 @@ from dspark import _core
 from dspark._export import commands, configs, destination
 from dspark._export.measurement import Measurement
 from dspark._loading import drafters, models
-from dspark._loading.models import LoadOptions, ModelFiles
+from dspark._loading.model_files import ModelFiles
+from dspark._loading.models import LoadOptions
 from dspark._measuring.evaluate import encode_prompts
 from dspark._support import extras
 from dspark._support.checks import choice, number
@@ -103,7 +104,7 @@ def export_drafter(
     spec, config = drafters.DrafterSpec.read(source), read_json(source / "config.json")
     dropped = configs.losses(form, config, spec)
     verifier = config.get("speculators_config", {}).get("verifier", {})
-    model = model or spec.target_name or verifier.get("name_or_path")
+    is_recorded, model = not model, model or spec.target_name or verifier.get("name_or_path")
     if loading.revision is None and model == spec.target_name:
         loading = replace(loading, revision=(config.get("dspark") or {}).get("target_revision"))
 
@@ -114,7 +115,8 @@ def export_drafter(
     extras.require("train", "torch", "safetensors", what="exporting needs")
     files, lender = None, None
     if model and (borrows or measures):
-        files = ModelFiles.find(model, loading.revision, trust_remote_code=loading.trust_remote_code)
+        with drafters.blaming_recorded_target(is_recorded):
+            files = ModelFiles.find(model, loading.revision, trust_remote_code=loading.trust_remote_code)
         lender = _lender(model, files, loading) if borrows else None
     original = _core.Drafter.load(source, target=lender.model if lender else None, max_requests=1)
     classes = files.read_config() if files else verifier
@@ -168,6 +170,8 @@ def _served_model(model: str | None, files: ModelFiles | None, loading: LoadOpti
     if files and files.adapter:
         say(f"{model} is an adapter; merge it into its base model, and serve that")
         return commands.ServedModel("MERGED_MODEL", None, loading.trust_remote_code)
+    if files and files.gguf:
+        return commands.ServedModel(str(files.path.absolute()), is_gguf=True)
     return commands.ServedModel(model or "TARGET", loading.revision, loading.trust_remote_code)
 
 

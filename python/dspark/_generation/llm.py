@@ -70,7 +70,7 @@ class LLM:
         runtime: The runtime that was chosen.
         device: The device that was chosen.
         dtype: The precision that was chosen.
-        quantization: The type that the weights were rounded to, or the main one in a GGUF file, such as "q4_k". It
+        quantization: The type that the weights were rounded to, or that of a GGUF file, such as "q4_k_m". It
             is None for floats.
         max_batch: The most requests in a round.
         default_params: The model's own sampling defaults, which apply to a call with no `params`.

@@ -3,7 +3,8 @@
 import os
 import tempfile
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,12 +13,13 @@ from typing import Any, Literal
 import numpy as np
 
 from dspark import _core
-from dspark._loading import devices, hub, models
+from dspark._loading import devices, hub
 from dspark._loading.loaded import LoadedModel
+from dspark._loading.model_files import ModelFiles
 from dspark._support.checks import choice
 from dspark._support.files import StrPath
 from dspark._support.outputs import write_json
-from dspark.errors import InvalidArgument
+from dspark.errors import Error, InvalidArgument
 
 BUNDLED = Path(__file__).parents[1] / "bundled"
 BUNDLED_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -162,7 +164,7 @@ def load_network(
     if target is None and path == "auto":
         target = BUNDLED_TARGET
     if isinstance(target, str | os.PathLike):
-        source = models.ModelFiles.find(target)
+        source = ModelFiles.find(target)
         text = source.read_tokenizer()
         real_tokens = len(text.pieces) if text else None
         tables = _core.Tables.read(device, source.path) if borrows else None
@@ -182,6 +184,17 @@ def check_sizes(folder: Path, vocab: int, hidden: int, layers: int) -> None:
     """Fails unless the drafter fits a model of these sizes."""
     sizes = SimpleNamespace(vocab_size=vocab, hidden_size=hidden, num_layers=layers, max_positions=0, token_bytes=0)
     _core.Network.check(folder, sizes, None)
+
+
+@contextmanager
+def blaming_recorded_target(is_recorded: bool) -> Iterator[None]:
+    """Adds to an error that the model's name came from a drafter. It may be a path that only its trainer had."""
+    try:
+        yield
+    except Error as error:
+        if not is_recorded:
+            raise
+        raise type(error)(f"{error}. The drafter names that model; give yours as --model, or model=") from None
 
 
 def find(drafter: StrPath, revision: str | None = None) -> Path:

@@ -9,8 +9,8 @@ from dspark.errors import InvalidArgument
 _ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
 """The files of a split model differ only in this ending."""
 _TYPE = re.compile(r"(?<![a-z0-9])(?:UD-)?(?:[IT]?Q\d\w*|B?F(?:16|32))$", re.IGNORECASE)
-_COMPANIONS = re.compile(r"mmproj|imatrix", re.IGNORECASE)
-"""An image encoder and a quantiser's statistics are GGUF files too, but no models."""
+_COMPANIONS = re.compile(r"mmproj|imatrix|^\._", re.IGNORECASE)
+"""These have the same ending, and are no models: an image encoder, a quantiser's statistics, and macOS's side files."""
 
 
 class NoChoice(InvalidArgument):
@@ -42,7 +42,9 @@ def choose(files: Iterable[str], tag: str | None, source: str) -> list[str]:
     """
     available = models(files)
     if not available:
-        raise NoChoice(f"{source} has no GGUF files; leave out {':' + str(tag)!r}, or name a repository that has them")
+        raise NoChoice(
+            f"{source} has no GGUF files; leave out {':' + str(tag)!r}, or name a repository or a folder that has them"
+        )
     matching = list(available) if tag is None else _matching(available, _ENDING.sub("", tag))
     if len(matching) == 1:
         return available[matching[0]]

@@ -31,6 +31,12 @@ _TOKENIZER = [
 ]
 _VOCABULARIES = ["vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.model", "*.tiktoken", "tokenizer.model.v*"]
 """A tokenizer is built from these where there is no `tokenizer.json`."""
+_FOLDER_FILES = (".safetensors", ".json", ".model", ".pt", ".pth", "pytorch_model.bin")
+"""A file with any other ending is taken for a GGUF file, since Ollama's have none."""
+_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_ADDRESS = re.compile(
+    r"(https?://)?(hf|huggingface)\.co/(?P<id>[\w.-]+/[\w.-]+)(:(?P<tag>.+)|/\w+/[^/]+/(?P<file>.+\.gguf).*|/.*)?"
+)
 _CONFIGS: dict[RepositoryKind, list[str]] = {
     "model": ["config.json", "generation_config.json", ADAPTER_CONFIG, *_TOKENIZER],
     "drafter": ["config.json", "calibration.json", "mask_embedding.pt"],
@@ -48,28 +54,21 @@ def resolve(
     """
     if revision is not None and not (isinstance(revision, str) and revision):
         raise InvalidArgument(f"revision must name a branch, a tag or a commit, got {revision!r:.100}")
-    source, tag = _split_tag(os.fspath(name)) if what != "drafter" else (os.fspath(name), None)
+    source, tag = split_tag(os.fspath(name)) if what != "drafter" else (os.fspath(name), None)
     # Unlike `Path`, these take a name that no system can have, such as `~nobody/x`, for one that does not exist.
     local = os.path.expanduser(source)
-    if os.path.isdir(local) or (os.path.isfile(local) and what != "drafter" and tag is None):
+    is_gguf_file = os.path.isfile(local) and what != "drafter" and tag is None and not local.endswith(_FOLDER_FILES)
+    if os.path.isdir(local) or is_gguf_file:
         if revision is not None:
-            kind = "folder" if os.path.isdir(local) else "file"
+            kind = "file" if is_gguf_file else "folder"
             raise InvalidArgument(f"{local} is a {kind}, which has no revisions; leave out revision, or give a hub id")
         found = Path(local)
         if found.is_dir() and _means_gguf(what, tag, files := _list_folder(found)):
             found /= gguf_files.choose(files, tag, source)[0]
-    elif source.lower().endswith(".gguf") and what == "drafter":
-        raise InvalidArgument(
-            f"the drafter {source!r} is a GGUF file, which only a model may be; pass its folder or id"
-        )
-    elif source.lower().endswith(".gguf") and not os.path.exists(local):
-        raise InvalidArgument(
-            f"there is no file {source!r}; check the path, or name one on the hub as owner/name:Q4_K_M"
-        )
-    elif isinstance(name, str) and not os.path.exists(local) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", source):
+    elif isinstance(name, str) and not os.path.exists(local) and _ID.fullmatch(source) and not _has_gguf_ending(source):
         found = _download(_Files(source, tag, what, trust_remote_code), revision)
     else:
-        raise InvalidArgument(f"the {what} {os.fspath(name)!r} is neither a folder nor a Hugging Face id (owner/name)")
+        raise _not_found(os.fspath(name), what)
     is_adapter = what == "model" and (found / ADAPTER_CONFIG).is_file()
     if found.is_dir() and what != "tokenizer" and not is_adapter and not (found / "config.json").is_file():
         raise InvalidArgument(f"{os.fspath(name)} has no config.json, so it is not a {what}; pass the folder that has")
@@ -80,11 +79,32 @@ def has_weights(folder: Path) -> bool:
     return any((folder / file).exists() for file in _WEIGHTS)
 
 
-def _split_tag(name: str) -> tuple[str, str | None]:
+def split_tag(name: str) -> tuple[str, str | None]:
     """Parts `owner/name:Q4_K_M` at its colon. A colon in a path that exists, or after a drive's letter, is no tag's."""
     source, _, tag = name.rpartition(":")
     is_tagged = len(source) > 1 and tag and not tag.startswith("/") and not os.path.exists(os.path.expanduser(name))
     return (source, tag) if is_tagged else (name, None)
+
+
+def _has_gguf_ending(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def _not_found(name: str, what: RepositoryKind) -> InvalidArgument:
+    """Explains a name that stands for nothing, and says what was probably meant."""
+    source, tag = split_tag(name)
+    local = os.path.expanduser(source)
+    if what == "drafter" and _has_gguf_ending(source):
+        return InvalidArgument(f"the drafter {name!r} is a GGUF file, which only a model may be; pass its folder or id")
+    if os.path.isfile(local) and tag is not None and what != "drafter":
+        return InvalidArgument(f"{source} is one file, and a tag chooses among several; leave out ':{tag}'")
+    if address := _ADDRESS.fullmatch(name):
+        meant = ":".join(filter(None, [address["id"], address["file"] or address["tag"]]))
+        return InvalidArgument(f"the {what} {name!r} is an address; write it as {meant!r}")
+    if _has_gguf_ending(name):
+        return InvalidArgument(f"there is no file {name!r}; check the path, or for the hub write owner/name:FILE.gguf")
+    advice = "; pass the folder that holds this file" if os.path.isfile(local) else ""
+    return InvalidArgument(f"the {what} {name!r} is neither a folder nor a Hugging Face id (owner/name){advice}")
 
 
 def _list_folder(folder: Path) -> list[str]:

@@ -26,7 +26,7 @@ class LoadedModel:
     tokenizer: Tokenizer | None
     end_tokens: list[int]
     quantization: str | None = None
-    """This is the main quantised type of the weights, such as "q4_k"."""
+    """This is the type that quantised weights are known by, such as "q4_k_m"."""
     native_config: dict[str, Any] | None = None
     """This is a native target's `config.json`, or what its GGUF file says under the same keys."""
     generation_config: dict[str, Any] = field(default_factory=dict)

@@ -34,9 +34,10 @@ def describe(device: _core.Device) -> str:
 
 def features() -> list[str]:
     """Returns the processor's features that matter to matrix products, where the system tells."""
-    notable = ("avx2", "fma", "f16c", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "bf16", "sve")
+    x86 = ("avx2", "fma", "f16c", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_bf16")
+    arm = ("asimd", "asimddp", "bf16", "sve")
     words = set(_read("/proc/cpuinfo").split())
-    return [name for name in notable if name in words]
+    return [name for name in (*x86, *arm) if name in words]
 
 
 def _read(path: str) -> str:

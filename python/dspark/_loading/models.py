@@ -2,75 +2,19 @@
 
 import os
 from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from dspark import _core
 from dspark._loading import devices, gguf, hub, weight_types
 from dspark._loading.loaded import LoadedModel, end_tokens
+from dspark._loading.model_files import ModelFiles
 from dspark._support import extras
 from dspark._support.checks import boolean, choice, optional_integer
-from dspark._support.files import StrPath, read_json
 from dspark._support.targets import Target
 from dspark._text.tokenizer import Tokenizer
-from dspark.errors import Error, InvalidArgument, Unsupported
+from dspark.errors import InvalidArgument, Unsupported
 
 _TORCH = ("torch", "transformers")
-
-
-@dataclass(frozen=True)
-class ModelFiles:
-    """The local files that a model's name stands for."""
-
-    path: Path
-    """This is the model's folder, or its GGUF file."""
-    adapter: Path | None
-    """This folder holds a PEFT adapter. It may be the same as `path`."""
-
-    @classmethod
-    def find(cls, name: StrPath, revision: str | None = None, *, trust_remote_code: bool = False) -> "ModelFiles":
-        folder = hub.resolve(name, "model", revision, trust_remote_code=trust_remote_code)
-        if not (folder / hub.ADAPTER_CONFIG).exists():
-            return cls(folder, None)
-        if (folder / "config.json").exists() and hub.has_weights(folder):
-            return cls(folder, folder)
-        config = read_json(folder / hub.ADAPTER_CONFIG)
-        base = config.get("base_model_name_or_path")
-        advice = f"set base_model_name_or_path in {folder / hub.ADAPTER_CONFIG} to its folder or id"
-        if not isinstance(base, str) or not base:
-            raise InvalidArgument(f"the adapter {os.fspath(name)} does not name its base model; {advice}")
-        try:
-            base_revision = None if os.path.isdir(base) else config.get("revision")
-            found = hub.resolve(base, "model", base_revision, trust_remote_code=trust_remote_code)
-        except Error as error:
-            raise InvalidArgument(f"the adapter's base model cannot be found ({error}); {advice}") from None
-        return cls(found, folder)
-
-    @cached_property
-    def gguf(self) -> _core.Gguf | None:
-        """The header of the GGUF file, if the model is one."""
-        return None if self.path.is_dir() else _core.Gguf(self.path)
-
-    def read_config(self) -> dict[str, Any]:
-        return self.gguf.config() if self.gguf else read_json(self.path / "config.json")
-
-    def read_tokenizer(self, trust_remote_code: bool = False) -> Tokenizer | None:
-        if self.gguf:
-            return Tokenizer.of_gguf(self.gguf.metadata(), self.path)
-        found = (Tokenizer.read(folder, trust_remote_code=trust_remote_code) for folder in self._folders)
-        return next((tokenizer for tokenizer in found if tokenizer is not None), None)
-
-    def read_generation_config(self, tokenizer: Tokenizer | None) -> dict[str, Any] | None:
-        if self.gguf:
-            return gguf.generation_config(self.gguf.metadata(), tokenizer)
-        paths = (folder / "generation_config.json" for folder in self._folders)
-        return next((read_json(path) for path in paths if path.exists()), None)
-
-    @property
-    def _folders(self) -> list[Path]:
-        """The folders in which to look for a tokenizer or a generation config. An adapter's own comes first."""
-        return [self.adapter, self.path] if self.adapter else [self.path]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,12 +35,12 @@ class LoadOptions:
         choice("dtype", self.dtype, "auto", "float32", "bfloat16")
         if self.quantization is not None:
             lowered = self.quantization.lower() if isinstance(self.quantization, str) else self.quantization
-            object.__setattr__(self, "quantization", lowered)
             if lowered not in ("q8_0", "q4_0"):
                 raise InvalidArgument(
-                    f"quantization must be 'q8_0', 'q4_0' or None, got {lowered!r:.100}; "
+                    f"quantization must be 'q8_0', 'q4_0' or None, got {self.quantization!r:.100}; "
                     "for another type, load a GGUF file, as in 'owner/name:Q4_K_M'"
                 )
+            object.__setattr__(self, "quantization", lowered)
         checked = {
             "device": str(self.device),
             "threads": optional_integer("threads", self.threads, 1, 1024),
@@ -114,11 +58,16 @@ def load(model: Any, options: LoadOptions) -> LoadedModel:
     files = ModelFiles.find(model, options.revision, trust_remote_code=options.trust_remote_code)
     # A broken file is found before the weights are read.
     config = files.read_config()
+    if tokenizer:
+        gguf.check_tokenizer(files.metadata, tokenizer, files.path)
     tokenizer = tokenizer or files.read_tokenizer(options.trust_remote_code)
     generation_config = files.read_generation_config(tokenizer)
     loaded = replace(_load_files(files, config, tokenizer, options), name=os.fspath(model))
     if isinstance(loaded.target, _core.NativeModel):
-        loaded = replace(loaded, quantization=weight_types.review(loaded.target, loaded.name, options.quantization))
+        main_type = weight_types.review(loaded.target, loaded.name, options.quantization)
+        loaded = replace(
+            loaded, quantization=main_type and (options.quantization or gguf.file_type(files.metadata) or main_type)
+        )
     if generation_config is None:
         return loaded
     ends = end_tokens(generation_config.get("eos_token_id"), loaded.tokenizer)

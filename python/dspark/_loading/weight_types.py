@@ -54,4 +54,4 @@ def review(model: _core.NativeModel, name: str, asked_for: str | None) -> str | 
             f"dspark has no fast kernel. They are expanded to 16 bits, which is slower and takes more memory; "
             f"a file of type {_FAST_FILES} avoids that"
         )
-    return asked_for or (max(quantized, key=lambda each: each.count).name.lower() if quantized else None)
+    return max(quantized, key=lambda each: each.count).name.lower() if quantized else None

@@ -1,6 +1,6 @@
 """The tokenizer that `LLM` uses and shows: text and conversations to token ids, and back."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
 from pathlib import Path
@@ -170,3 +170,9 @@ class Tokenizer:
             entries = [*self._control_tokens.items(), (template_text, found)]
             self._control_tokens = dict(entries[-_REMEMBERED_TEMPLATES:])
         return found
+
+
+def share_in_common(tokenizer: Tokenizer, tokens: Sequence[str]) -> float:
+    """Returns the share of another vocabulary's tokens, which are listed by id, that have the same id in this one."""
+    ids = tokenizer._vocabulary.ids
+    return sum(ids.get(str(token)) == index for index, token in enumerate(tokens)) / len(tokens)

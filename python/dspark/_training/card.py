@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from dspark._export.commands import ServedModel
+from dspark._loading import hub
 from dspark._loading.drafters import DrafterSpec
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ def write(
     def show(value: float | None, form: str) -> str:
         return "n/a" if value is None else format(value, form)
 
-    header = ModelCardData(base_model=model.name, tags=["dspark", "speculative-decoding"]).to_yaml()
+    header = ModelCardData(base_model=hub.split_tag(model.name)[0], tags=["dspark", "speculative-decoding"]).to_yaml()
     command = shlex.join(["dspark", "generate", "--model", *model.arguments(), "--drafter", "THIS_FOLDER", "Hello"])
     code_block = "\n".join(f"    {line}" for line in re.split("\r\n?|\n", command))
     minutes = run_state.seconds / 60

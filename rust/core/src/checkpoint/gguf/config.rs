@@ -71,6 +71,10 @@ impl Gguf {
             )));
         };
         for (name, value) in [
+            (
+                "architectures",
+                json!([format!("{}{}ForCausalLM", architecture[..1].to_uppercase(), &architecture[1..])]),
+            ),
             ("model_type", json!(architecture)),
             ("vocab_size", json!(vocab)),
             ("head_dim", json!(head_dim)),

@@ -92,6 +92,12 @@ impl Header {
 fn check_start(path: &Path, reader: &mut BoundedReader) -> Result<()> {
     let mut start = Vec::new();
     reader.by_ref().take(24).read_to_end(&mut start).and_then(|_| reader.rewind()).map_err(|e| damaged(path, e))?;
+    ensure!(
+        !start.starts_with(b"version https://git-lfs"),
+        Checkpoint,
+        "{} is only a Git LFS pointer to the file; run `git lfs pull` in its repository",
+        path.display()
+    );
     let found =
         if start.is_empty() { "it is empty".into() } else { format!("it starts with \"{}\"", start.escape_ascii()) };
     ensure!(

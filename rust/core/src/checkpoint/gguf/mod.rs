@@ -117,6 +117,10 @@ fn split_files(path: &Path, number: u16, count: u16) -> Result<Vec<PathBuf>> {
     let ending = |number: u16| format!("-{:05}-of-{count:05}.gguf", u32::from(number) + 1);
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let stem = name.strip_suffix(&ending(number));
+    // A link's own name comes first, since in the hub's cache it is only the links that have the names.
+    if let (None, Ok(target)) = (stem, path.read_link()) {
+        return split_files(&path.with_file_name("").join(target), number, count);
+    }
     ensure!(
         stem.is_some(),
         Checkpoint,
