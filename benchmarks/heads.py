@@ -20,6 +20,7 @@ from torch import nn
 
 import dspark
 from dspark._generation.llm import pipeline_of
+from dspark._loading.drafters import WeightSample
 from dspark._text.messages import Conversation
 from dspark._text.prompts import read_prompts
 from dspark._training import loss, recipe, weights
@@ -90,7 +91,7 @@ def train(
     model, tokens = pipeline_of(llm).model.target, sum(each.length for each in answers)
     statistics = recipe.AnswerStatistics.of(answers, model.vocab_size)
     target = recipe.TargetInfo(
-        llm.model, [], model.vocab_size, model.hidden_size, model.num_layers, model.max_positions, {}
+        llm.model, WeightSample([], 0), model.vocab_size, model.hidden_size, model.num_layers, model.max_positions, {}
     )
     plan = recipe.Plan(recipe.config(DESIGNS[name], target, statistics, tokens), statistics)
     tables = list(

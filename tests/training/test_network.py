@@ -10,7 +10,7 @@ from toys import DFLASH_VARIANTS, FIXTURES, dflash_variant
 
 import dspark
 from dspark import _core
-from dspark._loading.drafters import DrafterSpec
+from dspark._loading.drafters import DrafterSpec, WeightSample
 from dspark._training import backbone, logprobs, loss, recipe, weights
 from dspark._training.answers import Record
 from dspark._training.batches import Batch, Batches
@@ -20,6 +20,7 @@ from dspark._training.options import Design
 from dspark._training.process_group import ProcessGroup
 from dspark._training.run import RunState
 
+NO_SAMPLE = WeightSample([], 0)
 CPU = torch.device("cpu")
 DESIGNS = {
     **{f"quick {head}": Design(head=head, layers=2, draft_vocab=30) for head in ("vanilla", "gated", "rnn", "none")},
@@ -38,7 +39,7 @@ def made(model, design):
     """A network of that design with no weight left at 0 or 1, and its plan."""
     torch.manual_seed(0)
     statistics = recipe.AnswerStatistics(torch.rand(256), 0.5 + torch.rand(48 * len(recipe.layer_ids(design, 6))))
-    target = recipe.TargetInfo("tiny", None, 256, 48, 6, 512, json.loads((model / "config.json").read_text()))
+    target = recipe.TargetInfo("tiny", NO_SAMPLE, 256, 48, 6, 512, json.loads((model / "config.json").read_text()))
     plan = recipe.Plan(recipe.config(design, target, statistics, 1e6), statistics)
     if "context_window" in plan.config["dspark"]:
         plan.config["dspark"]["context_window"] = 20
@@ -246,7 +247,7 @@ def test_training_from_dflash_and_specforge_keeps_their_options(tmp_path, name):
     dflash_variant(tmp_path, name)
     target, init = FIXTURES / "zlab-dflash" / "target", load_file(tmp_path / "model.safetensors")
     config = recipe.for_target(
-        json.loads((tmp_path / "config.json").read_text()), recipe.TargetInfo("", None, *[0] * 4, {})
+        json.loads((tmp_path / "config.json").read_text()), recipe.TargetInfo("", NO_SAMPLE, *[0] * 4, {})
     )
     net, _ = weights.build(
         recipe.Plan(config, recipe.AnswerStatistics(None, None)),

@@ -63,11 +63,11 @@ def load(model: Any, options: LoadOptions) -> LoadedModel:
     tokenizer = tokenizer or files.read_tokenizer(options.trust_remote_code)
     generation_config = files.read_generation_config(tokenizer)
     loaded = replace(_load_files(files, config, tokenizer, options), name=os.fspath(model))
-    if isinstance(loaded.target, _core.NativeModel):
-        main_type = weight_types.review(loaded.target, loaded.name, options.quantization)
-        loaded = replace(
-            loaded, quantization=main_type and (options.quantization or gguf.file_type(files.metadata) or main_type)
-        )
+    target = loaded.target
+    if isinstance(target, _core.NativeModel) and (
+        main_type := weight_types.review(target, loaded.name, options.quantization)
+    ):
+        loaded = replace(loaded, quantization=options.quantization or gguf.file_type(files.metadata) or main_type)
     if generation_config is None:
         return loaded
     ends = end_tokens(generation_config.get("eos_token_id"), loaded.tokenizer)

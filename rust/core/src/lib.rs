@@ -9,6 +9,8 @@ pub mod checkpoint;
 pub mod draft;
 pub mod engine;
 mod error;
+#[cfg(test)]
+mod layers;
 pub mod model;
 mod replacement;
 pub mod schedule;

@@ -1,4 +1,6 @@
 //! Keeps the crate's top-level modules in order: each may name only the modules below it.
+//!
+//! This is a unit test, because a test in `tests/` would have all the kernels compiled a second time.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -25,7 +27,7 @@ fn top_level_modules() -> Vec<(String, PathBuf)> {
     let paths = entries(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"));
     let modules = paths.filter(|path| path.is_dir() || is_rust(path));
     let named = modules.map(|path| (path.file_stem().unwrap().to_string_lossy().into_owned(), path));
-    named.filter(|(name, _)| name != "lib").collect()
+    named.filter(|(name, _)| name != "lib" && name != "layers").collect()
 }
 
 fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
