@@ -22,6 +22,7 @@ __all__ = [
     "Draft",
     "Drafter",
     "Engine",
+    "Gguf",
     "NativeModel",
     "Network",
     "Planner",
