@@ -104,7 +104,8 @@ def export_drafter(
     spec, config = drafters.DrafterSpec.read(source), read_json(source / "config.json")
     dropped = configs.losses(form, config, spec)
     verifier = config.get("speculators_config", {}).get("verifier", {})
-    is_recorded, model = not model, model or spec.target_name or verifier.get("name_or_path")
+    is_recorded = not model
+    model = model or spec.target_name or verifier.get("name_or_path")
     if loading.revision is None and model == spec.target_name:
         loading = replace(loading, revision=(config.get("dspark") or {}).get("target_revision"))
 

@@ -2,10 +2,10 @@
 
 use rayon::prelude::*;
 
-use super::{Dtype, Encoding};
+use super::{Dtype, Encoding, Quantization};
 use crate::{Error, Result};
 
-/// A task of [`HostMatrix::convert`] takes about this many values, so that its floats stay in the cache.
+/// A task of [`HostMatrix::stack`] takes about this many values, so that its floats stay in the cache.
 const VALUES_PER_TASK: usize = 1 << 14;
 
 /// Runs `load` with a rayon pool of its own, for reading, quantising and packing, and then ends the pool's threads.
@@ -72,9 +72,12 @@ impl HostMatrix {
         reordered
     }
 
-    /// Returns the same matrix in another encoding, rounded as that needs.
-    pub fn convert(&self, encoding: impl Into<Encoding>) -> Self {
-        Self::stack(&[self], encoding)
+    /// Rounds the matrix to `quantization`, if there is one and it [suits](Quantization::suits) the matrix.
+    pub fn quantize(self, quantization: Option<Quantization>) -> Self {
+        match quantization {
+            Some(quantization) if quantization.suits(self.encoding, self.cols) => Self::stack(&[&self], quantization),
+            _ => self,
+        }
     }
 
     /// Stacks the parts one above the other, in `encoding`.

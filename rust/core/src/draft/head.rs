@@ -299,9 +299,6 @@ fn expand_w1<B: Backend>(
     for (&token, row) in tokens.iter().zip(own.chunks_exact(rank)) {
         table[token as usize * rank..].iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
     }
-    let mut table = HostMatrix::from_f32(table, rank);
-    if let Some(quantization) = loader.quantization.filter(|quantization| quantization.suits(table.encoding, rank)) {
-        table = table.convert(quantization);
-    }
+    let table = HostMatrix::from_f32(table, rank).quantize(loader.quantization);
     backend.pack(&[&table], None, Activation::Plain)
 }

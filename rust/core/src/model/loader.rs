@@ -67,10 +67,7 @@ impl<'a, B: Backend> Loader<'a, B> {
         [rows, cols]: [usize; 2],
         quantization: Option<Quantization>,
     ) -> Result<HostMatrix> {
-        let mut matrix = self.weights.matrix(&format!("{name}.weight"), rows, cols)?;
-        if let Some(quantization) = quantization.filter(|quantization| quantization.suits(matrix.encoding, cols)) {
-            matrix = matrix.convert(quantization);
-        }
+        let matrix = self.weights.matrix(&format!("{name}.weight"), rows, cols)?.quantize(quantization);
         match self.counts.iter_mut().find(|counted| counted.encoding == matrix.encoding) {
             Some(counted) => counted.count += rows * cols,
             None => self.counts.push(WeightCount { encoding: matrix.encoding, count: rows * cols }),

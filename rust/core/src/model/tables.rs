@@ -90,7 +90,7 @@ impl<B: Backend> Tables<B> {
         let row_bytes = head.row_bytes();
         for (place, tokens) in head.bytes_mut().chunks_mut(ROWS_AT_ONCE * row_bytes).zip(tokens.chunks(ROWS_AT_ONCE)) {
             let rows = HostMatrix::from_f32(read_rows(backend, &self.head, tokens)?, self.hidden);
-            place.copy_from_slice(rows.convert(quantization).bytes());
+            place.copy_from_slice(HostMatrix::stack(&[&rows], quantization).bytes());
         }
         Ok(head)
     }
