@@ -52,6 +52,14 @@ def tiny_folder(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def narrow_folder(tiny, tmp_path_factory):
+    """A model none of whose widths is a multiple of 32, so that it is not rounded when it drafts."""
+    folder = tmp_path_factory.mktemp("llama")
+    tiny("llama").save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def smol_folder():
     return hub.resolve(BUNDLED_TARGET, "model")
 

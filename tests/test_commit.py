@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from toys import NEVER, chain, greedy, softmax, table_drafter, tokenizer_of, toy_llm
+from toys import NEVER, chain, drafter_parts, greedy, save_drafter, softmax, table_drafter, tokenizer_of, toy_llm
 
 import dspark
 from dspark._generation.llm import pipeline_of
@@ -154,3 +154,18 @@ def test_an_unusable_row_fails_only_its_request_and_only_if_reached(tmp_path, ba
     assert "position 4" in failed.error
     assert (unharmed.finish_reason, unharmed.token_ids) == ("length", [7] * 9)
     assert unharmed.stats.verified > 0
+
+
+@pytest.mark.parametrize("sample_from_anchor", [True, False])
+def test_a_crowd_gets_the_same_drafts_from_a_block_that_is_cut_short(tmp_path, sample_from_anchor):
+    """A traced request always gets its whole block."""
+    config, tensors = drafter_parts(6, copy=sample_from_anchor)
+    drafter = save_drafter(tmp_path, config | {"sample_from_anchor": sample_from_anchor}, tensors)
+    llm, params = (
+        toy_llm(np.zeros(6), drafter, "fixed:2"),
+        [dspark.SamplingParams(max_tokens=90, seed=s) for s in range(6)],
+    )
+    cut, whole = ([each.stats for each in llm.generate([[1, 2]] * 6, params, trace=trace)] for trace in (False, True))
+    assert [each.accepted for each in cut] == [each.accepted for each in whole]
+    assert all(each.accepted > 10 for each in cut)
+    assert sum(each.drafted for each in cut) < 0.5 * sum(each.drafted for each in whole)

@@ -45,7 +45,8 @@ def test_the_machine_alone(doctor):
 
 def test_a_sound_pair(doctor):
     assert doctor("--drafter", "auto") == (0, {})
-    assert {doctor.findings[topic]["status"] for topic in ("acceptance", "output", "speed-up")} == {"ok"}
+    assert {doctor.findings[topic]["status"] for topic in ("acceptance", "output")} == {"ok"}
+    assert "times for one user" in doctor.findings["speed-up"]["text"]
 
 
 def test_layers_off_by_one(doctor, tmp_path):

@@ -254,7 +254,6 @@ def test_options_that_do_not_suit_a_file_are_refused(tiny, tmp_path):
         ({"runtime": "torch"}, "a GGUF file needs the native runtime"),
         ({"revision": "main"}, "is a file, which has no revisions"),
         ({"quantization": "q4_0"}, "is quantised already"),
-        ({"drafter": file}, "is a GGUF file, which only a model may be"),
     ]:
         with pytest.raises(ValueError, match=message):
             plain(file, **options)

@@ -1,10 +1,24 @@
 """The output follows the target's distribution, whatever drafts and schedules it."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from toys import NEVER, as_zlab, drafter_parts, follows, save_drafter, softmax, table_drafter, tokenizer_of, toy_llm
+from toys import (
+    NEVER,
+    as_zlab,
+    drafter_parts,
+    follows,
+    save_drafter,
+    softmax,
+    table_drafter,
+    table_model,
+    tokenizer_of,
+    toy_llm,
+    with_guesser,
+)
 
 import dspark
 from dspark import SamplingParams
@@ -21,7 +35,10 @@ DRAFTERS = {
     "z-lab": lambda: as_zlab(*drafter_parts(V, head=None, confidence=False)),
     "reduced with copying": lambda: drafter_parts(V, draft_tokens=[0, 2, 3], copy=True),
     "copy": None,
+    "draft model": None,
 }
+DRAFT_MODEL = np.log([[0.05, 0.85, 0.05, 0.05], [0.25, 0.25, 0.3, 0.2], [0.96, 0.02, 0.01, 0.01], [0.4, 0.1, 0.1, 0.4]])
+"""Its confidence depends much on the draft before, and so does where it stops."""
 FILTERS = [
     {"temperature": 0.6},
     {"top_k": 2},
@@ -65,9 +82,17 @@ def joint_law(table, params):
     return law
 
 
+def make_drafter(folder, kind):
+    if kind == "guessed draft model":
+        guesser = table_drafter(folder / "guesser", DRAFT_MODEL[[0, 2, 1, 3]])
+        return with_guesser(table_model(folder / "model", DRAFT_MODEL), guesser)
+    if kind == "draft model":
+        return table_model(folder, DRAFT_MODEL)
+    return "copy" if kind == "copy" else save_drafter(folder, *DRAFTERS[kind]())
+
+
 def sample(folder, table, kind, schedule, rule, options, count=3000):
-    drafter = save_drafter(folder, *DRAFTERS[kind]()) if DRAFTERS[kind] else "copy"
-    llm = toy_llm(table, drafter, schedule, cost=JAGGED, max_batch=6)
+    llm = toy_llm(table, make_drafter(folder, kind), schedule, cost=JAGGED, max_batch=6)
     params = [SamplingParams(max_tokens=6, seed=seed, rule=rule, **options) for seed in range(count)]
     answers = llm.generate([PROMPT] * count, params)
     assert sum(answer.stats.accepted for answer in answers) > 0
@@ -90,7 +115,7 @@ def test_every_drafter_schedule_and_rule(tmp_path, kind, rule, schedule):
 
 
 @pytest.mark.parametrize("options", FILTERS, ids=lambda options: "+".join(options))
-@pytest.mark.parametrize("kind", ["vanilla", "reduced with copying", "copy"])
+@pytest.mark.parametrize("kind", ["vanilla", "reduced with copying", "copy", "draft model"])
 @pytest.mark.parametrize("rule", RULES)
 def test_every_filter(tmp_path, rule, kind, options):
     samples, params = sample(tmp_path, random_table(1), kind, "fixed:7", rule, options)
@@ -102,6 +127,41 @@ def test_every_filter(tmp_path, rule, kind, options):
 def test_random_models(tmp_path_factory, seed, rule, options, kind):
     samples, params = sample(tmp_path_factory.mktemp("drafter"), random_table(seed), kind, "fixed:3", rule, options)
     assert follows(samples, joint_law(random_table(seed), params))
+
+
+def transitions_follow(answers, table):
+    """Whether, in long answers, each token follows its row of `table`."""
+    pairs = np.array([pair for answer in answers for pair in itertools.pairwise(answer.token_ids)])
+    return all(follows(pairs[pairs[:, 0] == token, 1], softmax(row)) for token, row in enumerate(table))
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("schedule", ["auto", "early-stop"])
+@pytest.mark.parametrize(("kind", "users"), [("draft model", 1), ("draft model", 3), ("guessed draft model", 1)])
+def test_a_draft_model_that_stops_early(tmp_path, kind, users, schedule, rule):
+    table = DRAFT_MODEL + np.random.default_rng(0).normal(0, 0.6, (V, V))
+    cost = dspark.CostTable([1, 2, 4, 5, 24], [100, 90, 80, 60, 20], seconds={"draft": 0.0012})
+    llm = toy_llm(table, make_drafter(tmp_path, kind), schedule, cost=cost, max_batch=users)
+    params = [SamplingParams(max_tokens=300, seed=seed, rule=rule) for seed in range(100)]
+    answers = llm.generate([PROMPT] * len(params), params, trace=True)
+    assert transitions_follow(answers, table)
+    steps = [np.count_nonzero(np.array(each.confidence) > 0) for answer in answers for each in answer.trace.rounds]
+    assert len(steps) > 5000 and 1.2 < np.mean(steps) < 5 and len(set(steps)) >= 3
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("schedule", ["auto", "lagged", "fixed:32", "threshold:0.5"])
+@pytest.mark.parametrize("kind", ["copy", "trained", "draft model"])
+def test_long_copies(tmp_path, kind, schedule, rule):
+    """The text goes round a cycle, and now and then jumps. The drafter thinks that it jumps less often."""
+    table, believed = (np.log(np.roll(np.eye(V) * (1 - V * jump) + jump, 1, 1)) for jump in (0.02, 0.005))
+    drafter = {"copy": lambda *_: "copy", "trained": table_drafter, "draft model": table_model}[kind]
+    cost = dspark.CostTable([1, 40, 41, 200], [100, 90, 70, 30], seconds={"draft": 0.0002})
+    llm = toy_llm(table, drafter(tmp_path, believed), schedule, cost=cost, max_batch=3)
+    params = [SamplingParams(max_tokens=400, seed=seed, rule=rule) for seed in range(75)]
+    answers = llm.generate([PROMPT] * len(params), params, trace=True)
+    assert transitions_follow(answers, table) and not transitions_follow(answers, believed)
+    assert sum(each.accepted > 8 for answer in answers for each in answer.trace.rounds) > 300
 
 
 def test_the_test_can_fail(tmp_path):

@@ -113,12 +113,23 @@ def test_a_given_cost_is_kept_and_needs_no_times():
 def test_it_pauses_for_a_useless_drafter_and_resumes(confidence):
     stack = Stack()
     stack.run(200, 4, 0, confidence)
-    probes = drafted(stack.run(1000, 4, 0, confidence))
-    assert 0 < len(probes) < 60 and all(sorted(lengths) == [0, 0, 0, K] for lengths in probes)
+    rounds = drafted(stack.run(1000, 4, 0, confidence))
+    probes = [lengths for lengths in rounds if sorted(lengths) == [0, 0, 0, K]]
+    assert 0.75 * len(rounds) < len(probes) < 45
     assert {lengths.argmax() for lengths in probes} == {0, 1, 2, 3}
     assert stack.speed > 0.99 * 4 / COST.step_seconds(4, requests=4, context=200)
     stack.run(500, 4, 0.9, confidence)
     assert len(drafted(stack.run(50, 4, 0.9, confidence))) == 50
+
+
+def test_it_learns_that_plain_steps_are_faster_though_it_had_no_reason_to_take_one():
+    """Plain steps get cheaper, and steps with drafts do not, as when another program stops using the memory bus."""
+    before, after = (CostTable([1, 8, 16, 64], [rate, rate, 80, 25], seconds={"draft": 5e-4}) for rate in (90, 200))
+    stack = Stack(before)
+    assert len(drafted(stack.run(100, 8, 0.5, 0.5))) > 85
+    stack.truth = after
+    stack.run(400, 8, 0.5, 0.5)
+    assert len(drafted(stack.run(100, 8, 0.5, 0.5))) < 10
 
 
 def test_a_probe_is_charged_for_the_whole_batch():
@@ -166,7 +177,7 @@ def trap_lengths(token, params):
         planner.observe(planner.plan(Draft([[0, 0]], confidence=[[0.99, 0.99]]), SamplingParams(seed=1)))
         while not planner.should_draft([1]):
             planner.observe()
-    return planner.plan(Draft([[token, 0]], confidence=[[0.8, 0.9 - 0.9 * token]]), params).tolist()
+    return planner.plan(Draft([[token, 0]], confidence=[[0.95, 0.95 - 0.95 * token]]), params).tolist()
 
 
 def test_it_searches_fully_only_where_the_rules_allow():

@@ -10,6 +10,7 @@ from safetensors.torch import save_file as save_torch_file
 from tokenizers import Tokenizer, decoders, models
 
 import dspark
+from dspark._loading.drafters import DraftModel, LoadedDrafter
 
 FIXTURES = Path(__file__).parent / "data" / "fixtures"
 SHARED = Path(__file__).parents[2] / "shared"
@@ -148,6 +149,32 @@ def table_drafter(folder, table, *, confidence=0.9, block=7, hidden=HIDDEN, **ch
     tensors["markov_head.markov_w1.weight"] = np.eye(vocab, dtype=np.float32)
     tensors["markov_head.markov_w2.weight"] = np.broadcast_to(table, (vocab, vocab)).T
     return save_drafter(folder, config | changes, tensors)
+
+
+def table_model(folder, table):
+    """A Llama whose logits are `table[last token]`. Its layers add nothing, and `drafter_parts` fits it."""
+    table = np.asarray(table, np.float32)
+    vocab, d = table.shape[-1], HIDDEN
+    sizes = {"vocab_size": vocab, "hidden_size": d, "intermediate_size": d, "num_hidden_layers": 6}
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_attention_heads": 2, **sizes}
+    matrices = [
+        *(f"self_attn.{name}_proj" for name in "qkvo"),
+        *(f"mlp.{name}_proj" for name in ("gate", "up", "down")),
+    ]
+    layer = dict.fromkeys(matrices, np.zeros((d, d)))
+    layer |= dict.fromkeys(("input_layernorm", "post_attention_layernorm"), np.ones(d))
+    tensors = {f"model.layers.{index}.{name}": tensor for index in range(6) for name, tensor in layer.items()}
+    tensors |= {"model.embed_tokens": d**0.5 * np.eye(vocab, d), "model.norm": np.full(d, d**-0.5)}
+    tensors["lm_head"] = np.pad(np.broadcast_to(table, (vocab, vocab)).T, [(0, 0), (0, d - vocab)])
+    return save_drafter(folder, config, {f"{name}.weight": np.float32(each) for name, each in tensors.items()})
+
+
+def with_guesser(model, guesser, device="cpu"):
+    """The draft model in one folder, sped up by the trained drafter in another."""
+    backend = dspark._core.Device(device, "float32", None)
+    weights = dspark._core.NativeModel.for_drafting(backend, model)
+    network = dspark._core.Network(backend, guesser, weights.tables(backend), None, [])
+    return LoadedDrafter("guessed", DraftModel(weights, network, weights.vocab_size))
 
 
 def as_zlab(config, tensors):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, final
+from typing import Any, Final, Literal, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -386,7 +386,7 @@ class Scheduler:
 
     Args:
         cost: What steps cost.
-        policy: "early-stop", "lagged", "auto", "fixed:N" or "threshold:X". Each is safe under every rule.
+        policy: "early-stop", "lagged", "auto", "block", "fixed:N" or "threshold:X". Each is safe under every rule.
 
     Example:
         ```python
@@ -487,6 +487,7 @@ class Engine:
         calibration: Calibration | None,
         schedule: object,
         max_batch: int,
+        is_stepwise: bool,
     ) -> Engine: ...
     def caller(self, pace: Literal["ahead", "on demand", "inline"]) -> Caller: ...
     def abort(self, request_id: int) -> None: ...
@@ -592,7 +593,13 @@ class Gguf:
 class NativeModel:
     """A native target's weights, read from a folder or a GGUF file. It is internal."""
 
+    NUM_DRAFTS: Final[int]
+    """The most drafts that it makes in a round, as a draft model."""
+
     def __new__(cls, device: Device, path: StrPath, quantization: str | None = None) -> NativeModel: ...
+    @staticmethod
+    def for_drafting(device: Device, path: StrPath) -> NativeModel:
+        """Loads a draft model, in the type in which it is fastest on the device."""
     @property
     def device(self) -> Device:
         """The device that it was given, with the type of KV cache that suits its weights."""

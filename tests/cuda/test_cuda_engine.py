@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from gguf_models import WIDE, Type, write
-from toys import FIXTURES, FLAT_COST, TableTarget, greedy, with_poisoned_token
+from toys import FIXTURES, FLAT_COST, TableTarget, greedy, table_drafter, table_model, with_guesser, with_poisoned_token
 
 import dspark
 from dspark import SamplingParams
@@ -103,6 +103,30 @@ def test_generation_writes_what_the_cpu_writes(tiny_folder, drafter, schedule):
     llm = dspark.LLM(tiny_folder, drafter=drafter, schedule=schedule, **ON_GPU)
     assert tokens(llm, params) == tokens(dspark.LLM(tiny_folder, drafter=None, device="cpu"), params)
     assert llm.engine.usage()["pages_in_use"] == 0
+
+
+def test_a_model_that_drafts_for_itself_is_always_right(tiny_folder):
+    params = [greedy(10), SamplingParams(max_tokens=10, seed=1, top_p=0.9), SamplingParams(max_tokens=4, seed=2)]
+    answers = dspark.LLM(tiny_folder, drafter=tiny_folder, schedule="block", **ON_GPU).generate(PROMPTS, params)
+    assert [each.token_ids for each in answers] == tokens(dspark.LLM(tiny_folder, drafter=None, device="cpu"), params)
+    assert [each.stats.accepted for each in answers] == [7, 7, 2]
+
+
+@pytest.mark.parametrize("rule", ["rejection", "coupled"])
+@pytest.mark.parametrize("kind", ["draft model", "guessed draft model", "trained"])
+def test_early_stops_and_long_copies_go_as_on_the_cpu(gpu, tmp_path, kind, rule):
+    p, q = (np.log(np.roll(np.eye(4) * (1 - 4 * jump) + jump, 1, 1)) for jump in (0.02, 0.1))
+    model, trained = table_model(tmp_path / "model", q), table_drafter(tmp_path / "trained", q)
+
+    def rounds(target, device):
+        drafter = {"draft model": model, "trained": trained}.get(kind) or with_guesser(model, trained, device)
+        cost = dspark.CostTable([1, 64], [100, 50], seconds={"draft": 0.001})
+        llm = dspark.LLM(target, drafter=drafter, device=device, dtype="float32", cost=cost)
+        (answer,) = llm.generate([0], SamplingParams(max_tokens=100, seed=3, rule=rule), trace=True)
+        return answer.token_ids, [(each.drafts, each.verified, each.accepted) for each in answer.trace.rounds]
+
+    got = rounds(OnGpu(gpu, p), "cuda:0")
+    assert got == rounds(TableTarget(p), "cpu") and max(accepted for *_, accepted in got[1]) > 7
 
 
 def test_auto_chooses_the_gpu_in_bfloat16_and_learns_its_cost(tiny_folder):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dspark._cli import options
+from dspark._loading import draft_models, hub
 from dspark._measuring.calibrate import CALIBRATION_FILE, calibrate_on
 from dspark._measuring.evaluate import evaluate_on
 from dspark._measuring.figures import shown
@@ -53,6 +54,8 @@ def _own_calibration(drafter: str | None) -> Path:
     advice = "give --out FILE, and later use it with --calibration FILE"
     if drafter is None or drafter == "auto" or not os.path.isdir(folder := os.path.expanduser(drafter)):
         raise InvalidArgument(f"{advice}; or give a drafter's folder")
+    if draft_models.is_model(hub.resolve(folder, "drafter")):
+        raise InvalidArgument(f"a draft model's folder holds no calibration; {advice}")
     path = Path(folder, "calibration.json")
     if Path(os.path.realpath(path)).is_relative_to(os.path.realpath(HF_HUB_CACHE)):
         raise InvalidArgument(f"{path} belongs to the hub's cache; {advice}")

@@ -56,7 +56,7 @@ def command(
 
 def add_engine(parser: Parser) -> None:
     add = parser.add_argument_group("engine").add_argument
-    add("--drafter", help="auto, copy, none, a folder or a Hugging Face id")
+    add("--drafter", help="auto, copy, none, or a drafter or a smaller model, named as --model is")
     add("--max-batch", type=int, help="the most requests in a round")
     add("--max-context", type=int, help="the most tokens in a request")
     add("--kv-cache-bytes", type=int, help="how far the KV cache may grow")
@@ -67,7 +67,7 @@ def add_schedule(parser: Parser, default: str, meaning: str) -> None:
     parser.add_argument(
         "--schedule",
         default=default,
-        help=f"auto, early-stop, lagged, fixed:N or threshold:X (default: {meaning})",
+        help=f"auto, early-stop, lagged, block, fixed:N or threshold:X (default: {meaning})",
     )
     parser.add_argument("--cost", metavar="FILE", help="a cost table, in place of the learned one")
 

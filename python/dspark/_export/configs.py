@@ -24,6 +24,7 @@ def losses(form: str, source: Json, spec: DrafterSpec) -> list[str]:
     """Returns what the format lacks and the drafter can do without. It refuses what would make a wrong drafter."""
     ours = source.get("dspark") or {}
     held_by_neither = {
+        "a drafter of another width than its model": spec.hidden != spec.target_hidden,
         "causal attention in full layers": spec.is_causal,
         "input_embedding_scale": not spec.is_gemma and spec.embedding_scale != 1,
         "output_multiplier": spec.output_multiplier != 1,

@@ -43,11 +43,12 @@ class LLM:
             makes it smaller and faster, and it changes its text a little. By default no weight is changed.
         revision: The branch, tag or commit of a model that is given by id.
         trust_remote_code: Whether Python code in the model's repository may run.
-        drafter: What proposes tokens: a folder, a Hugging Face id or a `Drafter`; "copy", which proposes what
-            followed the same words earlier in the text; "auto", which is the bundled drafter if that fits the
-            model and "copy" otherwise; or None for plain decoding.
+        drafter: What proposes tokens: a trained drafter's folder or id, or a `Drafter`; a smaller model with the
+            same tokenizer, named as `model` is; "copy", which proposes what followed the same words earlier in the
+            text; or None for plain decoding. "auto" takes the best that it knows for the model. It may download
+            that, and then says so.
         schedule: How many drafts each request verifies in a round. "auto" chooses the lengths that it expects to
-            be fastest. The others are "early-stop", "lagged", "fixed:N", "threshold:X", and a function
+            be fastest. The others are "early-stop", "lagged", "block", "fixed:N", "threshold:X", and a function
             `fn(survival, cost) -> lengths`.
         runtime: What runs the model: "native" (dspark's own kernels), "torch" (transformers), or "auto", which is
             native wherever that supports the model.

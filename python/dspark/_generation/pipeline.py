@@ -13,7 +13,7 @@ from dspark._generation import defaults
 from dspark._generation.engine import Caller, Engine, Request
 from dspark._generation.engine.handle import Handle
 from dspark._generation.params import SamplingParams, for_each
-from dspark._loading import drafters, machine, models
+from dspark._loading import choice, machine, models
 from dspark._loading.drafters import LoadedDrafter
 from dspark._loading.loaded import LoadedModel
 from dspark._text.messages import Conversation
@@ -26,7 +26,7 @@ Schedule = str | Callable[[NDArray[np.float32], _core.CostTable], Any]
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
-    """How an engine runs. Apart from `layer_ids`, the fields are the arguments of `LLM` with the same names."""
+    """How an engine runs. Apart from the last two, the fields are the arguments of `LLM` with the same names."""
 
     schedule: Schedule = "auto"
     max_batch: int = 64
@@ -37,6 +37,8 @@ class EngineSettings:
     calibration: _core.Calibration | None = None
     layer_ids: Sequence[int] = ()
     """An engine with no drafter keeps the outputs of these layers of the target, which training learns from."""
+    long_copies: bool = True
+    """A benchmark turns these off, to see what they gain."""
 
 
 class Pipeline:
@@ -67,7 +69,7 @@ class Pipeline:
         """Loads a model and a drafter, each given as `LLM` takes it."""
         loaded = models.load(model, options)
         params = defaults.default_params(loaded.generation_config, loaded.name, loaded.target.vocab_size)
-        return cls(loaded, drafters.choose(drafter, loaded), settings, params)
+        return cls(loaded, choice.choose(drafter, loaded), settings, params)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -79,10 +81,13 @@ class Pipeline:
         """The calibration in use: that of the settings, or else the drafter's own."""
         return self.settings.calibration or (self.drafter.calibration if self.drafter else None)
 
-    def with_drafter(self, drafter: Any, schedule: Schedule) -> "Pipeline":
-        """Returns a pipeline on the same weights with another drafter, which brings its own calibration."""
-        settings = replace(self.settings, schedule=schedule, calibration=None)
-        return Pipeline(self.model, drafters.choose(drafter, self.model), settings, self.default_params)
+    def with_drafter(self, drafter: Any, schedule: Schedule, **changes: Any) -> "Pipeline":
+        """Returns a pipeline on the same weights with another drafter, which brings its own calibration.
+
+        `changes` are other fields of `EngineSettings`, in place of this pipeline's.
+        """
+        settings = replace(self.settings, schedule=schedule, calibration=None, **changes)
+        return Pipeline(self.model, choice.choose(drafter, self.model), settings, self.default_params)
 
     def new_engine(self, schedule: Schedule | None, **changes: Any) -> Engine:
         """Makes another engine on the same weights.

@@ -1,4 +1,4 @@
-"""Choosing a drafter for a target, and loading it."""
+"""Trained drafters: their configs, and loading them for a target."""
 
 import os
 import tempfile
@@ -24,10 +24,16 @@ from dspark.errors import Error, InvalidArgument
 BUNDLED = Path(__file__).parents[1] / "bundled"
 BUNDLED_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_PUBLISHED = {
-    "qwen3-4b": "deepseek-ai/dspark_qwen3_4b_block7",
-    "qwen3-8b": "deepseek-ai/dspark_qwen3_8b_block7",
-}
+
+@dataclass(frozen=True)
+class DraftModel:
+    """A smaller model that drafts token by token."""
+
+    weights: _core.NativeModel
+    guesser: _core.Network | None
+    """This drafter was trained for the smaller model, and speeds it up in turn."""
+    real_tokens: int
+    """Ids from here up are never proposed."""
 
 
 @dataclass(frozen=True)
@@ -35,20 +41,24 @@ class LoadedDrafter:
     """A drafter that is ready for an engine."""
 
     name: str | None
-    proposer: _core.Network | Literal["copy"]
+    proposer: _core.Network | DraftModel | Literal["copy"]
     """The engine drafts with this."""
+    folder: Path | None = None
+    """A trained drafter was read from here."""
 
     @property
     def calibration(self) -> _core.Calibration | None:
-        """The calibration that came with it. Copying has none."""
+        """The calibration that it starts with. Copying has none."""
+        if isinstance(self.proposer, DraftModel):
+            return _core.Calibration([1.0] * _core.NativeModel.NUM_DRAFTS)
         return self.proposer.calibration if isinstance(self.proposer, _core.Network) else None
 
     @property
     def has_confidence(self) -> bool:
-        return isinstance(self.proposer, _core.Network) and self.proposer.has_confidence
+        return self.proposer.has_confidence if isinstance(self.proposer, _core.Network) else self.proposer != "copy"
 
 
-_COPYING = LoadedDrafter("copy", "copy")
+COPYING = LoadedDrafter("copy", "copy")
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,8 @@ class DrafterSpec:
     vocab: int
     draft_vocab: int
     hidden: int
+    target_hidden: int
+    target_layers: int | None
     intermediate: int
     heads: int
     kv_heads: int
@@ -111,42 +123,25 @@ class DrafterSpec:
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "DrafterSpec":
-        with tempfile.TemporaryDirectory() as folder:
-            write_json(Path(folder, "config.json"), config)
-            return cls.read(Path(folder))
+        with holding_config(config) as folder:
+            return cls.read(folder)
 
 
-def choose(drafter: Any, model: LoadedModel) -> LoadedDrafter | None:
-    """Loads the drafter that `LLM`'s `drafter` argument stands for. Returns None for plain decoding."""
-    if drafter is None or drafter == "none":
-        return None
-    if drafter == "copy":
-        return _COPYING
-    if isinstance(drafter, _core.Drafter):
-        return LoadedDrafter(repr(drafter), drafter._network)
-    if isinstance(drafter, _core.Network):
-        return LoadedDrafter(drafter.target_name, drafter)
-    if not isinstance(drafter, str | os.PathLike):
-        raise InvalidArgument(
-            f"drafter must be 'auto', 'copy', None, a folder, a hub id or a Drafter; got {drafter!r:.100}"
-        )
-    folder = find(drafter)
-    try:
-        model.check_drafter(folder)
-    except InvalidArgument:
-        if drafter != "auto":
-            raise
-        published = _PUBLISHED.get(Path(model.name).name.lower())
-        advice = f"pass drafter={published!r}, or make one with" if published else "for more speed, make one with"
-        warnings.warn(
-            f"no bundled drafter fits {model.name}, so drafts are only copied; {advice} `dspark train`",
-            stacklevel=4,
-        )
-        return _COPYING
+@contextmanager
+def holding_config(config: Mapping[str, Any]) -> Iterator[Path]:
+    """Yields a temporary folder with this `config.json`."""
+    with tempfile.TemporaryDirectory() as folder:
+        write_json(Path(folder, "config.json"), config)
+        yield Path(folder)
+
+
+def load(name: str, folder: Path, model: LoadedModel) -> LoadedDrafter:
+    """Loads the trained drafter in `folder` for an engine of `model`."""
+    model.check_drafter(folder)
     tables = model.tables() if _core.Network.borrows(folder) else None
     network = _core.Network(model.backend, folder, tables, model.real_tokens, [], may_quantize=True)
-    _warn_of_other_weights(network, tables, model.backend, stacklevel=5)
-    return LoadedDrafter("bundled" if drafter == "auto" else os.fspath(drafter), network)
+    _warn_of_other_weights(network, tables, model.backend, stacklevel=6)
+    return LoadedDrafter(name, network, folder)
 
 
 def load_network(
@@ -198,7 +193,11 @@ def blaming_recorded_target(is_recorded: bool) -> Iterator[None]:
 
 
 def find(drafter: StrPath, revision: str | None = None) -> Path:
-    return BUNDLED if drafter == "auto" else hub.resolve(drafter, "drafter", revision)
+    """Returns the folder of a trained drafter."""
+    path = BUNDLED if drafter == "auto" else hub.resolve(drafter, "drafter", revision)
+    if not path.is_dir():
+        raise InvalidArgument(f"{os.fspath(drafter)} is a GGUF file; pass the folder or id of a trained drafter")
+    return path
 
 
 def has_other_weights(network: _core.Network, tables: _core.Tables, device: _core.Device) -> bool:

@@ -1,4 +1,4 @@
-"""What a GGUF file's metadata says about generating: its sampling defaults, its end tokens and its type."""
+"""What a GGUF file's metadata says about generating: its sampling defaults, end tokens, type and names."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -32,6 +32,13 @@ def file_type(metadata: Mapping[str, Any]) -> str | None:
     """Returns the type that a quantised file is known by, if it says."""
     number = metadata.get("general.file_type")
     return _FILE_TYPES.get(number) if isinstance(number, int) else None
+
+
+def names(metadata: Mapping[str, Any]) -> list[Any]:
+    """Returns what the file calls its model, and then where that came from."""
+    parts = "-".join(str(metadata.get(f"general.{part}", "")) for part in ("basename", "size_label"))
+    origins = ("general.source.", "general.base_model.")
+    return [metadata.get("general.name"), parts, *(metadata[key] for key in metadata if key.startswith(origins))]
 
 
 def check_tokenizer(metadata: Mapping[str, Any], tokenizer: Tokenizer, file: Path) -> None:

@@ -49,15 +49,15 @@ def resolve(
 ) -> Path:
     """Returns the folder of a model, an adapter, a drafter or a tokenizer, after downloading what it lacks.
 
-    A model or a tokenizer may be a GGUF file instead. It is named by its path, or as `source:tag`, where the source is
+    Each may be a GGUF file instead. It is named by its path, or as `source:tag`, where the source is
     an id or a folder. For a split model, the result is one of its files.
     """
     if revision is not None and not (isinstance(revision, str) and revision):
         raise InvalidArgument(f"revision must name a branch, a tag or a commit, got {revision!r:.100}")
-    source, tag = split_tag(os.fspath(name)) if what != "drafter" else (os.fspath(name), None)
+    source, tag = split_tag(os.fspath(name))
     # Unlike `Path`, these take a name that no system can have, such as `~nobody/x`, for one that does not exist.
     local = os.path.expanduser(source)
-    is_gguf_file = os.path.isfile(local) and what != "drafter" and tag is None and not local.endswith(_FOLDER_FILES)
+    is_gguf_file = os.path.isfile(local) and tag is None and not local.endswith(_FOLDER_FILES)
     if os.path.isdir(local) or is_gguf_file:
         if revision is not None:
             kind = "file" if is_gguf_file else "folder"
@@ -79,6 +79,20 @@ def has_weights(folder: Path) -> bool:
     return any((folder / file).exists() for file in _WEIGHTS)
 
 
+def would_download(repository: str) -> bool:
+    """Says whether loading a repository would begin to fetch its weights."""
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    is_cached = any(isinstance(try_to_load_from_cache(repository, file), str) for file in _WEIGHTS)
+    return not is_cached and not constants.HF_HUB_OFFLINE
+
+
+def short_name(name: str) -> str:
+    """Returns the part of a path or an id that names the model. In the hub's cache, that is not the last part."""
+    parts = Path(name).parts or ("",)
+    return next((part for part in parts if part.startswith("models--")), parts[-1])
+
+
 def split_tag(name: str) -> tuple[str, str | None]:
     """Parts `owner/name:Q4_K_M` at its colon. A colon in a path that exists, or after a drive's letter, is no tag's."""
     source, _, tag = name.rpartition(":")
@@ -94,9 +108,7 @@ def _not_found(name: str, what: RepositoryKind) -> InvalidArgument:
     """Explains a name that stands for nothing, and says what was probably meant."""
     source, tag = split_tag(name)
     local = os.path.expanduser(source)
-    if what == "drafter" and _has_gguf_ending(source):
-        return InvalidArgument(f"the drafter {name!r} is a GGUF file, which only a model may be; pass its folder or id")
-    if os.path.isfile(local) and tag is not None and what != "drafter":
+    if os.path.isfile(local) and tag is not None:
         return InvalidArgument(f"{source} is one file, and a tag chooses among several; leave out ':{tag}'")
     if address := _ADDRESS.fullmatch(name):
         meant = ":".join(filter(None, [address["id"], address["file"] or address["tag"]]))
@@ -115,9 +127,9 @@ def _list_folder(folder: Path) -> list[str]:
 
 def _means_gguf(what: RepositoryKind, tag: str | None, files: Sequence[str]) -> bool:
     """Says whether a name stands for GGUF files. Without a tag it does only if there is nothing else to load."""
-    if tag is not None or what == "drafter":
-        return tag is not None
-    others = {*_WEIGHTS, ADAPTER_CONFIG} if what == "model" else {"tokenizer.json", *_WEIGHTS}
+    if tag is not None:
+        return True
+    others = {"tokenizer.json", *_WEIGHTS} if what == "tokenizer" else {*_WEIGHTS, ADAPTER_CONFIG}
     return bool(gguf_files.models(files)) and others.isdisjoint(files)
 
 

@@ -29,6 +29,8 @@ class LoadedModel:
     """This is the type that quantised weights are known by, such as "q4_k_m"."""
     native_config: dict[str, Any] | None = None
     """This is a native target's `config.json`, or what its GGUF file says under the same keys."""
+    other_names: Sequence[str] = ()
+    """Its files give these names, for itself or for the models that it was made from."""
     generation_config: dict[str, Any] = field(default_factory=dict)
 
     @property

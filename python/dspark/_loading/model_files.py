@@ -66,7 +66,28 @@ class ModelFiles:
         paths = (folder / "generation_config.json" for folder in self._folders)
         return next((read_json(path) for path in paths if path.exists()), None)
 
+    def read_names(self, config: dict[str, Any]) -> list[str]:
+        """Returns the names that the files give the model, and the models that it was made from."""
+        if self.gguf:
+            names = gguf.names(self.metadata)
+        else:
+            names = [config.get("_name_or_path"), *_base_models(self.path / "README.md")]
+        return [hub.short_name(name) for name in (str(self.path), *names) if isinstance(name, str)]
+
     @property
     def _folders(self) -> list[Path]:
         """The folders in which to look for a tokenizer or a generation config. An adapter's own comes first."""
         return [self.adapter, self.path] if self.adapter else [self.path]
+
+
+def _base_models(card: Path) -> list[Any]:
+    """Returns the `base_model` of a model card. A model runs without its card, so one that cannot be read has none."""
+    if not card.is_file():
+        return []
+    from huggingface_hub import metadata_load
+
+    try:
+        listed = (metadata_load(card) or {}).get("base_model")
+    except Exception:  # The errors of the disk, the text's encoding and YAML share no narrower class.
+        return []
+    return listed if isinstance(listed, list) else [listed]

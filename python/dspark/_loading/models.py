@@ -62,7 +62,8 @@ def load(model: Any, options: LoadOptions) -> LoadedModel:
         gguf.check_tokenizer(files.metadata, tokenizer, files.path)
     tokenizer = tokenizer or files.read_tokenizer(options.trust_remote_code)
     generation_config = files.read_generation_config(tokenizer)
-    loaded = replace(_load_files(files, config, tokenizer, options), name=os.fspath(model))
+    loaded = _load_files(files, config, tokenizer, options)
+    loaded = replace(loaded, name=os.fspath(model), other_names=files.read_names(config))
     target = loaded.target
     if isinstance(target, _core.NativeModel) and (
         main_type := weight_types.review(target, loaded.name, options.quantization)

@@ -24,10 +24,12 @@ class Outcomes(NamedTuple):
     def of(cls, rounds: Sequence[Round]) -> "Outcomes":
         if not rounds:
             return cls(np.zeros((0, 0)), np.zeros((0, 0)), np.zeros(0, np.int64))
+        # Copies beyond the drafter's block are left out.
+        width = min(len(each.confidence) for each in rounds)
         return cls(
-            confidence=np.array([each.confidence for each in rounds]),
-            survival=np.array([each.survival for each in rounds]),
-            accepted=np.array([each.accepted for each in rounds]),
+            confidence=np.array([each.confidence[:width] for each in rounds]),
+            survival=np.array([each.survival[:width] for each in rounds]),
+            accepted=np.array([min(each.accepted, width) for each in rounds]),
         )
 
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass, replace
 
 from dspark._generation import results
@@ -14,8 +14,8 @@ from dspark._generation.results import Stats, total
 from dspark._generation.trace import Round
 from dspark.errors import Error
 
-WHOLE_BLOCK = "fixed:64"
-"""This schedule verifies every draft of any drafter."""
+WHOLE_BLOCK = "block"
+"""This schedule verifies all of a drafter's own drafts, and no copy beyond them."""
 
 _BATCH = 8
 _LEAST_TOKENS = 24
@@ -32,13 +32,22 @@ class Recording:
 
 
 def whole_rounds(requests: Iterable[Iterable[Round]]) -> list[Round]:
-    """Returns the rounds whose outcome is fully known: every draft was verified, and no stop cut any off."""
-    rounds = itertools.chain.from_iterable(requests)
-    return [each for each in rounds if each.verified == len(each.drafts) and each.emitted > each.accepted]
+    """Returns the rounds whose outcome is fully known: the whole block was drafted and verified, and no stop cut it."""
+
+    def is_whole(each: Round) -> bool:
+        # Where the schedule did not let the drafter go on, the confidence is 0. Where copying found nothing, it is NaN.
+        was_stopped = len(each.drafts) < len(each.confidence) and each.confidence[-1] == 0
+        return not was_stopped and each.verified == len(each.drafts) and each.emitted > each.accepted
+
+    return list(filter(is_whole, itertools.chain.from_iterable(requests)))
 
 
 def record(
-    engine: Engine, prompts: Iterable[Sequence[int]], params: SamplingParams, *, seconds: float = math.inf
+    engine: Engine,
+    prompts: Iterable[Sequence[int]],
+    params: SamplingParams | Sequence[SamplingParams],
+    *,
+    seconds: float = math.inf,
 ) -> Recording:
     """Decodes the prompts and keeps every round.
 
@@ -49,11 +58,12 @@ def record(
     started: list[Sequence[int]] = []
 
     def request(prompt: Sequence[int]) -> Request:
+        own = params if isinstance(params, SamplingParams) else params[len(started)]
         # Under one seed every prompt would meet the same noise.
-        seed = None if params.seed is None else (params.seed + len(started)) % 2**64
+        seed = None if own.seed is None else (own.seed + len(started)) % 2**64
         started.append(prompt)
         stop_when = cut_off(deadline, len(prompt) + _LEAST_TOKENS) if seconds < math.inf else None
-        return Request(prompt, replace(params, seed=seed), stop_when)
+        return Request(prompt, replace(own, seed=seed), stop_when)
 
     timely = itertools.takewhile(lambda _: len(started) < 2 or time.monotonic() < deadline, prompts)
     finished = engine.caller("inline", trace=True).run(map(request, timely), _BATCH)
@@ -75,7 +85,16 @@ def draft_everywhere(pipeline: Pipeline, prompts: Sequence[Sequence[int]], param
     # The last blocks are judged against tokens beyond the answer's end.
     max_tokens = None if params.max_tokens is None else params.max_tokens + 16
     longer = replace(params, max_tokens=max_tokens, rule="coupled", ignore_eos=True)
-    recording = record(pipeline.new_engine(lambda survival, _: [0] * len(survival)), prompts, longer)
+    return judged_rounds(record(pipeline.new_engine(verify_nothing), prompts, longer))
+
+
+def verify_nothing(survival: Sized, _cost: object) -> list[int]:
+    """This schedule makes the engine draft at every position of an answer."""
+    return [0] * len(survival)
+
+
+def judged_rounds(recording: Recording) -> list[list[Round]]:
+    """Returns each request's rounds, with as many drafts `accepted` as agree with its answer."""
 
     def judged(block: Round, answer: Sequence[int]) -> Round:
         pairs = zip(block.drafts, answer[block.position :], strict=False)

@@ -1,5 +1,6 @@
 """The tokenizer that `LLM` uses and shows: text and conversations to token ids, and back."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
@@ -176,3 +177,18 @@ def share_in_common(tokenizer: Tokenizer, tokens: Sequence[str]) -> float:
     """Returns the share of another vocabulary's tokens, which are listed by id, that have the same id in this one."""
     ids = tokenizer._vocabulary.ids
     return sum(ids.get(str(token)) == index for index, token in enumerate(tokens)) / len(tokens)
+
+
+def first_difference(one: Tokenizer, other: Tokenizer) -> int | None:
+    """Returns the first id that stands for other text in the two tokenizers, or None if there is none.
+
+    Added tokens may differ from each other, or be missing, since fine-tunes and converters rename and append them.
+    """
+
+    def is_ordinary(tokenizer: Tokenizer, token: int) -> bool:
+        has_text = token < len(tokenizer.pieces) and bool(tokenizer.pieces[token])
+        return has_text and token not in tokenizer._vocabulary.added_tokens
+
+    pairs = enumerate(itertools.zip_longest(one.pieces, other.pieces))
+    differing = (token for token, (ours, theirs) in pairs if ours != theirs)
+    return next((token for token in differing if is_ordinary(one, token) or is_ordinary(other, token)), None)

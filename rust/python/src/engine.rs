@@ -3,8 +3,8 @@
 use dspark_core::backend::Dtype;
 use dspark_core::backend::cpu::Cpu;
 use dspark_core::backend::cuda::Cuda;
-use dspark_core::draft::{CopyDrafter, Drafter, NetworkDrafter, check_fit};
-use dspark_core::engine::{Config, Engine, Pace, Pieces, SharedEngine};
+use dspark_core::draft::{CopyDrafter, Drafter, ModelDrafter, NetworkDrafter, check_fit};
+use dspark_core::engine::{Config, Engine, Pace, Pieces, Replay, SharedEngine};
 use dspark_core::schedule::Policy;
 use pyo3::prelude::*;
 
@@ -13,7 +13,7 @@ use crate::caller::{PyCaller, wait};
 use crate::cost::PyCostTable;
 use crate::device::{Device, PerBackend, PyBackend, shared_cpu, with_backend};
 use crate::errors::{Result, invalid};
-use crate::models::{self, PyNetwork};
+use crate::models::{self, NativeModel, PyNetwork};
 use crate::options::policy;
 use crate::results;
 
@@ -25,6 +25,7 @@ struct Settings<'py> {
     kv_cache_bytes: usize,
     prefix_cache: bool,
     schedule: Bound<'py, PyAny>,
+    long_copies: bool,
     cost: Option<Bound<'py, PyCostTable>>,
     calibration: Option<Bound<'py, PyCalibration>>,
     layer_ids: Vec<i32>,
@@ -36,7 +37,16 @@ struct Settings<'py> {
 /// The drafters that Python can ask for.
 enum DrafterChoice<'py> {
     Network(Bound<'py, PyNetwork>),
+    Model(DraftModel<'py>),
     Copy,
+}
+
+/// A `dspark._loading.drafters.DraftModel`.
+#[derive(FromPyObject)]
+struct DraftModel<'py> {
+    weights: Bound<'py, NativeModel>,
+    guesser: Option<Bound<'py, PyNetwork>>,
+    real_tokens: usize,
 }
 
 impl<'py> DrafterChoice<'py> {
@@ -44,7 +54,7 @@ impl<'py> DrafterChoice<'py> {
         match object.cast::<PyNetwork>() {
             Ok(network) => Ok(Self::Network(network.clone())),
             Err(_) if object.eq("copy")? => Ok(Self::Copy),
-            Err(_) => Err(invalid(format!("an engine's drafter must be a Network or \"copy\", got {object}"))),
+            Err(_) => Ok(Self::Model(object.extract()?)),
         }
     }
 }
@@ -73,6 +83,12 @@ fn build<B: PyBackend>(
             calibration.get_or_insert_with(|| network.calibration.clone());
             Some(Box::new(backend.run(py, || Ok(NetworkDrafter::new(backend, network, kv_dtype)?))?))
         }
+        Some(DrafterChoice::Model(DraftModel { weights, guesser, real_tokens })) => {
+            let (model, kv_dtype) = (weights.get().get(backend)?, weights.get().device.kv_dtype);
+            let guesser = guesser.map(|network| network.get().get(backend)).transpose()?;
+            let real_tokens = real_tokens.min(target.info().vocab);
+            Some(Box::new(backend.run(py, || Ok(ModelDrafter::new(backend, model, guesser, real_tokens, kv_dtype)?))?))
+        }
         Some(DrafterChoice::Copy) => Some(Box::new(CopyDrafter::new(backend))),
         None => None,
     };
@@ -82,6 +98,7 @@ fn build<B: PyBackend>(
         kv_cache_bytes: settings.kv_cache_bytes,
         prefix_cache: settings.prefix_cache,
         policy: policy(&settings.schedule)?,
+        long_copies: settings.long_copies,
         cost: settings.cost.map(|cost| cost.get().0.clone()),
         calibration,
         layer_ids: settings.layer_ids,
@@ -118,6 +135,7 @@ impl PyEngine {
         calibration: Option<&PyCalibration>,
         schedule: Option<&Bound<PyAny>>,
         max_batch: usize,
+        is_stepwise: bool,
     ) -> Result<Self> {
         let config = Config {
             max_batch,
@@ -125,8 +143,13 @@ impl PyEngine {
             calibration: calibration.filter(|_| schedule.is_some()).map(|calibration| calibration.0.clone()),
             ..Config::default()
         };
-        let (backend, traces, drafts) = (shared_cpu()?, results::from_python(traces)?, schedule.is_some());
-        let engine = py.detach(|| Engine::simulated(&backend, cost.0.clone(), traces, drafts, config))?;
+        let replay = match schedule {
+            None => Replay::Never,
+            Some(_) if is_stepwise => Replay::InSteps,
+            Some(_) => Replay::AtOnce,
+        };
+        let (backend, traces) = (shared_cpu()?, results::from_python(traces)?);
+        let engine = py.detach(|| Engine::simulated(&backend, cost.0.clone(), traces, replay, config))?;
         Ok(Self { shared: PerBackend::Cpu(SharedEngine::new(engine)), cuda: None })
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use dspark_core::backend::cpu::{Cpu, has_kernel};
 use dspark_core::backend::{CopyIndex, Dtype, PAGE, Quantization};
 use dspark_core::checkpoint::{DrafterConfig, Gguf};
-use dspark_core::draft::{Ablations, Network, check_fit};
+use dspark_core::draft::{Ablations, MODEL_DRAFTS, Network, check_fit};
 use dspark_core::model::{Model, NativeTarget, Tables, Target, TargetInfo, WeightCount};
 use dspark_core::survival::Calibration;
 use pyo3::prelude::*;
@@ -50,11 +50,29 @@ pub struct NativeModel {
     weight_counts: Vec<WeightCount>,
     /// The device that it was given, with the type of KV cache that suits its weights.
     #[pyo3(get)]
-    device: Device,
+    pub device: Device,
+}
+
+impl NativeModel {
+    fn of<B: PyBackend>(device: &Device, backend: &B, model: Model<B>) -> Self {
+        let weight_counts = model.weight_counts.clone();
+        let is_quantized = weight_counts.iter().any(|counted| counted.encoding.quantization().is_some());
+        let device = if is_quantized { device.for_quantized_weights() } else { device.clone() };
+        let (info, tables) = (model.info(device.kv_dtype), SharedWeights::new(backend, model.tables.clone()));
+        Self { info, tables, weight_counts, device, model: SharedWeights::new(backend, model) }
+    }
+
+    pub fn get<B: PyBackend>(&self, backend: &B) -> Result<Arc<Model<B>>> {
+        self.model.get(backend, "the model")
+    }
 }
 
 #[pymethods]
 impl NativeModel {
+    /// The most drafts that it makes in a round, as a draft model.
+    #[classattr]
+    const NUM_DRAFTS: usize = MODEL_DRAFTS;
+
     #[new]
     #[pyo3(signature = (device, path, quantization=None))]
     fn new(py: Python, device: &Device, path: PathBuf, quantization: Option<&str>) -> Result<Self> {
@@ -64,14 +82,22 @@ impl NativeModel {
             Some("q4_0") => Some(Quantization::Q4_0),
             Some(other) => return Err(invalid(format!("quantization must be \"q8_0\" or \"q4_0\", got {other:?}"))),
         };
-        with_backend!(&device.backend, |backend| backend.load(py, || {
-            let model = Model::load(backend, &path, quantization)?;
-            let weight_counts = model.weight_counts.clone();
-            let is_quantized = weight_counts.iter().any(|counted| counted.encoding.quantization().is_some());
-            let device = if is_quantized { device.for_quantized_weights() } else { device.clone() };
-            let (info, tables) = (model.info(device.kv_dtype), SharedWeights::new(backend, model.tables.clone()));
-            Ok(Self { info, tables, weight_counts, device, model: SharedWeights::new(backend, model) })
-        }))
+        with_backend!(&device.backend, |backend| backend.load(py, || Ok(Self::of(
+            device,
+            backend,
+            Model::load(backend, &path, quantization)?
+        ))))
+    }
+
+    /// Loads a draft model, in the type in which it is fastest on the device.
+    #[staticmethod]
+    fn for_drafting(py: Python, device: &Device, path: PathBuf) -> Result<Self> {
+        let quantization = device.fastest_for_drafter();
+        with_backend!(&device.backend, |backend| backend.load(py, || Ok(Self::of(
+            device,
+            backend,
+            Model::load_for_drafting(backend, &path, quantization)?
+        ))))
     }
 
     /// The fields of a `dspark._loading.weight_types.WeightType`, for each type that its matrices were read in.
@@ -123,7 +149,7 @@ impl NativeModel {
 /// The native model, or any object with the methods of `dspark._support.targets.Target`.
 pub fn target<B: PyBackend>(backend: &B, kv_dtype: Dtype, object: &Bound<PyAny>) -> Result<Box<dyn Target<B>>> {
     let Ok(native) = object.cast::<NativeModel>() else { return Ok(Box::new(CallbackTarget::new(backend, object)?)) };
-    let model = native.get().model.get(backend, "the model")?;
+    let model = native.get().get(backend)?;
     backend.run(object.py(), || Ok(Box::new(NativeTarget::new(backend, model, kv_dtype)?) as _))
 }
 

@@ -21,7 +21,7 @@ use crate::outputs::{GpuOutput, Library};
 ///
 /// Args:
 ///     cost: What steps cost.
-///     policy: "early-stop", "lagged", "auto", "fixed:N" or "threshold:X". Each is safe under every rule.
+///     policy: "early-stop", "lagged", "auto", "block", "fixed:N" or "threshold:X". Each is safe under every rule.
 ///
 /// Example:
 ///     ```python

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dspark._generation.pipeline import Pipeline
-from dspark._loading import drafters
+from dspark._loading import choice, draft_models, drafters, hub
 from dspark._measuring.doctor import Finding, causes, trial
-from dspark.errors import InvalidArgument
+from dspark.errors import InvalidArgument, Unsupported
 
 
 @dataclass(frozen=True)
@@ -17,15 +17,20 @@ class Candidate:
 
     name: str
     folder: Path | None
-    """Copying and plain decoding have no folder."""
+    """Only a trained drafter that the user has named has a folder."""
 
     @classmethod
     def find(cls, name: str) -> "Candidate":
-        return cls(name, None if name in ("copy", "none") else drafters.find(name))
+        if name in ("auto", "copy", "none"):
+            return cls(name, None)
+        path = hub.resolve(name, "drafter")
+        return cls(name, None if draft_models.is_model(path) else path)
 
     def target_name(self) -> str:
         """Returns the model to examine it with, if the user names none."""
-        name = drafters.DrafterSpec.read(self.folder).target_name if self.folder else drafters.BUNDLED_TARGET
+        if self.name in ("auto", "copy", "none"):
+            return drafters.BUNDLED_TARGET
+        name = drafters.DrafterSpec.read(self.folder).target_name if self.folder else None
         if not name:
             raise InvalidArgument("this drafter does not name its target; give that as --model")
         return name
@@ -39,26 +44,29 @@ def examine(
     yield Finding(
         "ok", "model", f"{model.name}, on the {model.runtime} runtime, {model.device}, {model.describe_precision()}"
     )
+    for rank, each in enumerate(choice.choices(model), 1):
+        yield Finding("note" if each.kind == "community" else "ok", f"choice {rank}", str(each))
     if drafter.folder:
         try:
             model.check_drafter(drafter.folder)
         except InvalidArgument as error:
-            if drafter.name != "auto":
-                yield causes.misfit(plain, drafter.folder, error)
-                return
-            yield Finding("note", "drafter", "no bundled one fits, so drafts are only copied; `dspark train` makes one")
-            drafter = Candidate.find("copy")
-    found = list(causes.template(plain, raw=raw))
-    if drafter.folder:
-        yield Finding("ok", "drafter", "its shapes and vocabulary fit the model")
-        found += causes.examine(plain, drafter.folder, prompts, max_tokens)
-        found = found or [Finding("ok", "acceptance", "no sign of a wrong target, layers, block layout or template")]
-    yield from found
+            yield causes.misfit(plain, drafter.folder, error)
+            return
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             drafting = plain.with_drafter(drafter.name, "auto")
-    except InvalidArgument as error:
+    except (InvalidArgument, Unsupported) as error:
         yield Finding("problem", "drafter", str(error))
         return
+    found, loaded = list(causes.template(plain, raw=raw)), drafting.drafter
+    if loaded and loaded.folder:
+        yield Finding("ok", "drafter", f"{loaded.name}; its shapes and vocabulary fit the model")
+        found += causes.examine(plain, loaded.folder, prompts, max_tokens)
+        found = found or [Finding("ok", "acceptance", "no sign of a wrong target, layers, block layout or template")]
+    elif loaded and isinstance(loaded.proposer, drafters.DraftModel):
+        yield Finding("ok", "drafter", f"{loaded.name}; its tokenizer fits the model")
+    elif drafter.name == "auto":
+        yield Finding("note", "drafter", "none is at hand, so drafts are only copied; `dspark train` makes one")
+    yield from found
     yield from trial.examine(plain, drafting, prompts, max_tokens)

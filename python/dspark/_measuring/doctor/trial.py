@@ -10,6 +10,7 @@ from dspark._measuring.doctor import Finding
 from dspark._measuring.recording import WHOLE_BLOCK, record
 
 _TIMED_PROMPTS = 3
+_CLEARLY_SLOWER = 0.9
 
 
 class _Timing(NamedTuple):
@@ -39,8 +40,11 @@ def examine(
     turns = [[_time(each, prompt, params) for each in (plain, drafting)] for prompt in prompts[:_TIMED_PROMPTS]]
     slow, fast = map(_tokens_per_second, zip(*turns, strict=True))
     if slow and fast:
-        speeds = f"{slow:.0f} to {fast:.0f} tokens/s"
-        yield Finding("ok", "speed-up", f"about {fast / slow:.1f} times for one user, greedy: {speeds}")
+        measured = f"about {fast / slow:.1f} times for one user, greedy: {slow:.0f} to {fast:.0f} tokens/s"
+        if fast < _CLEARLY_SLOWER * slow:
+            yield Finding("note", "speed-up", f"{measured}. On an idle machine, that calls for a cheaper drafter")
+        else:
+            yield Finding("ok", "speed-up", measured)
 
 
 def _time(pipeline: Pipeline, prompt: Sequence[int], params: SamplingParams) -> _Timing:

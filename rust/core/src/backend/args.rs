@@ -130,6 +130,8 @@ impl DraftToken {
 pub const MAX_MATCH: usize = 12;
 /// The copy gate's scalar inputs: the match length, one-hot, and ten more (`docs/formats.md`).
 pub const COPY_FEATURES: usize = MAX_MATCH + 10;
+/// The one of those that is the probability of the row's likeliest token.
+pub const BEST_PROBABILITY: usize = MAX_MATCH + 2;
 /// The log-probability that the gate sees for a candidate that the network rules out.
 pub const LOG_FLOOR: f32 = -20.0;
 

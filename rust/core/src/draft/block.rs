@@ -57,6 +57,13 @@ impl<B: Backend> Draft<B> {
         backend.resize(&mut self.draft_tokens, requests * width)
     }
 
+    /// Replaces the tokens by blocks of `width`. Those that were not drawn into this draft must be certain.
+    pub fn set_tokens(&mut self, backend: &B, draft_tokens: &[DraftToken], width: usize) -> Result<()> {
+        assert_eq!(draft_tokens.len(), self.requests * width);
+        self.width = width;
+        backend.upload(draft_tokens, &mut self.draft_tokens)
+    }
+
     /// Copies the tokens and their confidences to the host, as [requests, width].
     pub fn download_tokens(&self, backend: &B) -> Result<Vec<DraftToken>> {
         backend.download(&self.draft_tokens)

@@ -35,6 +35,7 @@ impl<B: Backend> Drafter<B> for CopyDrafter<B> {
         DrafterInfo {
             layer_ids: Vec::new(),
             num_drafts: NUM_DRAFTS,
+            is_stepwise: false,
             block_size: 0,
             max_positions: usize::MAX,
             page_bytes: 0,

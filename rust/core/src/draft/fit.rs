@@ -7,27 +7,29 @@ use crate::{Result, ensure};
 /// Checks that a drafter suits a target whose tokenizer has `real_tokens`. Where the target's vocabulary is
 /// padded beyond those, the drafter's may be padded further.
 pub fn check_fit(drafter: &DrafterConfig, target: TargetInfo, real_tokens: usize) -> Result<()> {
-    const REMEDY: &str = "use a drafter trained for this model, or make one with `dspark train`";
     const MAX_PADDING: usize = 1024;
-    let (hidden, vocab) = (drafter.spec.hidden, drafter.spec.vocab);
+    let origin = drafter.target_name.as_ref().map_or(String::new(), |name| format!("it was trained for {name}, so "));
+    let remedy = format!("{origin}use a drafter trained for this model, or make one with `dspark train`");
+    let (hidden, vocab) = (drafter.target_hidden, drafter.spec.vocab);
+    let key = if hidden == drafter.spec.hidden { "hidden_size" } else { "target_hidden_size" };
     ensure!(
         hidden == target.hidden,
         Invalid,
-        "the drafter's hidden_size is {hidden}, and the model's is {}; {REMEDY}",
+        "the drafter's {key} is {hidden}, and the model's is {}; {remedy}",
         target.hidden
     );
     let padded = real_tokens < target.vocab && (target.vocab..target.vocab + MAX_PADDING).contains(&vocab);
     ensure!(
         vocab == target.vocab || padded,
         Invalid,
-        "the drafter's vocab_size is {vocab}, and the model's is {}; {REMEDY}",
+        "the drafter's vocab_size is {vocab}, and the model's is {}; {remedy}",
         target.vocab
     );
     let layers = drafter.target_layers.unwrap_or(target.layers);
     ensure!(
         layers == target.layers,
         Invalid,
-        "the drafter's num_target_layers is {layers}, and the model has {}; {REMEDY}",
+        "the drafter's num_target_layers is {layers}, and the model has {}; {remedy}",
         target.layers
     );
     check_layers(&drafter.layer_ids, target.layers)

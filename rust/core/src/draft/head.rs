@@ -62,6 +62,8 @@ enum MarkovUpdate<B: Backend> {
 /// The head's activations, whose memory is kept from block to block.
 pub struct HeadScratch<B: Backend> {
     pub(super) filters: Filters,
+    /// No draft is drawn from this depth on, since none would be verified.
+    depths: usize,
     /// Each request's last token, which at first is its anchor.
     pub(super) previous: B::Buffer<u32>,
     pub(super) texts: B::Texts,
@@ -86,6 +88,7 @@ impl<B: Backend> HeadScratch<B> {
         let [embedded, joined, z] = std::array::from_fn(|_| Tensor::operand(backend));
         Self {
             filters: Filters::default(),
+            depths: usize::MAX,
             previous: Default::default(),
             texts: Default::default(),
             copies: Copies::default(),
@@ -171,6 +174,7 @@ impl<B: Backend> SequentialHead<B> {
         });
         let sampling: Vec<_> = sampling.collect();
         scratch.filters = Filters::of(&sampling);
+        scratch.depths = contexts.iter().map(|context| context.max_drafts).max().unwrap_or(usize::MAX).max(1);
         backend.upload(&sampling, &mut out.sampling)?;
         backend.upload(&contexts.iter().map(|context| context.anchor).collect::<Vec<_>>(), &mut scratch.previous)?;
         if self.copy.is_some() {
@@ -179,7 +183,13 @@ impl<B: Backend> SequentialHead<B> {
         Ok(())
     }
 
-    /// Draws a block for each request. `out.hidden` and `base` have `block_size` rows for each request.
+    /// Returns how many of each block's leading rows need base logits.
+    pub(super) fn rows_with_logits(&self, scratch: &HeadScratch<B>) -> usize {
+        self.block_size.min(self.first_draft_row.saturating_add(scratch.depths))
+    }
+
+    /// Draws a block for each request. `out.hidden` has `block_size` rows for each request. So does `base`, unless no
+    /// context wants a whole block.
     pub fn sample_blocks(
         &self,
         backend: &B,
@@ -187,10 +197,11 @@ impl<B: Backend> SequentialHead<B> {
         scratch: &mut HeadScratch<B>,
         out: &mut Draft<B>,
     ) -> Result<()> {
-        let (requests, width) = (base.rows() / self.block_size, self.block_size - self.first_draft_row);
+        let base_rows = self.rows_with_logits(scratch);
+        let (requests, width) = (base.rows() / base_rows, self.block_size - self.first_draft_row);
         out.prepare(backend, [requests, width], &self.vocabulary)?;
         out.has_confidence = self.confidence.is_some();
-        let HeadScratch { filters, previous, texts, copies, tensors: t } = scratch;
+        let HeadScratch { filters, depths, previous, texts, copies, tensors: t } = scratch;
         let filters = Filters { top_k: filters.top_k || self.always_greedy, ..*filters };
         if let Some(markov @ Markov { update: MarkovUpdate::Rnn(_), .. }) = &self.markov {
             t.state.reshape(backend, requests, markov.rank)?;
@@ -199,10 +210,10 @@ impl<B: Backend> SequentialHead<B> {
                 markov.step(backend, out.hidden.view().every(unused, self.block_size), previous, t)?;
             }
         }
-        for (index, logits) in out.logits.iter_mut().enumerate() {
+        for (index, logits) in out.logits.iter_mut().enumerate().take(*depths) {
             let depth = Depth { index, width };
-            let [hidden, base] =
-                [out.hidden.view(), base].map(|rows| rows.every(self.first_draft_row + index, self.block_size));
+            let hidden = out.hidden.view().every(self.first_draft_row + index, self.block_size);
+            let base = base.every(self.first_draft_row + index, base_rows);
             if let Some(markov) = &self.markov {
                 markov.step(backend, hidden, previous, t)?;
             }

@@ -11,25 +11,32 @@ mod block;
 mod copy;
 mod fit;
 mod head;
+mod long_copy;
 mod network;
 mod resident;
 mod slots;
+mod small_model;
 mod stack;
 
 pub use block::Draft;
 pub use copy::CopyDrafter;
 pub use fit::check_fit;
 pub use head::{Ablations, HeadScratch, SequentialHead};
+pub use long_copy::{LONGEST_COPY, copies_after};
 pub use network::{Network, NetworkDrafter};
 pub use resident::{ResidentDrafter, ResidentHead};
 pub use slots::{Append, SlotDrafter, check_slots};
+pub use small_model::{MODEL_DRAFTS, ModelDrafter};
 pub use stack::{StackDraft, StackHead, check_positions, visible_token};
 
 use std::ops::Range;
 
 use crate::Result;
 use crate::backend::sampling::Sampling;
-use crate::backend::{Backend, CopyText, Rows};
+use crate::backend::{Backend, CopyText, DraftToken, PAGE, Rows};
+
+/// A stepwise drafter takes in a backlog of up to this many tokens with its first step.
+pub const SHORT_BACKLOG: usize = PAGE / 2;
 
 /// A drafter's needs and limits.
 #[derive(Clone, Debug)]
@@ -38,6 +45,8 @@ pub struct DrafterInfo {
     pub layer_ids: Vec<i32>,
     /// The most drafts that it proposes for a request in one round.
     pub num_drafts: usize,
+    /// Whether it drafts by [`Drafter::step`], and so can be stopped before its block is full.
+    pub is_stepwise: bool,
     /// How many cells of the KV cache, and positions, a proposal uses beyond the context.
     pub block_size: usize,
     pub max_positions: usize,
@@ -71,7 +80,7 @@ pub struct Context<'a> {
     pub text: Option<CopyText<'a>>,
     /// The last token of the text, which the drafts follow. It is not yet in the context.
     pub anchor: u32,
-    /// No more drafts than this will be verified, so a drafter that pays for each one may stop there.
+    /// No more of its drafts than this will be read, so the drafter may leave the rest of the block undrawn.
     pub max_drafts: usize,
     /// Its `position` is one past the anchor's.
     pub sampling: Sampling,
@@ -92,8 +101,31 @@ pub trait Drafter<B: Backend>: Send {
     /// Adds to each request's context. The engine calls this in every round, whether or not the round drafted.
     fn extend(&mut self, features: Rows<B>, extensions: &[Extension]) -> Result<()>;
 
-    /// Fills `out` with a block of drafts for each context, and changes no context.
+    /// Returns how many of a context's tokens it has yet to read, if it puts that off instead of doing it in `extend`.
+    fn backlog(&mut self, _context: &Context) -> usize {
+        0
+    }
+
+    /// Reads that many tokens of the backlog.
+    fn catch_up(&mut self, _context: &Context, _rows: usize) -> Result<()> {
+        Ok(())
+    }
+
+    /// Fills `out` with a block of drafts for each context, and changes no context. A stepwise drafter only prepares
+    /// `out` for its steps.
     fn propose(&mut self, contexts: &[Context], out: &mut Draft<B>) -> Result<()>;
+
+    /// Appends a draft to each of the `chosen` blocks, which have equal lengths, or none where it can draw none. Their
+    /// backlogs are at most [`SHORT_BACKLOG`]. With only one context, it may append several, up to `max_drafts`.
+    fn step(
+        &mut self,
+        _contexts: &[Context],
+        _chosen: &[usize],
+        _blocks: &mut [Vec<DraftToken>],
+        _out: &mut Draft<B>,
+    ) -> Result<()> {
+        Ok(())
+    }
 
     /// Drops what is held for a request outside the pages.
     fn release(&mut self, _request: u64) {}

@@ -166,6 +166,8 @@ pub struct NetworkDrafter<B: Backend> {
     pub(super) pass: Pass<B>,
     pub(super) ids: B::Buffer<u32>,
     features: Tensor<B>,
+    /// The first rows of each block, if only those need logits.
+    leading_rows: Tensor<B>,
     base: Tensor<B>,
     pub(super) scratch: HeadScratch<B>,
 }
@@ -178,6 +180,7 @@ impl<B: Backend> NetworkDrafter<B> {
             kv_dtype,
             ids: Default::default(),
             features: Tensor::operand(backend),
+            leading_rows: Tensor::operand(backend),
             base: Tensor::default(),
             scratch: HeadScratch::new(backend),
         })
@@ -212,6 +215,18 @@ impl<B: Backend> NetworkDrafter<B> {
             }
             None => &out.hidden,
         };
+        // With a large vocabulary the logits are the dearest part, so depths that nobody will verify get none.
+        let (block_size, wanted) = (network.config.block_size, network.head.rows_with_logits(&self.scratch));
+        let head_input = if wanted < block_size {
+            let rows = (0..head_input.rows()).filter(|row| row % block_size < wanted).map(|row| row as u32);
+            let rows: Vec<_> = rows.collect();
+            backend.upload(&rows, &mut self.ids)?;
+            self.leading_rows.reshape(backend, rows.len(), spec.hidden)?;
+            backend.gather(head_input.view(), Some(&self.ids), &mut self.leading_rows, 0)?;
+            &self.leading_rows
+        } else {
+            head_input
+        };
         backend.linear(head_input.view(), &network.lm_head, &mut self.base)?;
         network.head.sample_blocks(backend, self.base.view(), &mut self.scratch, out)
     }
@@ -245,6 +260,7 @@ impl<B: Backend> Drafter<B> for NetworkDrafter<B> {
         DrafterInfo {
             layer_ids: config.layer_ids.clone(),
             num_drafts: config.num_drafts(),
+            is_stepwise: false,
             block_size: config.block_size,
             max_positions: config.spec.max_positions,
             page_bytes: config.spec.kv_shape(self.kv_dtype).page_bytes(),

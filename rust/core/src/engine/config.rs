@@ -28,6 +28,8 @@ pub struct Config {
     pub prefill_rows: usize,
     pub prefix_cache: bool,
     pub policy: Policy,
+    /// Whether copies may continue the drafter's blocks.
+    pub long_copies: bool,
     /// A fixed cost. Without one, the cost is measured in a warm-up and then learned from each round.
     pub cost: Option<CostTable>,
     pub calibration: Option<Calibration>,
@@ -48,6 +50,7 @@ impl Default for Config {
             prefill_rows: 256,
             prefix_cache: true,
             policy: Policy::Auto,
+            long_copies: true,
             cost: None,
             calibration: None,
             layer_ids: Vec::new(),

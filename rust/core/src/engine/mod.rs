@@ -25,7 +25,7 @@ pub use delta::{Culprit, Delta, Failure, FinishReason, RoundTrace, Stats};
 pub use options::{Lists, Options, Processor, StopWhen};
 pub use request::{CallerId, Request, RequestFactory};
 pub use shared::{Caller, Interrupt, Pace, Scope, SharedEngine};
-pub use simulate::Recorded;
+pub use simulate::{Recorded, Replay};
 pub use text::Pieces;
 
 use std::sync::Arc;
@@ -61,6 +61,7 @@ pub struct Engine<B: Backend> {
     stopwatch: Stopwatch,
     max_batch: usize,
     prefill_rows: usize,
+    long_copies: bool,
     has_cost: bool,
     usage: Usage,
     /// Why the target could not release a request, until [`Engine::check_releases`] reports it.
@@ -97,12 +98,17 @@ impl<B: Backend> Engine<B> {
             needs_coupling: drafter.is_some() && matches!(config.policy, Policy::User(_)),
             last_lists: Default::default(),
         };
+        let has_cost = config.cost.is_some();
+        let mut planner = Planner::new(config.policy, calibration, config.cost);
+        if drafter_info.as_ref().is_some_and(|info| info.is_stepwise) {
+            planner.expect_steps();
+        }
         let mut engine = Self {
             backend: backend.clone(),
             target,
             drafter: drafter.zip(drafter_info),
-            has_cost: config.cost.is_some(),
-            planner: Planner::new(config.policy, calibration, config.cost),
+            has_cost,
+            planner,
             verifier: Verifier::new(backend),
             pool,
             factory: Arc::new(factory),
@@ -115,6 +121,7 @@ impl<B: Backend> Engine<B> {
             stopwatch: Stopwatch::new(config.clock),
             max_batch: config.max_batch,
             prefill_rows: config.prefill_rows,
+            long_copies: config.long_copies,
             usage: Usage::default(),
             release_error: None,
         };

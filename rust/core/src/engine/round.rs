@@ -5,6 +5,7 @@ mod commit;
 mod draft;
 mod logits_processing;
 mod plan;
+mod steps;
 mod target;
 
 use super::admit::Batch;

@@ -47,7 +47,20 @@ struct ReplayTarget<B: Backend> {
     output: Arc<OutputTensors<B>>,
 }
 
-struct ReplayDrafter<B>(Arc<Machine<B>>);
+struct ReplayDrafter<B> {
+    machine: Arc<Machine<B>>,
+    is_stepwise: bool,
+}
+
+/// How the recorded drafts are proposed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Replay {
+    /// They are not, so decoding is plain.
+    Never,
+    AtOnce,
+    /// They come one by one, and the cost table's drafting terms are those of a step.
+    InSteps,
+}
 
 impl<B: Backend> Engine<B> {
     /// An engine for greedy requests, whose clock moves as `cost` says. Unless `config` fixes the scheduler's
@@ -56,7 +69,7 @@ impl<B: Backend> Engine<B> {
         backend: &B,
         cost: CostTable,
         traces: Vec<Vec<Recorded>>,
-        drafts: bool,
+        replay: Replay,
         config: Config,
     ) -> Result<Self> {
         let width = traces.iter().flatten().next().map_or(0, |block| block.confidence.len());
@@ -68,8 +81,10 @@ impl<B: Backend> Engine<B> {
         );
         let machine = Arc::new(Machine { backend: backend.clone(), cost, now: Mutex::new(0.0), traces });
         let target = ReplayTarget { machine: machine.clone(), output: Arc::default() };
-        let drafter = drafts.then(|| Box::new(ReplayDrafter(machine.clone())) as _);
-        Self::new(backend, Box::new(target), drafter, Config { clock: Box::new(move || machine.spend(0.0)), ..config })
+        let drafter = ReplayDrafter { machine: machine.clone(), is_stepwise: replay == Replay::InSteps };
+        // The stand-in text is one token repeated, so every copy of it would be right.
+        let config = Config { clock: Box::new(move || machine.spend(0.0)), long_copies: false, ..config };
+        Self::new(backend, Box::new(target), (replay != Replay::Never).then(|| Box::new(drafter) as _), config)
     }
 }
 
@@ -101,10 +116,35 @@ impl<B: Backend> Target<B> for ReplayTarget<B> {
     }
 }
 
+impl<B: Backend> ReplayDrafter<B> {
+    fn draft(&self, context: &Context, depth: usize) -> DraftToken {
+        let trace = &self.machine.traces[context.anchor.saturating_sub(1) as usize];
+        let block = &trace[context.cells.saturating_sub(trace[0].position) % trace.len()];
+        let token = match depth {
+            _ if depth >= block.drafted => NO_TOKEN,
+            _ if depth < block.accepted => context.anchor,
+            _ => 0,
+        };
+        DraftToken { confidence: block.confidence[depth], matched: block.matched[depth], ..DraftToken::certain(token) }
+    }
+
+    fn spend_on<'a>(&self, contexts: impl Iterator<Item = &'a Context<'a>>) {
+        let mut load = Load::default();
+        contexts.for_each(|context| load.add(1, context.cells));
+        self.machine.spend(self.machine.cost.draft_seconds(load));
+    }
+}
+
 impl<B: Backend> Drafter<B> for ReplayDrafter<B> {
     fn info(&self) -> DrafterInfo {
-        let num_drafts = self.0.traces[0][0].confidence.len();
-        DrafterInfo { layer_ids: Vec::new(), num_drafts, block_size: 0, max_positions: usize::MAX, page_bytes: 0 }
+        DrafterInfo {
+            layer_ids: Vec::new(),
+            num_drafts: self.machine.traces[0][0].confidence.len(),
+            is_stepwise: self.is_stepwise,
+            block_size: 0,
+            max_positions: usize::MAX,
+            page_bytes: 0,
+        }
     }
 
     fn extend(&mut self, _: Rows<B>, _: &[Extension]) -> Result<()> {
@@ -112,24 +152,28 @@ impl<B: Backend> Drafter<B> for ReplayDrafter<B> {
     }
 
     fn propose(&mut self, contexts: &[Context], out: &mut Draft<B>) -> Result<()> {
-        let (machine, width) = (&self.0, self.info().num_drafts);
-        let (mut load, mut draft_tokens) = (Load::default(), Vec::new());
-        for context in contexts {
-            load.add(1, context.cells);
-            let trace = &machine.traces[context.anchor.saturating_sub(1) as usize];
-            let block = &trace[context.cells.saturating_sub(trace[0].position) % trace.len()];
-            draft_tokens.extend((0..width).map(|depth| {
-                let token = match depth {
-                    _ if depth >= block.drafted => NO_TOKEN,
-                    _ if depth < block.accepted => context.anchor,
-                    _ => 0,
-                };
-                let matched = block.matched[depth].min(crate::backend::MAX_MATCH as u32);
-                DraftToken { confidence: block.confidence[depth], matched, ..DraftToken::certain(token) }
-            }));
+        let width = self.info().num_drafts;
+        let cells = contexts.iter().flat_map(|context| (0..width).map(move |depth| (context, depth)));
+        let draft_tokens: Vec<_> = cells.map(|(context, depth)| self.draft(context, depth)).collect();
+        if !self.is_stepwise {
+            self.spend_on(contexts.iter());
         }
-        machine.spend(machine.cost.draft_seconds(load));
-        *out = Draft::from_tokens(&machine.backend, &draft_tokens, [contexts.len(), width])?;
+        *out = Draft::from_tokens(&self.machine.backend, &draft_tokens, [contexts.len(), width])?;
+        Ok(())
+    }
+
+    fn step(
+        &mut self,
+        contexts: &[Context],
+        chosen: &[usize],
+        blocks: &mut [Vec<DraftToken>],
+        _: &mut Draft<B>,
+    ) -> Result<()> {
+        self.spend_on(chosen.iter().map(|&number| &contexts[number]));
+        for &number in chosen {
+            let draft = self.draft(&contexts[number], blocks[number].len());
+            blocks[number].extend((draft.token != NO_TOKEN).then_some(draft));
+        }
         Ok(())
     }
 }

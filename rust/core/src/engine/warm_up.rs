@@ -12,8 +12,10 @@ use crate::schedule::{CostLearner, DraftTime, StepTime};
 const BUDGET: f64 = 0.6;
 /// The row counts to time, the most telling first. Some come twice, because a first pass is slowed by cold caches.
 const ROW_COUNTS: [usize; 10] = [1, 8, 1, 4, 8, 16, 2, 4, 6, 32];
-/// Drafting is timed for one request, and for this many.
-const BATCH: usize = 4;
+/// Drafting is timed for these numbers of requests.
+const BATCHES: [usize; 2] = [1, 4];
+/// A step has only one row for each request, so it takes more of them to show what a row costs.
+const STEPWISE_BATCHES: [usize; 2] = [2, 16];
 /// No request has this id.
 const WARM_UP_ID: u64 = 0;
 
@@ -73,11 +75,16 @@ impl<B: Backend> Engine<B> {
             let contexts: Vec<_> = std::iter::repeat_with(context).take(requests).collect();
             let start = self.stopwatch.now();
             drafter.propose(&contexts, &mut self.draft)?;
+            if info.is_stepwise {
+                let (all, mut blocks) = (Vec::from_iter(0..requests), vec![Vec::new(); requests]);
+                drafter.step(&contexts, &all, &mut blocks, &mut self.draft)?;
+            }
             self.draft.download_tokens(&self.backend)?;
             Ok(self.stopwatch.now() - start)
         };
-        let (batch, one) = (time(BATCH)?, time(1)?);
-        let (batch, one) = (batch.min(time(BATCH)?), one.min(time(1)?));
-        Ok(DraftTime { one_request: one, each_further_request: (batch - one) / (BATCH - 1) as f64 })
+        let [few, many] = if info.is_stepwise { STEPWISE_BATCHES } else { BATCHES };
+        let (long, short) = (time(many)?, time(few)?);
+        let (long, short) = (long.min(time(many)?), short.min(time(few)?));
+        Ok(DraftTime { one_request: short, each_further_request: (long - short) / (many - few) as f64 })
     }
 }

@@ -8,7 +8,7 @@ use super::{
     TargetOutput, WeightCount,
 };
 use crate::backend::{Backend, Dtype, Quantization, Tensor};
-use crate::checkpoint::{ModelSpec, TargetConfig};
+use crate::checkpoint::{ModelSpec, TargetConfig, Weights};
 use crate::{Result, ensure};
 
 /// A target's weights. Any number of [`NativeTarget`]s can share them.
@@ -23,13 +23,29 @@ pub struct Model<B: Backend> {
 impl<B: Backend> Model<B> {
     /// Loads a folder or a GGUF file. With `quantization`, each matrix is rounded to that type as it is read.
     pub fn load(backend: &B, path: &Path, quantization: Option<Quantization>) -> Result<Self> {
-        let (TargetConfig { spec, tied }, weights) = TargetConfig::open(path)?;
+        let (config, weights) = TargetConfig::open(path)?;
         ensure!(
             quantization.is_none() || !weights.is_quantized(),
             Invalid,
             "{} is quantised already; leave out quantization, or pass a 16-bit model",
             path.display()
         );
+        Self::from_weights(backend, config, weights, quantization)
+    }
+
+    /// Loads a draft model, which is rounded to `quantization` unless it is quantised already.
+    pub fn load_for_drafting(backend: &B, path: &Path, quantization: Option<Quantization>) -> Result<Self> {
+        let (config, weights) = TargetConfig::open(path)?;
+        let quantization = quantization.filter(|_| !weights.is_quantized());
+        Self::from_weights(backend, config, weights, quantization)
+    }
+
+    fn from_weights(
+        backend: &B,
+        TargetConfig { spec, tied }: TargetConfig,
+        weights: Weights,
+        quantization: Option<Quantization>,
+    ) -> Result<Self> {
         let mut loader = Loader::new(backend, weights, quantization);
         // A model that was saved without its head, as `LlamaModel` saves it, has no prefix on its names.
         let prefix =

@@ -4,11 +4,17 @@
 //! cost curve does, so most of the process noise scales all the numbers together: a slow spell seen at one
 //! row count then does not make that count look worse than the others.
 
+use std::sync::LazyLock;
+
 use super::{CostTable, Load, Terms, Timing};
 
 const KNOTS: [usize; 22] = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128, 256, 512, 1024, 2048];
 const TERMS: usize = KNOTS.len();
 const SIZE: usize = TERMS + 6;
+
+/// How alike the errors at two knots are. It falls with the octaves between them.
+static KINSHIP: LazyLock<[[f64; TERMS]; TERMS]> =
+    LazyLock::new(|| KNOTS.map(|a| KNOTS.map(|b| (-(a as f64 / b as f64).log2().abs() / 2.0).exp())));
 
 /// The standard deviation of one timing, as a share of its value. The next three are such shares too.
 const NOISE: f64 = 0.06;
@@ -17,6 +23,10 @@ const PREFILL_NOISE: f64 = 0.5;
 /// From one step to the next, the machine's speed changes by this much, and each number alone by far less.
 const SPEED_DRIFT: f64 = 0.015;
 const SHAPE_DRIFT: f64 = 0.001;
+/// The curve also bends as a whole, because few rows wait for memory, which others share, and many for arithmetic.
+const BEND_DRIFT: f64 = 0.01;
+/// The drafting terms change faster, since what a pass does follows the load: how deep it drafts, and what it guesses.
+const DRAFT_DRIFT: f64 = 0.02;
 /// A clock may be too coarse to see a step, and the filter cannot start from a time of zero.
 const MIN_SECONDS: f64 = 1e-9;
 /// A surprise counts for at most this many standard deviations, so that one stall does little harm.
@@ -111,9 +121,8 @@ impl CostLearner {
             if i.max(j) >= TERMS {
                 return 0.04 + same;
             }
-            let octaves = (KNOTS[i] as f64 / KNOTS[j] as f64).log2().abs();
             let unmeasured = f64::from(KNOTS[i].min(KNOTS[j]) > most_rows);
-            0.04 + (0.02 + 0.1 * unmeasured) * (-octaves / 2.0).exp() + 0.001 * same
+            0.04 + (0.02 + 0.1 * unmeasured) * KINSHIP[i][j] + 0.001 * same
         };
         let covariance = Box::new(std::array::from_fn(|i| std::array::from_fn(|j| mean[i] * mean[j] * relative(i, j))));
         let table = CostTable::from_curve(KNOTS.to_vec(), vec![0.0; TERMS]);
@@ -129,7 +138,8 @@ impl CostLearner {
     pub fn observe_step(&mut self, load: Load, seconds: f64, has_prefill: bool) {
         for i in 0..SIZE {
             for j in 0..SIZE {
-                self.covariance[i][j] += SPEED_DRIFT.powi(2) * self.mean[i] * self.mean[j];
+                let bend = if i.max(j) < TERMS { BEND_DRIFT.powi(2) * KINSHIP[i][j] } else { 0.0 };
+                self.covariance[i][j] += (SPEED_DRIFT.powi(2) + bend) * self.mean[i] * self.mean[j];
             }
             self.covariance[i][i] += (SHAPE_DRIFT * self.mean[i].max(self.scale[i])).powi(2);
         }
@@ -142,6 +152,9 @@ impl CostLearner {
     }
 
     pub fn observe_draft(&mut self, load: Load, seconds: f64) {
+        for i in TERMS + 3..TERMS + 5 {
+            self.covariance[i][i] += (DRAFT_DRIFT * self.mean[i].max(self.scale[i])).powi(2);
+        }
         let mut weights = [0.0; SIZE];
         weights[TERMS + 3..].copy_from_slice(&[1.0, load.requests as f64, load.context as f64]);
         self.observe(&weights, seconds, 4.0 * NOISE);

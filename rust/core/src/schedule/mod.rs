@@ -11,7 +11,6 @@
 
 mod cost;
 mod files;
-mod forecast;
 mod learn;
 mod planner;
 mod policy;
@@ -24,7 +23,7 @@ mod warm_up;
 
 pub use cost::{CostTable, Load, RoundCost, Terms, Timing};
 pub use learn::{CostLearner, DraftTime, StepTime};
-pub use planner::{Mode, Planner, RoundDrafts};
+pub use planner::{Backlog, Demand, Mode, Planner, RoundDrafts, Step, StopRule};
 pub use policy::{Policy, UserSchedule};
 pub use resident::ResidentScheduler;
 pub use scheduler::{Candidates, Scheduler, check_survival};

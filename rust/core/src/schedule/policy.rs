@@ -15,7 +15,10 @@ pub enum Policy {
     EarlyStop,
     /// The best number of drafts for the survival of two rounds ago, given to the best current candidates.
     Lagged,
+    /// That many drafts for each request. Beyond the drafter's block they are copies, where there are any.
     Fixed(usize),
+    /// The drafter's whole block, and no copy beyond it.
+    Block,
     /// Each request stops at its first confidence below this.
     Threshold(f32),
     /// It sees every confidence, so it is safe only for greedy and coupled requests.
@@ -24,7 +27,17 @@ pub enum Policy {
 
 impl Policy {
     pub fn uses_cost(&self) -> bool {
-        !matches!(self, Self::Fixed(_) | Self::Threshold(_))
+        !matches!(self, Self::Fixed(_) | Self::Block | Self::Threshold(_))
+    }
+
+    /// Returns the most drafts that it may verify for a request, if the drafter's block has `block` of them and copies
+    /// can make that `longest`.
+    pub fn most_drafts(&self, block: usize, longest: usize) -> usize {
+        match self {
+            Self::Fixed(count) => longest.min(*count),
+            Self::Block | Self::User(_) => block,
+            Self::Auto | Self::EarlyStop | Self::Lagged | Self::Threshold(_) => longest,
+        }
     }
 }
 
@@ -36,6 +49,7 @@ impl FromStr for Policy {
             ("auto", _) => Some(Self::Auto),
             ("early-stop", _) => Some(Self::EarlyStop),
             ("lagged", _) => Some(Self::Lagged),
+            ("block", _) => Some(Self::Block),
             (_, Some(("fixed", count))) => count.parse().ok().map(Self::Fixed),
             (_, Some(("threshold", least))) => {
                 least.parse().ok().filter(|x| (0.0..=1.0).contains(x)).map(Self::Threshold)
@@ -44,7 +58,7 @@ impl FromStr for Policy {
         };
         policy.ok_or_else(|| {
             Error::Invalid(format!(
-                "unknown schedule {name:?}; use auto, early-stop, lagged, fixed:N (N drafts) or threshold:X (X from 0 to 1)"
+                "unknown schedule {name:?}; use auto, early-stop, lagged, block, fixed:N (N drafts) or threshold:X (X from 0 to 1)"
             ))
         })
     }

@@ -23,6 +23,7 @@ impl ResidentScheduler {
         let optimizer = match *policy {
             _ if table.requests * table.width == 0 => return cuda.plan_by_threshold(table, 0, 0.0, lengths),
             Policy::Fixed(count) => return cuda.plan_by_threshold(table, count, 0.0, lengths),
+            Policy::Block => return cuda.plan_by_threshold(table, table.width, 0.0, lengths),
             Policy::Threshold(least) => return cuda.plan_by_threshold(table, table.width, least, lengths),
             Policy::User(_) => {
                 return Err(Error::Unsupported("a schedule function runs on the host; name a policy".into()));

@@ -96,6 +96,7 @@ impl Scheduler {
         }
         let lengths = match &mut self.policy {
             Policy::Fixed(count) => vec![*count; requests],
+            Policy::Block => vec![width; requests],
             Policy::Threshold(least) => {
                 let confident =
                     |row: &[f32], depth: usize| row[depth] >= *least * if depth == 0 { 1.0 } else { row[depth - 1] };

@@ -5,7 +5,7 @@
 //! outside, so each one checks its order and its arguments before it changes anything.
 
 use super::warm_up::WarmUp;
-use super::{Candidates, CostTable, Load, Mode, Planner, Policy, RoundDrafts, Timing};
+use super::{Backlog, Candidates, CostTable, Demand, Load, Mode, Planner, Policy, RoundDrafts, Timing};
 use crate::backend::DraftToken;
 use crate::backend::sampling::Rule;
 use crate::survival::Calibration;
@@ -86,7 +86,8 @@ impl StackPlanner {
             round.action = Action::Force(length);
         } else if self.has_cost {
             let (base, drafted) = (round.step_load(), round.draft_load());
-            round.action = Action::Follow(self.planner.mode_for_whole_batch(base, drafted, prompts_waiting));
+            let demand = Demand { base, drafted, backlog: Backlog::default(), prompts_waiting };
+            round.action = Action::Follow(self.planner.mode_for_whole_batch(demand));
         }
         Ok(self.round.insert(round).drafts())
     }
@@ -128,6 +129,7 @@ impl StackPlanner {
             others: 0,
             base: round.step_load(),
             drafted: round.draft_load(),
+            passes: &[round.draft_load()],
         };
         let lengths = self.planner.choose_lengths(mode, &drafted, &survival)?;
         round.plan = Some(Plan { drafts, rules, lengths: lengths.clone() });
@@ -151,7 +153,7 @@ impl StackPlanner {
             let draft = report.draft_seconds.filter(|_| round.drafts());
             let draft = draft.map(|seconds| Timing { load: round.draft_load(), seconds });
             if step.load.rows > 0 {
-                self.planner.learn_times(step, draft, round.prompt_rows > 0);
+                self.planner.learn_times(step, draft.as_slice(), round.prompt_rows > 0);
             }
             if let Action::Force(_) = round.action
                 && let Some(learner) = warm_up.record(step, draft)

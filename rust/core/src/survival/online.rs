@@ -2,10 +2,15 @@
 
 use super::{Calibration, logit, sigmoid};
 use crate::backend::sampling::Rule;
-use crate::backend::{DraftToken, NO_TOKEN};
+use crate::backend::{DraftToken, MAX_MATCH, NO_TOKEN};
 
 /// The bias stays within reach of zero, so that it can come back when a drafter recovers.
 const MAX_BIAS: f32 = 6.0;
+
+/// Matches longer than the lookup's own are counted in ranges, which begin at these lengths.
+const LONG_MATCHES: [usize; 4] = [MAX_MATCH + 1, 20, 32, 64];
+/// Until it has been tried, a copy whose match has this length is taken to be right half of the time.
+const EVEN_MATCH: f32 = 3.0;
 
 /// A logit bias, fitted by Newton steps on the log loss with fading memory.
 #[derive(Clone, Copy, Default)]
@@ -44,7 +49,7 @@ pub struct Estimator {
 
 impl Estimator {
     pub fn new(calibration: Calibration) -> Self {
-        let buckets = calibration.temperatures().len() + crate::backend::MAX_MATCH;
+        let buckets = calibration.temperatures().len() + MAX_MATCH + LONG_MATCHES.len();
         Self { calibration, biases: Default::default(), rates: std::array::from_fn(|_| vec![Rate::default(); buckets]) }
     }
 
@@ -54,7 +59,9 @@ impl Estimator {
             0.0
         } else if draft.confidence.is_nan() {
             let Rate { accepted, tried } = self.rates[rule as usize][self.bucket(depth, draft)];
-            (accepted + 0.5) / (tried + 1.0)
+            let matched = draft.matched as f32;
+            let prior = if draft.matched == 0 { 0.5 } else { matched / (matched + EVEN_MATCH) };
+            (accepted + prior) / (tried + 1.0)
         } else {
             let calibrated = self.calibration.apply(depth, draft.confidence).clamp(1e-6, 1.0 - 1e-6);
             sigmoid(logit(calibrated) + self.biases[rule as usize].value)
@@ -98,7 +105,10 @@ impl Estimator {
     fn bucket(&self, depth: usize, draft: &DraftToken) -> usize {
         match draft.matched as usize {
             0 => depth,
-            length => self.calibration.temperatures().len() + length - 1,
+            length => {
+                let range = LONG_MATCHES.partition_point(|&shortest| shortest <= length);
+                self.calibration.temperatures().len() + length.min(MAX_MATCH) - 1 + range
+            }
         }
     }
 }

@@ -38,8 +38,8 @@ impl Format {
             (_, class, _) => format!("a {class}"),
         };
         Err(Error::Unsupported(format!(
-            "{} describes {what}, which dspark cannot draft with. Use a DSpark drafter (in the DeepSpec, speculators or \
-             SpecForge format) or a z-lab DFlashDraftModel, or make one with `dspark train`",
+            "{} describes {what}, which is no trained drafter that dspark reads. Use a DSpark drafter (in the DeepSpec, \
+             speculators or SpecForge format) or a z-lab DFlashDraftModel, or make one with `dspark train`",
             config.source
         )))
     }

@@ -45,6 +45,8 @@ pub struct DrafterConfig {
     /// The target's layers that it reads. As in DeepSpec, i is what leaves layer i, and −1 is the embedding.
     pub layer_ids: Vec<i32>,
     pub target_layers: Option<usize>,
+    /// The width of each of those layers. A drafter that has its own embedding and head may differ from it.
+    pub target_hidden: usize,
     /// The number of rows in a block, including the anchor's.
     pub block_size: usize,
     /// The row of the block that proposes the draft at depth 0. It is 0, or 1 if the anchor's row proposes nothing.
@@ -113,6 +115,7 @@ impl DrafterConfig {
             format,
             layer_ids: read_layer_ids(&keys, format, decoder.num_layers())?,
             target_layers: keys.optional("num_target_layers")?,
+            target_hidden: config.size_or("target_hidden_size", decoder.hidden)?,
             block_size,
             first_draft_row: usize::from(!samples_from_anchor(&keys, format, block_size)?),
             mask_token: keys.required("mask_token_id")?,
@@ -170,6 +173,8 @@ impl DrafterConfig {
             "vocab": spec.vocab,
             "draft_vocab": self.draft_vocab,
             "hidden": spec.hidden,
+            "target_hidden": self.target_hidden,
+            "target_layers": self.target_layers,
             "intermediate": mlp.intermediate,
             "heads": attention.query_heads,
             "kv_heads": spec.attention.kv_heads,
@@ -203,7 +208,7 @@ impl DrafterConfig {
 
     /// Returns the width of a position's features.
     pub fn feature_width(&self) -> usize {
-        self.layer_ids.len() * self.spec.hidden
+        self.layer_ids.len() * self.target_hidden
     }
 
     fn validate(&self, source: &str) -> Result<()> {
@@ -261,12 +266,6 @@ fn read_decoder(config: &Json, format: Format) -> Result<DecoderConfig> {
     if matches!(format, Format::Qwen3 | Format::Gemma4) {
         decoder.window = None;
     }
-    let target_width = config.size_or("target_hidden_size", decoder.hidden)?;
-    ensure!(
-        target_width == decoder.hidden,
-        Unsupported,
-        "{source}: a target_hidden_size other than hidden_size is not supported"
-    );
     Ok(decoder)
 }
 

@@ -2,25 +2,28 @@
 
 use std::ops::Range;
 
-use crate::Error;
 use crate::backend::sampling::Rule;
-use crate::backend::{Backend, CopyText, DraftToken};
-use crate::draft::{Context, Draft};
+use crate::backend::{Backend, CopyText, DraftToken, NO_TOKEN};
+use crate::draft::{Context, Draft, LONGEST_COPY, copies_after};
 use crate::engine::admit::Batch;
 use crate::engine::recovery::catch_panic;
 use crate::engine::{Engine, Request};
-use crate::schedule::{Load, Mode};
+use crate::schedule::{Backlog, Demand, Load, Mode, Timing};
+use crate::{Error, Result};
 
 /// A round's drafts, on the host.
 pub(super) struct Drafts {
     pub mode: Mode,
     /// The requests that have drafts, in the batch's order.
     pub blocks: Vec<Block>,
-    /// The drafts of all blocks, [blocks, width].
+    /// The drafts of all blocks, [blocks, width]. The width is the drafter's, or more if copies have made a block longer.
     pub tokens: Vec<DraftToken>,
-    /// The work in the drafting pass.
+    /// The drafter's own width.
+    pub num_drafts: usize,
+    /// The work in a drafting pass for all the blocks.
     pub load: Load,
-    pub seconds: f64,
+    /// The drafter's passes. Only a stepwise drafter makes any number but one.
+    pub passes: Vec<Timing>,
 }
 
 /// A request that gets a block of drafts.
@@ -29,21 +32,34 @@ pub(super) struct Block {
     /// Its index among the running requests.
     pub index: usize,
     pub rule: Rule,
-    /// The most drafts that fit before the request reaches its length.
+    /// The most drafts that it may verify, copies included.
     pub limit: usize,
+    /// The most drafts that the drafter makes for it.
+    pub own_limit: usize,
+    /// Whether copies may follow those.
+    pub may_copy: bool,
     /// How many tokens it has cached.
     pub context: usize,
 }
 
+/// What the drafter made of a round's blocks.
+pub(super) struct Proposal {
+    pub blocks: Vec<Vec<DraftToken>>,
+    pub passes: Vec<Timing>,
+}
+
 impl Drafts {
     fn none() -> Self {
-        Self { mode: Mode::Skip, blocks: Vec::new(), tokens: Vec::new(), load: Load::default(), seconds: 0.0 }
+        let (blocks, tokens, passes) = Default::default();
+        Self { mode: Mode::Skip, blocks, tokens, num_drafts: 0, load: Load::default(), passes }
     }
 
-    /// Returns where a block's entries are in `tokens`, and in the survival.
+    /// Returns where a block's entries are in `tokens`, and in the survival. It leaves out what only pads the block to
+    /// the length of another's copies.
     pub fn range(&self, block: usize) -> Range<usize> {
         let width = self.tokens.len() / self.blocks.len();
-        block * width..(block + 1) * width
+        let drafted = self.tokens[block * width..][..width].iter().take_while(|draft| draft.token != NO_TOKEN).count();
+        block * width..block * width + drafted.max(self.num_drafts)
     }
 
     pub fn rules(&self) -> Vec<Rule> {
@@ -59,24 +75,26 @@ impl<B: Backend> Engine<B> {
         if !batch.may_draft || self.drafter.is_none() {
             return Drafts::none();
         }
-        let mut blocks: Vec<_> = batch.members.iter().filter_map(|member| self.reserve_block(member.index)).collect();
-        let mode = self.planner.mode(self.load_without_drafts(batch), load_of(&blocks), batch.prompts_are_waiting);
+        let (mut blocks, demand) = self.reserve_blocks(batch);
+        let mode = self.planner.mode(demand);
         match mode {
             Mode::Skip => return Drafts::none(),
-            Mode::Probe(chosen) => blocks = vec![blocks[chosen]],
-            Mode::Draft => {}
-        }
-        let start = self.stopwatch.now();
-        match catch_panic(|| self.propose(&blocks)) {
-            Ok(tokens) => {
-                Drafts { mode, load: load_of(&blocks), blocks, tokens, seconds: self.stopwatch.now() - start }
+            Mode::Probe(chosen) => {
+                let own_limit = blocks[chosen].own_limit.min(self.planner.probe_length());
+                blocks = vec![Block { own_limit, may_copy: false, ..blocks[chosen] }];
             }
-            Err(error) => {
-                self.draft = Draft::default();
-                self.report_drafter_failure(blocks.iter().map(|block| block.index), &error);
-                Drafts::none()
+            // A trace shows the drafts that were left out too.
+            Mode::Draft if blocks.iter().any(|block| self.running[block.index].options.trace) => {}
+            Mode::Draft => {
+                let deepest = self.planner.deepest_draft(blocks.len());
+                blocks.iter_mut().for_each(|block| block.own_limit = block.own_limit.min(deepest));
             }
         }
+        catch_panic(|| self.make_drafts(mode, &blocks, demand)).unwrap_or_else(|error| {
+            self.draft = Draft::default();
+            self.report_drafter_failure(blocks.iter().map(|block| block.index), &error);
+            Drafts::none()
+        })
     }
 
     /// Returns the chance that each draft, and all before it in its block, will be accepted.
@@ -98,23 +116,90 @@ impl<B: Backend> Engine<B> {
         indices.for_each(|index| self.running[index].pending.drafter_error = Some(error.to_string()));
     }
 
+    /// Returns the requests that can take drafts, and what the planner needs to know of the round.
+    fn reserve_blocks(&mut self, batch: &Batch) -> (Vec<Block>, Demand) {
+        let mut blocks: Vec<_> = batch.members.iter().filter_map(|member| self.reserve_block(member.index)).collect();
+        let mut demand = Demand {
+            base: self.load_without_drafts(batch),
+            drafted: load_of(&blocks),
+            backlog: Backlog::default(),
+            prompts_waiting: batch.prompts_are_waiting,
+        };
+        for block in &mut blocks {
+            match self.backlog(block.index) {
+                backlog if self.planner.can_repay(backlog, &demand) => demand.backlog += backlog,
+                _ => block.own_limit = 0,
+            }
+        }
+        (blocks, demand)
+    }
+
     /// Reserves the pages that a block of drafts needs. Returns `None` if the request cannot take one in this round.
     fn reserve_block(&mut self, index: usize) -> Option<Block> {
         let (request, (_, info)) = (&self.running[index], self.drafter.as_ref()?);
-        let limit = info.num_drafts.min(request.max_len - request.tokens.len() - 1);
+        let room = request.max_len - request.tokens.len() - 1;
         let fits = request.cached + info.block_size <= info.max_positions.min(self.factory.max_context());
-        if !request.is_decoding() || request.drafter_is_behind || limit == 0 || !fits {
+        if !request.is_decoding() || request.drafter_is_behind || room == 0 || !fits {
             return None;
         }
-        let block = Block { index, rule: request.options.sampling.rule(), limit, context: request.cached };
-        self.reserve_pages(index, block.context + info.block_size.max(1 + limit)).ok().map(|()| block)
+        let longest = if self.long_copies { info.num_drafts.max(LONGEST_COPY) } else { info.num_drafts };
+        let most = self.planner.policy().most_drafts(info.num_drafts, longest);
+        let (limit, may_copy) = (most.min(room), most > info.num_drafts);
+        let (within_block, block_size) = (limit.min(info.num_drafts), info.block_size);
+        let own_limit = if info.is_stepwise { within_block } else { info.num_drafts };
+        let (rule, context) = (request.options.sampling.rule(), request.cached);
+        let has_room = |&limit: &usize| self.reserve_pages(index, context + block_size.max(1 + limit)).is_ok();
+        let limit = [limit, within_block].into_iter().find(has_room)?;
+        Some(Block { index, rule, limit, own_limit, may_copy, context })
     }
 
-    fn propose(&mut self, blocks: &[Block]) -> crate::Result<Vec<DraftToken>> {
-        let (drafter, _) = self.drafter.as_mut().expect("blocks are reserved only if there is a drafter");
-        let contexts: Vec<_> = blocks.iter().map(|block| self.running[block.index].context(block.limit)).collect();
+    fn make_drafts(&mut self, mode: Mode, blocks: &[Block], demand: Demand) -> Result<Drafts> {
+        let (_, info) = self.drafter.as_ref().expect("blocks are reserved only if there is a drafter");
+        let (num_drafts, is_stepwise) = (info.num_drafts, info.is_stepwise);
+        let Proposal { blocks: mut proposed, passes } = match is_stepwise {
+            true => self.propose_in_steps(blocks, &self.planner.stop_rule(mode, &demand))?,
+            false => self.propose_at_once(blocks)?,
+        };
+        let mut has_copies = false;
+        for (block, drafts) in blocks.iter().zip(&mut proposed) {
+            has_copies |= block.may_copy && self.append_copies(block, drafts);
+        }
+        let width = proposed.iter().map(Vec::len).fold(num_drafts, usize::max);
+        let padding = DraftToken { confidence: 0.0, ..DraftToken::certain(NO_TOKEN) };
+        proposed.iter_mut().for_each(|drafts| drafts.resize(width, padding));
+        let tokens = proposed.concat();
+        if is_stepwise || has_copies {
+            self.draft.set_tokens(&self.backend, &tokens, width)?;
+        }
+        Ok(Drafts { mode, blocks: blocks.to_vec(), tokens, num_drafts, load: load_of(blocks), passes })
+    }
+
+    fn propose_at_once(&mut self, blocks: &[Block]) -> Result<Proposal> {
+        let (drafter, info) = self.drafter.as_mut().expect("blocks are reserved only if there is a drafter");
+        let start = self.stopwatch.now();
+        let contexts: Vec<_> = blocks.iter().map(|block| self.running[block.index].context(block.own_limit)).collect();
         drafter.propose(&contexts, &mut self.draft)?;
-        self.draft.download_tokens(&self.backend)
+        let tokens = self.draft.download_tokens(&self.backend)?;
+        Ok(Proposal {
+            blocks: tokens
+                .chunks(info.num_drafts)
+                .zip(blocks)
+                .map(|(drafts, block)| drafts[..block.own_limit].to_vec())
+                .collect(),
+            passes: vec![Timing { load: load_of(blocks), seconds: self.stopwatch.now() - start }],
+        })
+    }
+
+    /// Continues a block with the copies that stand a chance, and returns whether there were any.
+    fn append_copies(&self, block: &Block, drafts: &mut Vec<DraftToken>) -> bool {
+        let own = drafts.len();
+        if block.limit <= own || drafts.iter().any(|draft| draft.token == NO_TOKEN) {
+            return false;
+        }
+        let copies = copies_after(self.running[block.index].copy_text(), drafts).take(block.limit - own);
+        let likely = self.planner.likely_copies(block.rule, drafts, copies);
+        drafts.extend(likely);
+        drafts.len() > own
     }
 }
 
@@ -125,17 +210,21 @@ fn load_of(blocks: &[Block]) -> Load {
 }
 
 impl Request {
-    fn context(&self, max_drafts: usize) -> Context<'_> {
-        let anchor = self.tokens[self.cached];
+    pub(super) fn context(&self, max_drafts: usize) -> Context<'_> {
+        let text = self.copy_text();
         Context {
             request: self.id,
             pages: &self.pages,
             cells: self.cached,
             positions: None,
-            text: Some(CopyText { tokens: &self.tokens[..self.cached], anchor, index: &self.copy_index }),
-            anchor,
+            text: Some(text),
+            anchor: text.anchor,
             max_drafts,
             sampling: self.sampling(),
         }
+    }
+
+    fn copy_text(&self) -> CopyText<'_> {
+        CopyText { tokens: &self.tokens[..self.cached], anchor: self.tokens[self.cached], index: &self.copy_index }
     }
 }

@@ -70,9 +70,8 @@ impl<B: Backend> Engine<B> {
         let commit_seconds = self.stopwatch.lap();
         self.usage.commit_seconds += commit_seconds;
         let step = Timing { load: plan.load, seconds: self.stopwatch.target_seconds + commit_seconds };
-        let drafting = (drafts.mode != Mode::Skip).then_some(Timing { load: drafts.load, seconds: drafts.seconds });
         let has_prefill = plan.parts.iter().any(|part| part.member.known > 1 || !part.member.emits);
-        self.planner.learn_times(step, drafting, has_prefill);
+        self.planner.learn_times(step, &drafts.passes, has_prefill);
     }
 
     /// Returns how many drafts of each block to verify.
@@ -88,6 +87,7 @@ impl<B: Backend> Engine<B> {
             others: batch.members.iter().filter(|member| member.emits).count() - drafts.blocks.len(),
             base: self.load_without_drafts(batch),
             drafted: drafts.load,
+            passes: &drafts.passes.iter().map(|pass| pass.load).collect::<Vec<_>>(),
         };
         self.planner.choose_lengths(drafts.mode, &round, survival)
     }

@@ -13,7 +13,7 @@ impl Run {
     /// `accepted` says how many of the 7 drafts at a position are right. Every confidence is 0.8.
     fn new(
         cost: &CostTable,
-        drafts: bool,
+        replay: Replay,
         policy: &str,
         users: usize,
         tokens: usize,
@@ -28,7 +28,7 @@ impl Run {
         };
         let config = Config { policy: policy.parse().unwrap(), ..Config::default() };
         let traces = vec![(0..tokens).map(block).collect()];
-        let mut engine = Engine::simulated(&Cpu::new(Some(1)).unwrap(), cost.clone(), traces, drafts, config).unwrap();
+        let mut engine = Engine::simulated(&Cpu::new(Some(1)).unwrap(), cost.clone(), traces, replay, config).unwrap();
         for _ in 0..users {
             let sampling = Sampling { temperature: 0.0, ..Sampling::default() };
             let options = Options { sampling, max_tokens: tokens, ..Options::default() };
@@ -45,7 +45,7 @@ impl Run {
     fn over(&self, tokens: std::ops::Range<usize>) -> (usize, usize, f64) {
         let [(from, start), (to, end)] =
             [tokens.start, tokens.end].map(|at| *self.0.iter().find(|(stats, _)| stats.emitted >= at).unwrap());
-        (to.rounds - from.rounds, (to.drafted - from.drafted) / 7, end - start)
+        (to.rounds - from.rounds, (to.drafted - from.drafted).div_ceil(7), end - start)
     }
 }
 
@@ -60,7 +60,7 @@ fn drafts_are_verified_only_where_rows_are_cheap() {
     for policy in ["auto", "early-stop", "lagged"] {
         for (rate_at_64, verified) in [(100.0 / 64.0, 0), (100.0, 7)] {
             let cost = CostTable::new(vec![1, 64], &[100.0, rate_at_64], Terms::default()).unwrap();
-            let run = Run::new(&cost, true, policy, 1, 100, |position| position % 7);
+            let run = Run::new(&cost, Replay::AtOnce, policy, 1, 100, |position| position % 7);
             assert_eq!(run.0[3].0.verified, 3 * verified, "{policy}");
         }
     }
@@ -69,7 +69,8 @@ fn drafts_are_verified_only_where_rows_are_cheap() {
 #[test]
 fn drafting_pauses_while_it_is_useless_and_then_resumes() {
     let accepted = |position| if (32..1000).contains(&position) { 0 } else { 7 };
-    let [auto, plain] = [true, false].map(|drafts| Run::new(&processor(), drafts, "auto", 1, 2000, accepted));
+    let [auto, plain] =
+        [Replay::AtOnce, Replay::Never].map(|replay| Run::new(&processor(), replay, "auto", 1, 2000, accepted));
     let (rounds, drafted, seconds) = auto.over(150..1000);
     assert!(drafted * 20 < rounds, "{drafted} of {rounds}");
     assert!(seconds < 1.03 * plain.over(150..1000).2);
@@ -80,17 +81,31 @@ fn drafting_pauses_while_it_is_useless_and_then_resumes() {
 
 #[test]
 fn auto_keeps_up_with_the_best_fixed_length_at_every_load() {
-    for users in [1, 2, 4, 8, 32] {
-        let seconds = |drafts, policy: &str| {
+    for (replay, users) in [Replay::AtOnce, Replay::InSteps].into_iter().flat_map(|r| [1, 2, 4, 8, 32].map(|u| (r, u)))
+    {
+        let seconds = |replay, policy: &str| {
             let mut rng = fastrand::Rng::with_seed(0);
-            Run::new(&processor(), drafts, policy, users, 1000, |_| (0..7).take_while(|_| rng.f32() < 0.8).count())
+            Run::new(&processor(), replay, policy, users, 1000, |_| (0..7).take_while(|_| rng.f32() < 0.8).count())
                 .over(0..990)
                 .2
         };
-        let best =
-            (1..=7).map(|length| seconds(true, &format!("fixed:{length}"))).fold(seconds(false, "auto"), f64::min);
-        assert!(0.97 * seconds(true, "auto") < best, "{users} users");
+        let fixed = (1..=7).map(|length| seconds(replay, &format!("fixed:{length}")));
+        let share = fixed.fold(seconds(Replay::Never, "auto"), f64::min) / seconds(replay, "auto");
+        assert!(share > 0.97, "{replay:?}, {users} users: {share}");
     }
+}
+
+#[test]
+fn a_stepwise_drafter_stops_sooner_the_dearer_its_steps_are() {
+    let drafts_a_round = |draft| {
+        let cost = CostTable::new(vec![1, 600], &[100.0, 99.0], Terms { draft, ..Terms::default() }).unwrap();
+        let mut rng = fastrand::Rng::with_seed(0);
+        let run = Run::new(&cost, Replay::InSteps, "auto", 1, 2000, |_| (0..7).take_while(|_| rng.f32() < 0.8).count());
+        let (stats, _) = run.0.last().unwrap();
+        (stats.drafted as f64 / stats.rounds as f64).round()
+    };
+    // (1 + 0.8 + … + 0.8ⁿ) / (0.01 + n · draft) is largest at these n.
+    assert_eq!([0.0005, 0.003, 0.006, 0.02].map(drafts_a_round), [7.0, 3.0, 1.0, 0.0]);
 }
 
 #[test]

@@ -149,7 +149,14 @@ struct ToyDrafter {
 impl Drafter<Cpu> for ToyDrafter {
     fn info(&self) -> DrafterInfo {
         let (layer_ids, num_drafts) = (Vec::new(), NUM_DRAFTS);
-        DrafterInfo { layer_ids, num_drafts, block_size: 0, max_positions: usize::MAX, page_bytes: 0 }
+        DrafterInfo {
+            layer_ids,
+            num_drafts,
+            is_stepwise: false,
+            block_size: 0,
+            max_positions: usize::MAX,
+            page_bytes: 0,
+        }
     }
 
     fn extend(&mut self, _: Rows<Cpu>, extensions: &[Extension]) -> Result<()> {

@@ -39,7 +39,8 @@ impl Forecast {
     }
 
     pub fn fade(&mut self, factor: f64) {
-        self.blocks *= factor;
+        // Probes that bring no block must not take this to 0, since it is divided by.
+        self.blocks = (self.blocks * factor).max(1e-6);
         // What has all but gone is cleared, before it turns denormal and slow.
         let fade = |value: f64| if value < 1e-9 { 0.0 } else { value * factor };
         for bin in &mut self.bins {

@@ -1,0 +1,113 @@
+//! Drawing a draft from a draft model's logits, and saying how likely it is to be accepted.
+
+use std::sync::Arc;
+
+use bytemuck::Zeroable;
+
+use crate::Result;
+use crate::backend::sampling::{Filters, Rule, Sampling, mix, sigmoid};
+use crate::backend::{
+    BEST_PROBABILITY, Backend, COPY_FEATURES, Copies, Depth, DraftToken, DrawArgs, Match, Rows, Scores, Tensor,
+    Vocabulary,
+};
+use crate::draft::{Context, Draft};
+
+/// A first estimate of confidence, from the probability of the draft model's likeliest token. The planner corrects it
+/// as it runs. It is a straight line in logits, which was fitted to SmolLM2's 135M model drafting for its 1.7B one.
+struct Confidence {
+    slope: f32,
+    intercept: f32,
+}
+
+const GREEDY: Confidence = Confidence { slope: 0.8, intercept: 0.4 };
+const SAMPLED: Confidence = Confidence { slope: 0.55, intercept: 0.05 };
+
+impl Confidence {
+    fn of(&self, best_probability: f32) -> f32 {
+        let best = best_probability.clamp(1e-4, 1.0 - 1e-4);
+        sigmoid(self.slope * (best / (1.0 - best)).ln() + self.intercept)
+    }
+}
+
+pub(super) struct Sampler<B: Backend> {
+    backend: B,
+    vocabulary: Arc<Vocabulary<B>>,
+    /// How each request's drafts are drawn in this round.
+    pub sampling: Vec<Sampling>,
+    rows: B::Buffer<u32>,
+    /// A row of logits for each request.
+    logits: Tensor<B>,
+    no_copies: Copies<B>,
+    description: Tensor<B>,
+    drawn: B::Buffer<u32>,
+}
+
+impl<B: Backend> Sampler<B> {
+    pub fn new(backend: &B, vocabulary: Vocabulary<B>) -> Self {
+        Self {
+            backend: backend.clone(),
+            vocabulary: Arc::new(vocabulary),
+            sampling: Vec::new(),
+            rows: Default::default(),
+            logits: Tensor::default(),
+            no_copies: Copies::default(),
+            description: Tensor::default(),
+            drawn: Default::default(),
+        }
+    }
+
+    /// Begins a round. If its drafts are to be guessed, they are drawn with noise that the guesser can share.
+    pub fn begin(&mut self, contexts: &[Context], width: usize, is_guessed: bool, out: &mut Draft<B>) -> Result<()> {
+        let sampling = contexts.iter().map(|&Context { sampling, .. }| match sampling.rule() {
+            // This is another way to draw from `q`. Its noise is fresh in each round, as the rejection rule demands.
+            Rule::Rejection if is_guessed => {
+                Sampling { key: mix(mix(sampling.key, sampling.round), 0), coupled: 1, ..sampling }
+            }
+            _ => sampling,
+        });
+        self.sampling = sampling.collect();
+        out.prepare(&self.backend, [contexts.len(), width], &self.vocabulary)?;
+        out.has_confidence = true;
+        self.backend.upload(&vec![Match::zeroed(); contexts.len()], &mut self.no_copies.matches)?;
+        self.backend.upload(&self.sampling, &mut out.sampling)
+    }
+
+    /// Draws a draft at `depth` for every request, each from the row of `logits` that `rows` gives it.
+    pub fn draw(&mut self, logits: Rows<B>, rows: &[u32], depth: usize, out: &mut Draft<B>) -> Result<Vec<DraftToken>> {
+        let (backend, vocabulary) = (&self.backend, &*self.vocabulary);
+        backend.upload(rows, &mut self.rows)?;
+        self.logits.reshape(backend, rows.len(), logits.cols())?;
+        backend.gather(logits, Some(&self.rows), &mut self.logits, 0)?;
+
+        let (scores, q) = (Scores { base: self.logits.view(), bias: None }, &mut out.logits[depth]);
+        let depth = Depth { index: depth, width: out.width };
+        // A greedy draw takes no softmax, so its confidence needs a pass of its own over the logits.
+        let any_is_greedy = self.sampling.iter().any(|sampling| sampling.rule() == Rule::Greedy);
+        if any_is_greedy {
+            backend.describe_copies(&scores, vocabulary, depth, q, &mut self.no_copies, &mut self.description)?;
+        }
+        let args = DrawArgs {
+            depth,
+            scores: (!any_is_greedy).then_some(&scores),
+            sampling: &out.sampling,
+            filters: Filters::of(&self.sampling),
+            vocabulary,
+            confidence: None,
+            copies: None,
+            gate: None,
+        };
+        backend.draw(&args, q, &mut out.draft_tokens, &mut self.drawn)?;
+
+        let description = if any_is_greedy { backend.download(self.description.data())? } else { Vec::new() };
+        let blocks = out.download_tokens(backend)?;
+        let drafts = blocks.chunks(depth.width).map(|block| block[depth.index]).enumerate().map(|(request, draft)| {
+            // Neither depends on which token was drawn. The likeliest token's weight is 1.
+            let confidence = match self.sampling[request].rule() {
+                Rule::Greedy => GREEDY.of(description[request * COPY_FEATURES + BEST_PROBABILITY]),
+                _ => SAMPLED.of(draft.total.recip()),
+            };
+            DraftToken { confidence, ..draft }
+        });
+        Ok(drafts.collect())
+    }
+}
