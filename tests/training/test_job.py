@@ -229,7 +229,7 @@ def test_the_command_runs_under_torchrun(model, tmp_path):
         ({"head": "lstm"}, "head must be one of"),
         ({"head": "none", "copying": True}, "need a sequential head"),
         ({"init": "auto", "layers": 3}, "leave out layers"),
-        ({"init": "auto"}, "hidden_size"),
+        ({"init": "auto"}, "another tokenizer"),
         ({"max_disk_bytes": 100}, "raise max_disk_bytes"),
         ({"prompts": ["same"] * 20}, "at least 8 different"),
         ({"prompts": [str(index) * 600 for index in range(9)]}, "leaves no room"),

@@ -6,6 +6,7 @@ from typing import Any
 
 from dspark._cli import options
 from dspark._cli.evaluate import show
+from dspark._measuring.comparison import as_table
 from dspark._training.train import train
 
 
@@ -36,6 +37,7 @@ def register(commands: Any) -> None:
 
     add = parser.add_argument_group("design").add_argument
     add("--init", metavar="DRAFTER", help="go on training this one: a folder, a Hugging Face id, or auto")
+    add("--init-model", metavar="MODEL", help="its own target, if that is another size and it does not name it")
     add("--preset", help="quick or paper (default: quick)")
     add("--head", help="vanilla, gated, rnn or none")
     add("--layers", type=int)
@@ -46,5 +48,9 @@ def register(commands: Any) -> None:
 
 def run(args: options.Args) -> None:
     figures = train(**options.given(args, train))
-    if os.environ.get("RANK", "0") == "0":
-        show(figures, args.json)
+    if os.environ.get("RANK", "0") != "0":
+        return
+    comparison = None if args.json else figures.pop("comparison")
+    show(figures, args.json)
+    if comparison:
+        print("", *(f"{name:24}{greedy:10}{sampled}" for name, greedy, sampled in as_table(comparison)), sep="\n")

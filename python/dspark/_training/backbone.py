@@ -180,7 +180,7 @@ class Backbone(nn.Module):
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
         self.spec = spec
-        self.fc = nn.Linear(len(spec.layer_ids) * spec.hidden, spec.hidden, bias=False)
+        self.fc = nn.Linear(len(spec.layer_ids) * spec.target_hidden, spec.hidden, bias=False)
         self.hidden_norm = Norm(spec.hidden, spec.eps)
         self.layers = nn.ModuleList((GemmaLayer if spec.is_gemma else Layer)(spec, each) for each in spec.sliding)
         self.norm = Norm(spec.hidden, spec.eps)

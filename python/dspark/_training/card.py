@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from dspark._export.commands import ServedModel
 from dspark._loading import hub
 from dspark._loading.drafters import DrafterSpec
+from dspark._measuring.comparison import as_table
 
 if TYPE_CHECKING:
     from dspark._training.run import RunState
@@ -49,6 +50,8 @@ def write(
     code_block = "\n".join(f"    {line}" for line in re.split("\r\n?|\n", command))
     minutes = run_state.seconds / 60
     by_position = ", ".join(show(rate, ".2f") for rate in figures["acceptance_by_position"] or [None])
+    heading, *rows = (f"| {' | '.join(row)} |" for row in as_table(figures["comparison"]))
+    compared = "\n".join(rows)
     body = f"""---
 {header}
 ---
@@ -76,6 +79,12 @@ Measured by decoding {figures["prompts"]} held-out prompts at temperature 1, wit
 | Acceptance by position | {by_position} |
 | ROC-AUC of confidence | {show(figures["auc"], ".3f")} |
 | Calibration error of survival | {show(figures["ece"], ".1%")} |
+
+On the same held-out answers, with the coupled rule:
+
+{heading}
+|---|---|---|
+{compared}
 
 """
     # A file's name may hold bytes that are not text.

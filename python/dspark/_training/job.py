@@ -1,23 +1,19 @@
 """`dspark train`: answer prompts and learn from the answers, chunk by chunk; then calibrate, and write it out."""
 
 import time
-from pathlib import Path
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from dspark._export.commands import ServedModel
-from dspark._generation.params import SamplingParams
 from dspark._generation.pipeline import EngineSettings, Pipeline
 from dspark._loading.drafters import DrafterSpec
 from dspark._loading.models import LoadOptions
-from dspark._measuring.calibrate import refit
-from dspark._measuring.figures import summarize
-from dspark._measuring.recording import WHOLE_BLOCK, record
 from dspark._support.files import read_json
 from dspark._support.outputs import remove_if_empty, write_json
 from dspark._support.progress import Progress
-from dspark._training import card, init, recipe, weights
+from dspark._training import card, init, judging, recipe, transfer, weights
 from dspark._training.answers import TEMPERATURES, AnswerSettings, AnswerStore
 from dspark._training.batches import MANY_TOKENS, Batches
 from dspark._training.fit import Trainer, has_fast_bfloat16
@@ -31,8 +27,17 @@ from dspark._training.sources import PromptSource
 from dspark._training.starting_point import StartingPoint
 from dspark.errors import InvalidArgument
 
-_SHARES = {"prompts": 0.06, "answers": 0.37, "answers and training": 0.95, "evaluation": 0.03}
-"""Each phase gets this share of the time. Writing prompts, where that is needed, comes out of the share for answers."""
+_SHARES = {
+    "prompts": 0.06,
+    "answers": 0.37,
+    "answers for a drafter of its own width": 0.58,
+    "moving": 0.04,
+    "answers and training": 0.89,
+    "calibration": 0.03,
+    "comparison": 0.06,
+}
+"""Each phase gets this share of the time. Writing prompts comes out of the share for answers, and moving a drafter out
+of that for training. A drafter that is narrower than its model learns fast for what answers cost, so it gets more."""
 _BATCH, _GPU_BATCH = 32, 256
 """This many answers are written at once. The torch runtime's cost grows with each request, on a GPU too."""
 
@@ -52,13 +57,11 @@ class Job:
     def __init__(
         self, model: Any, loading: LoadOptions, options: TrainOptions, run: Run, processes: ProcessGroup
     ) -> None:
-        self._options, self._run, self._processes = options, run, processes
+        self._options, self._loading, self._run, self._processes = options, loading, run, processes
         self._progress = Progress(quiet=processes.rank > 0)
         self._pipeline = pipeline = Pipeline.load(model, loading, None, EngineSettings(prefix_cache=False))
         self._model = ServedModel(pipeline.model.name, loading.revision, loading.trust_remote_code)
-        self._init = processes.on_rank_zero(
-            lambda: None if options.init is None else init.read(options.init, pipeline.model, run)
-        )
+        self._init = processes.on_rank_zero(lambda: init.read(options, loading, pipeline.model, run))
         self._starting_point = StartingPoint.read(pipeline.model, self._model.revision, options.design, self._init)
         lacks_gpu = pipeline.model.device.startswith("cuda") and not torch.cuda.is_available()
         self._device = torch.device("cpu" if lacks_gpu else pipeline.model.device)
@@ -137,7 +140,7 @@ class Job:
     def _answer(self, store: AnswerStore, feed: PromptFeed, prompts: int) -> None:
         """Writes a chunk's answers, and decides what share of the run they are."""
         options, starting_point, run_state = self._options, self._starting_point, self._run_state
-        budget = self._seconds("answers")
+        budget = self._seconds("answers for a drafter of its own width" if starting_point.has_own_width else "answers")
         batch = (
             _GPU_BATCH
             if self._pipeline.model.device.startswith("cuda") and self._pipeline.model.runtime == "native"
@@ -192,6 +195,10 @@ class Job:
                 all(processes.all_gather(self._on_gpu))
                 and run_state.expected_tokens > MANY_TOKENS * processes.world_size
             )
+        if starting_point.must_move:
+            moved, seconds = processes.on_rank_zero(lambda: self._move(store))
+            starting_point.init_tensors, starting_point.must_move = moved, False
+            run_state.training_seconds += seconds
         tables = list(map(torch.from_numpy, model.tables().arrays(model.backend)))
         network, scales = weights.build(
             self._plan,
@@ -211,6 +218,18 @@ class Job:
             processes.on_rank_zero(lambda: self._run.restore(trainer.state, run_state.step))
             processes.broadcast(trainer.state.values())
         return trainer
+
+    def _move(self, store: AnswerStore) -> tuple[dict[str, torch.Tensor], float]:
+        """Fits the initial drafter to the target's features, and returns its tensors and the time that this took."""
+        assert self._init is not None and self._plan is not None
+        source, started = transfer.load_source(self._init.config, self._options, self._loading), time.monotonic()
+        self._progress.say(f"moving the drafter from {source.name}")
+        fc = transfer.fit(
+            self._init, source, store.answers, self._plan.statistics.feature_power, self._seconds("moving")
+        )
+        moved = replace(self._init, config=self._plan.config, tensors=self._init.tensors | {"fc.weight": fc})
+        self._run.save_init(moved)
+        return moved.tensors, time.monotonic() - started
 
     def _learn(self, trainer: Trainer, store: AnswerStore) -> None:
         run_state = self._run_state
@@ -247,25 +266,18 @@ class Job:
         staging = self._run.new_staging()
         weights.save(trainer.network, staging, self._plan.config, self._starting_point.init_tensors)
         self._progress.say("calibrating on held-out prompts")
-        figures = self._calibrate(staging, held_out)
+        pipeline, seed = self._pipeline, self._options.seed
+        figures = judging.calibrate(pipeline, staging, held_out, seed, self._seconds("calibration"))
+        self._progress.say("comparing drafters on held-out prompts")
+        figures["comparison"] = judging.compare_with_others(
+            pipeline, staging, self._starting_point, held_out, seed, self._seconds("comparison")
+        )
         (staging / "README.md").write_text(
             card.write(DrafterSpec.read(staging), self._model, self._run_state, self._options.init, figures), "utf-8"
         )
         self._run.publish()
         self._progress.say(f"wrote the drafter to {self._run.out}")
         return figures
-
-    def _calibrate(self, staging: Path, held_out: list[list[int]]) -> dict[str, Any]:
-        pipeline = self._pipeline.with_drafter(staging, WHOLE_BLOCK)
-        params = SamplingParams(max_tokens=128, min_tokens=16, seed=self._options.seed, rule="rejection")
-        recording = record(pipeline.engine, held_out, params, seconds=self._seconds("evaluation"))
-        figures = summarize(recording)
-        if figures["ece_uncalibrated"] is None:
-            return figures
-        assert pipeline.calibration is not None
-        fit = refit(recording, pipeline.calibration)
-        fit.best.save(staging / "calibration.json")
-        return figures | {"ece": min(fit.ece_before, fit.ece_after)}
 
     def _clear_up(self) -> None:
         if self._options.keep_run:

@@ -46,6 +46,7 @@ class TrainOptions:
     seed: int
     keep_run: bool
     temperatures: Sequence[float] | None = None
+    init_model: str | None = None
 
     def __post_init__(self) -> None:
         self.minutes = number("minutes", self.minutes, 0, above=True)
@@ -60,6 +61,8 @@ class TrainOptions:
             self.temperatures = [number("each of temperatures", each, 0) for each in listed]
         if not isinstance(self.chat_template_kwargs, Mapping):
             raise InvalidArgument("chat_template_kwargs must be a mapping, such as {'enable_thinking': False}")
+        if self.init_model is not None and self.init is None:
+            raise InvalidArgument("init_model is the model that init was trained for; give init too, or leave it out")
         given = [name for name, value in asdict(self.design).items() if value is not None]
         if self.init is not None and given:
             raise InvalidArgument(f"init keeps that drafter's design; leave out {' and '.join(given)}")

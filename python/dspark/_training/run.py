@@ -103,10 +103,13 @@ class Run:
             self._resume(stored, wanted)
         else:
             self._begin(stored, wanted | {"init_name": init_name})
-        if init and not (copy := self.folder.init(self._identity)).exists():
-            with _core.Replacement(copy) as temporary:
-                save_file(init.tensors, temporary, {"config": json.dumps(init.config)})
+        if init and not self.folder.init(self._identity).exists():
+            self.save_init(init)
         return self._identity["name"], self._identity is stored
+
+    def save_init(self, init: InitialDrafter) -> None:
+        with _core.Replacement(self.folder.init(self._identity)) as temporary:
+            save_file(init.tensors, temporary, {"config": json.dumps(init.config)})
 
     def _begin(self, earlier: Identity | None, wanted: Identity) -> None:
         """Starts a new run. An `earlier` run that failed before it stored anything has nothing to lose."""

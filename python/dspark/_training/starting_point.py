@@ -7,7 +7,7 @@ from torch import Tensor
 
 from dspark._loading import drafters
 from dspark._loading.loaded import LoadedModel
-from dspark._training import recipe
+from dspark._training import recipe, transfer
 from dspark._training.options import Design
 from dspark._training.run import InitialDrafter
 
@@ -20,6 +20,8 @@ class StartingPoint:
     """Whether the loss and the optimiser are the paper's."""
     init_config: dict[str, Any] | None = None
     init_tensors: dict[str, Tensor] = field(default_factory=dict)
+    must_move: bool = False
+    """Whether `init_tensors` still read the features of another model."""
 
     @classmethod
     def read(
@@ -40,14 +42,20 @@ class StartingPoint:
         )
         if init is None:
             return cls(target, recipe.layer_ids(design, target.layers), design.preset == "paper")
-        spec = drafters.DrafterSpec.of(init.config)
-        init_config = recipe.for_target(init.config, target)
-        return cls(target, spec.layer_ids, not spec.compact_markov, init_config, init.tensors)
+        must_move = transfer.is_needed(drafters.DrafterSpec.of(init.config), model)
+        init_config = recipe.for_target(transfer.moved_config(init.config, model) if must_move else init.config, target)
+        spec = drafters.DrafterSpec.of(init_config)
+        return cls(target, spec.layer_ids, not spec.compact_markov, init_config, init.tensors, must_move)
+
+    @property
+    def has_own_width(self) -> bool:
+        """Whether the drafter keeps the width of another model that it came from."""
+        return self.init_config is not None and drafters.DrafterSpec.of(self.init_config).hidden != self.target.hidden
 
     @property
     def learning_rate(self) -> float:
         """The default peak rate. Weights that are trained already want smaller steps."""
-        fresh, trained = (6e-4, 1e-4) if self.paper else (3e-3, 2e-3)
+        fresh, trained = (6e-4, 1e-4) if self.paper else (3e-3, 5e-4 if self.has_own_width else 2e-3)
         return fresh if self.init_config is None else trained
 
     @property

@@ -28,6 +28,7 @@ def train(
     max_tokens: int = 192,
     temperatures: Sequence[float] | None = None,
     init: StrPath | None = None,
+    init_model: StrPath | None = None,
     preset: str | None = None,
     head: str | None = None,
     layers: int | None = None,
@@ -66,7 +67,9 @@ def train(
         max_tokens: The most tokens in an answer.
         temperatures: The answers are written at these temperatures, in turn. The default is a spread from 0 to 1.
         init: A drafter to go on training: a folder, a Hugging Face id, or "auto" for the bundled one. It fixes the
-            design, so `preset` and the five arguments after it must be left out.
+            design, so `preset` and the five arguments after it must be left out. It may have been trained for another
+            size of the model's family.
+        init_model: The model that `init` was trained for, if that is of another size and `init` does not name it.
         preset: "quick" (the default), which is sized to the time, or "paper". The next five arguments change it.
         head: The kind of sequential head: "vanilla", "gated", "rnn" or "none".
         layers: How many layers the backbone has.
@@ -89,21 +92,25 @@ def train(
         threads: How many threads to use. The default is one for each processor.
 
     Returns:
-        The new drafter's figures on held-out prompts, as in `Evaluation.figures`.
+        The new drafter's figures on held-out prompts, as in `Evaluation.figures`. Under "comparison" are the
+        "greedy" and the "sampled" accepted length of the "new drafter", of its "starting point" if it had `init`, and
+        of "copying", all on the same answers.
 
     Example:
         >>> figures = dspark.train("Qwen/Qwen3-0.6B", out="my-drafter", prompts="prompts.jsonl", minutes=30)
         >>> llm = dspark.LLM("Qwen/Qwen3-0.6B", drafter="my-drafter")
     """
-    for name, path in {"out": out, "init": "auto" if init is None else init}.items():
-        if not isinstance(path, str | os.PathLike):
+    for name, path in {"out": out, "init": init, "init_model": init_model}.items():
+        if not isinstance(path, str | os.PathLike) and (path is not None or name == "out"):
             raise InvalidArgument(f"{name} must be a folder, got {path!r:.100}")
     out = output_path("out", out)
-    for name, given in {"model": model, "tokenizer": tokenizer, "prompts": prompts, "init": init}.items():
+    inputs = {"model": model, "tokenizer": tokenizer, "prompts": prompts, "init": init, "init_model": init_model}
+    for name, given in inputs.items():
         _check_apart(name, given, out)
     options = TrainOptions(
         design=Design(preset=preset, head=head, layers=layers, rank=rank, draft_vocab=draft_vocab, copying=copying),
         init=None if init is None else os.fspath(init),
+        init_model=None if init_model is None else os.fspath(init_model),
         minutes=minutes,
         max_tokens=max_tokens,
         max_disk_bytes=max_disk_bytes,
