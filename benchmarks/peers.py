@@ -62,6 +62,8 @@ class Field:
         build = self.builds[
             self._enter(BASELINE, {name: held(Binding, *each) for name, each in self.builds.items()}, 16)
         ]
+        if args.draft_gguf:
+            self._enter_draft_model(build)
         if args.plain_only:
             return
         lookups = itertools.product((2, 3), (2, 4))
@@ -88,17 +90,35 @@ class Field:
         lookups = {f"{count} drafts": held(Transformers, args.model, dtype, args.threads, count) for count in (3, 10)}
         self._enter("transformers, prompt lookup", lookups, 32)
 
+    def _enter_draft_model(self, build: tuple[Path, int, bool]) -> None:
+        """Enters llama-server without and with a draft model. Its length is tuned first, and then its file."""
+        opener = partial(Server.open, self.args.llama_server, *build)
+        self._enter("llama-server", {"": opener})
+        first, *others = self.args.draft_gguf
+
+        def choices(file: Path, lengths: Sequence[str]) -> dict[str, Opener]:
+            return {f"{file.name} {each}": partial(opener, "-md", file, *each.split()) for each in lengths}
+
+        drafting = "--spec-type draft-simple --spec-draft-n-max {} --spec-draft-p-min {}".format
+        lengths = [drafting(1, 0), drafting(3, 0), drafting(3, 0.5), drafting(3, 0.8), drafting(7, 0.8)]
+        best = self._fastest(choices(first, lengths), 48).removeprefix(f"{first.name} ")
+        files = {name: each for file in (first, *others) for name, each in choices(file, [best]).items()}
+        self._enter("llama-server, draft model", files, 48)
+
     def _enter(self, name: str, choices: Mapping[str, Opener], tokens: int = 64) -> str:
+        best = self.settings[name] = self._fastest(choices, tokens)
+        self.contenders[name] = self._stack.enter_context(choices[best]())
+        self.contenders[name].speed(self._trials[0], 4, 0)
+        print(f"{name}: {best}", file=sys.stderr, flush=True)
+        return best
+
+    def _fastest(self, choices: Mapping[str, Opener], tokens: int) -> str:
         def trial(setting: str) -> float:
             with choices[setting]() as contender:
                 contender.speed(self._trials[0], 4, 0)
                 return statistics.geometric_mean(contender.speed(prompt, tokens, 0) for prompt in self._trials)
 
-        best = self.settings[name] = max(choices, key=trial) if len(choices) > 1 else next(iter(choices))
-        self.contenders[name] = self._stack.enter_context(choices[best]())
-        self.contenders[name].speed(self._trials[0], 4, 0)
-        print(f"{name}: {best}", file=sys.stderr, flush=True)
-        return best
+        return max(choices, key=trial) if len(choices) > 1 else next(iter(choices))
 
     def _convert(self, folder: Path, kind: str, *arguments: Any) -> Path:
         return llama_tools.convert(
@@ -180,7 +200,7 @@ def table(results: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> str:
         for index, (name, row) in enumerate(rows.items()):
             spread = "" if row["quartiles"] == [1, 1] else "{:.2f} to {:.2f}".format(*row["quartiles"])
             lines.append(
-                f"| {'' if index else job} | {name} | {row['tokens_per_second']:.0f} | {row['ratio']:.2f} | {spread} |"
+                f"| {'' if index else job} | {name} | {row['tokens_per_second']:.1f} | {row['ratio']:.2f} | {spread} |"
             )
     return "\n".join(lines)
 
@@ -191,10 +211,14 @@ def main() -> None:
     parser.add_argument("--gguf", type=Path, help="a file of that model, which dspark and llama.cpp then both run")
     parser.add_argument("--converter", required=True, type=Path, help="llama.cpp's convert_hf_to_gguf.py")
     parser.add_argument("--llama-server", type=Path)
-    parser.add_argument("--plain-only", action="store_true", help="of the peers, only llama.cpp's plain decoding")
+    parser.add_argument("--draft-gguf", type=Path, nargs="+", help="files of a draft model, for llama-server to try")
+    parser.add_argument("--plain-only", action="store_true", help="no peer drafts, except with --draft-gguf")
+    parser.add_argument("--temperature", type=float, default=1, help="of the sampled answers (default: 1)")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--out", default="peers.json", type=Path)
     args = parser.parse_args()
+    if args.draft_gguf and not args.llama_server:
+        parser.error("--draft-gguf needs --llama-server")
     try:
         out = ResultFile("--out", args.out, REPORT)
     except dspark.Error as error:
@@ -202,7 +226,8 @@ def main() -> None:
     with ExitStack() as stack:
         field = Field(args, stack)
         field.enter_peers()
-        results = {"one user, greedy": one_user(field, 0), "one user, temperature 1": one_user(field, 1)}
+        results = {"one user, greedy": one_user(field, 0)}
+        results[f"one user, temperature {args.temperature:g}"] = one_user(field, args.temperature)
         print(table(results), file=sys.stderr, flush=True)
         results |= batched(field) if args.llama_server and not args.gguf else {}
         device, size = (

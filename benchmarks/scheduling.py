@@ -15,12 +15,13 @@ from safetensors.torch import load_file, save_file
 import dspark
 from dspark._generation.engine import Request
 from dspark._generation.llm import pipeline_of
-from dspark._loading.drafters import BUNDLED
+from dspark._loading.drafters import BUNDLED, BUNDLED_TARGET
 from dspark._measuring.bench import load
 from dspark._measuring.bench.simulation import Simulation
 from dspark._measuring.profile import profile
 
 SCHEDULES = {"plain": None, **{f"fixed:{n}": f"fixed:{n}" for n in range(1, 8)}, "auto": "auto"}
+SAMPLING = {"greedy": {"temperature": 0}, "seeded": {"seed": 0}, "unseeded": {}}
 PARTS = ("loads", "useless", "long", "simulation")
 
 
@@ -47,7 +48,7 @@ def throughputs(engines: dict[str, Any], users: int, count: int, request: Callab
 
 def report(label: str, speeds: dict[str, float]) -> None:
     best = max((name for name in speeds if name != "auto"), key=speeds.__getitem__)
-    figures = " ".join(f"{name}={speed:.0f}" for name, speed in speeds.items())
+    figures = " ".join(f"{name}={speed:.1f}" for name, speed in speeds.items())
     print(f"{label}: {figures}; auto is {speeds['auto'] / speeds[best]:.3f} of {best}", flush=True)
 
 
@@ -65,18 +66,22 @@ def main() -> None:
     parser = timing.parser(__doc__, limit=3)
     parser.add_argument("--users", type=int, nargs="+", default=[1, 2, 4, 8, 16, 32])
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--model", default=BUNDLED_TARGET)
+    parser.add_argument("--lengths", type=int, nargs="+", default=range(1, 8), help="the fixed lengths to try")
+    parser.add_argument("--sampling", nargs="+", choices=SAMPLING, default=["seeded", "unseeded"])
     parser.set_defaults(max_tokens=48)
     args = parser.parse_args()
     timing.announce()
-    llm = dspark.LLM(drafter=args.drafter)
+    llm = dspark.LLM(args.model, drafter=args.drafter)
     mixed = itertools.chain.from_iterable(zip(*timing.prompt_sets(args).values(), strict=False))
     prompts = [llm.tokenizer.encode_chat(prompt) for prompt in mixed]
     unseeded = dspark.SamplingParams(max_tokens=args.max_tokens, ignore_eos=True)
     seeded = replace(unseeded, seed=0)
 
     if "loads" in args.parts:
-        engines = warm(llm, SCHEDULES, prompts)
-        for (name, params), users in itertools.product({"seeded": seeded, "unseeded": unseeded}.items(), args.users):
+        engines = warm(llm, ["plain", *(f"fixed:{length}" for length in args.lengths), "auto"], prompts)
+        for name, users in itertools.product(args.sampling, args.users):
+            params = replace(unseeded, **SAMPLING[name])
             # With few users the schedules are close, so it takes more text to tell them apart.
             count = len(prompts) * (2 if users <= 2 else 1) + users - 1
             report(f"{name}, {users} users", throughputs(engines, users, count, requests(prompts, params)))
