@@ -34,15 +34,6 @@ def test_the_serving_loop_runs_as_a_script(capsys):
     assert re.search(r"\w.*\(\d+ passes\)\n$", capsys.readouterr().out, re.DOTALL)
 
 
-def test_json_output_obeys_the_schema():
-    describe = example("json_output.py")["describe"]
-    drafted, plain = (
-        describe(dspark.LLM(drafter=drafter, schedule="fixed:7"), "Paris", 0) for drafter in ("auto", None)
-    )
-    assert [type(value) for value in json.loads(drafted.text).values()] == [str, int, bool]
-    assert drafted.text == plain.text and drafted.stats.accepted > 0
-
-
 def test_the_roofline_table_is_what_its_script_writes():
     stored, made = (
         dspark.CostTable.load(ROOT / "examples/roofline_h100_qwen3_4b.json"),

@@ -23,6 +23,8 @@ __all__ = [
     "Drafter",
     "Engine",
     "Gguf",
+    "Grammar",
+    "GrammarCompiler",
     "NativeModel",
     "Network",
     "Planner",
@@ -512,9 +514,27 @@ class Caller:
     def take(self) -> list[DeltaRecord]: ...
     def receive(self) -> list[DeltaRecord]: ...
     def step(self) -> list[DeltaRecord]: ...
-    def subscribe(self) -> bool: ...
+    def subscribe(self, patience: float) -> bool: ...
     def leave(self) -> None: ...
     def close(self) -> None: ...
+
+@final
+class GrammarCompiler:
+    """Compiles grammars for one vocabulary. It is internal."""
+
+    def __new__(
+        cls,
+        pieces: Sequence[bytes],
+        control_tokens: Sequence[int],
+        end_tokens: Sequence[int],
+        vocab_size: int,
+        encode: Callable[[str], list[int]],
+    ) -> GrammarCompiler: ...
+    def compile(self, source: str) -> Grammar: ...
+
+@final
+class Grammar:
+    """A compiled grammar, of which each request gets a copy. It is internal."""
 
 @final
 class Device:

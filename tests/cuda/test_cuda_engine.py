@@ -6,7 +6,19 @@ import numpy as np
 import pytest
 import torch
 from gguf_models import WIDE, Type, write
-from toys import FIXTURES, FLAT_COST, TableTarget, greedy, table_drafter, table_model, with_guesser, with_poisoned_token
+from toys import (
+    FIXTURES,
+    FLAT_COST,
+    TableTarget,
+    drafter_parts,
+    greedy,
+    save_drafter,
+    table_drafter,
+    table_model,
+    tokenizer_of,
+    with_guesser,
+    with_poisoned_token,
+)
 
 import dspark
 from dspark import SamplingParams
@@ -183,3 +195,25 @@ def test_quantization_on_a_gpu_says_that_it_saves_nothing(tiny, tmp_path):
     tiny("llama", hidden_size=32, intermediate_size=32, num_hidden_layers=1).save_pretrained(tmp_path)
     with pytest.warns(UserWarning, match="saves neither memory nor time"):
         assert dspark.LLM(tmp_path, quantization="q8_0", drafter=None, **ON_GPU).quantization == "q8_0"
+
+
+@pytest.mark.parametrize("kind", ["trained", "reduced with copying", "copy", "draft model"])
+def test_drafts_obey_a_grammar_as_on_the_cpu(gpu, tmp_path, kind):
+    table = np.random.default_rng(0).normal(size=(4, 4)).astype(np.float32)
+    drafter = {
+        "trained": lambda: table_drafter(tmp_path, table),
+        "reduced with copying": lambda: save_drafter(tmp_path, *drafter_parts(4, draft_tokens=[0, 2, 3], copy=True)),
+        "copy": lambda: "copy",
+        "draft model": lambda: table_model(tmp_path, table),
+    }[kind]()
+    options = {"tokenizer": tokenizer_of("abcd"), "drafter": drafter, "schedule": "fixed:9", "cost": FLAT_COST}
+    grammars = [{"regex": "([ac]bb[cd])+"}, None, {"regex": "[bd]+"}]
+    params = [SamplingParams(seed=1, max_tokens=16, structured_outputs=each) for each in grammars]
+    ours = dspark.LLM(OnGpu(gpu, table), device="cuda", dtype="float32", **options).generate(
+        [[0, 1]] * 3, params, trace=True
+    )
+    theirs = dspark.LLM(TableTarget(table), device="cpu", **options).generate([[0, 1]] * 3, params, trace=True)
+    for one, other in zip(ours, theirs, strict=True):
+        assert one.text == other.text
+        assert [each.drafts for each in one.trace.rounds] == [each.drafts for each in other.trace.rounds]
+    assert ours[0].stats.accepted > 0

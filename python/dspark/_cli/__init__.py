@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import NoReturn, TextIO, cast
 
-from dspark._cli import arguments, bench, doctor, evaluate, export, generate, train
+from dspark._cli import arguments, bench, chat, doctor, evaluate, export, generate, serve, train
 from dspark._core import __version__
 from dspark._support.terminal import EscapingStream, say
 from dspark.errors import Error
@@ -25,7 +25,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="dspark", description="DSpark speculative decoding: faster generation, unchanged output.")
     parser.add_argument("--version", action="version", version=f"dspark {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for module in (generate, evaluate, bench, train, export, doctor):
+    for module in (generate, chat, serve, evaluate, bench, train, export, doctor):
         module.register(commands)
     return parser
 
@@ -36,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with _prepared_stdout(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: say(f"dspark: {message}")
             arguments.check(args)
+            args.named = arguments.named(sys.argv[1:] if argv is None else argv, args)
             return int(args.run(args) or 0)
     except BrokenPipeError:
         return 141

@@ -2,10 +2,23 @@
 
 import argparse
 import os
+from collections.abc import Sequence
 
 from dspark.errors import InvalidArgument
 
-_PATHS = ("model", "drafter", "source", "init", "prompts", "out", "plot", "cost", "calibration", "simulate")
+_PATHS = (
+    "model",
+    "drafter",
+    "source",
+    "init",
+    "prompts",
+    "out",
+    "plot",
+    "cost",
+    "calibration",
+    "simulate",
+    "chat_template",
+)
 """The options that may name a file or a folder."""
 _MAY_BE_EMPTY = ("prompt", "system")
 _POSITIONAL = {"prompt": "the prompt", "source": "DRAFTER"}
@@ -14,6 +27,12 @@ _POSITIONAL = {"prompt": "the prompt", "source": "DRAFTER"}
 def option(name: str) -> str:
     """Returns the command line's spelling of a Python name."""
     return _POSITIONAL.get(name, f"--{name.replace('_', '-')}")
+
+
+def named(argv: Sequence[str], args: argparse.Namespace) -> set[str]:
+    """Returns the options that the user wrote, as opposed to those that have their defaults."""
+    written = {word.partition("=")[0] for word in argv}
+    return {name for name in vars(args) if option(name) in written}
 
 
 def check(args: argparse.Namespace) -> None:

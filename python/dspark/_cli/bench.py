@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from dspark import _core, plot
-from dspark._cli import options, results
+from dspark._cli import bench_url, options, results
 from dspark._loading import machine
 from dspark._measuring.bench import frontier, sweep
 from dspark._measuring.profile import profile
@@ -18,7 +18,7 @@ from dspark.errors import InvalidArgument
 
 
 def register(commands: Any) -> None:
-    parser = options.command(commands, "bench", run_bench, "compare schedules under load")
+    parser = options.command(commands, "bench", run_bench, "compare schedules under load, or load a server")
     add = parser.add_argument
     add(
         "--schedules",
@@ -51,6 +51,7 @@ def register(commands: Any) -> None:
     options.add_prompts(parser, required=False)
     options.add_engine(parser)
     options.add_sampling(parser, max_tokens=128)
+    bench_url.add_options(parser)
 
     parser = options.command(commands, "profile", run_profile, "measure what steps cost, and write the table")
     parser.add_argument("--out", default="cost.json", metavar="FILE", help="(default: %(default)s)")
@@ -77,6 +78,8 @@ def run_profile(args: options.Args) -> None:
 
 
 def run_bench(args: options.Args) -> None:
+    if args.url:
+        return bench_url.run(args)
     out, picture = _result_files(args)
     _check_options(args)
     options.check_sampling(args)
@@ -102,7 +105,8 @@ def run_bench(args: options.Args) -> None:
     }
     print(json.dumps(summary) if args.json else _headline(summary["headline"]))
     if out:
-        settings = {name: value for name, value in vars(args).items() if name != "run" and value is not None}
+        left_out = ("run", "named", "until_stop")
+        settings = {name: value for name, value in vars(args).items() if name not in left_out and value is not None}
         with out.writing() as file:
             write_json(file, summary | {"settings": settings, "results": rows})
     if picture:
@@ -125,6 +129,8 @@ def _result_files(args: options.Args) -> tuple[ResultFile | None, ResultFile | N
 
 def _check_options(args: options.Args) -> None:
     """Refuses the options that could have no effect beside the others."""
+    if args.api_key or args.until_stop:
+        raise InvalidArgument("--api-key and --until-stop are for a server; give its --url, or leave them out")
     if args.simulate and args.cost:
         raise InvalidArgument("a simulation schedules by the table that it runs under; leave out --cost")
     if args.required_speed is not None:

@@ -25,14 +25,11 @@ def register(commands: Any) -> None:
     options.add_prompts(parser, required=False)
     options.add_schedule(parser, "auto", "auto")
     options.add_engine(parser)
-    add = options.add_sampling(parser).add_argument
-    add("--stop", action="append", metavar="TEXT", help="may be repeated")
-    add("--stop-token-ids", type=int, nargs="+", metavar="ID")
-    add("--ignore-eos", action="store_true")
-    add("--min-tokens", type=int)
-    for penalty in ("repetition", "presence", "frequency"):
-        add(f"--{penalty}-penalty", type=float)
-    add("--logprobs", type=int, metavar="N", help="with --json: each token's, and those of the N likeliest; -1 is all")
+    options.add_sampling(parser)
+    options.add_stops_and_penalties(parser)
+    parser.add_argument(
+        "--logprobs", type=int, metavar="N", help="with --json: each token's, and those of the N likeliest; -1 is all"
+    )
 
 
 def run(args: options.Args) -> int:
@@ -47,12 +44,11 @@ def run(args: options.Args) -> int:
     for number, completion in enumerate(completions, 1):
         if completion.error:
             say(f"dspark: prompt {number} failed: {completion.error}")
-    model, drafter = pipeline.model, pipeline.drafter.name if pipeline.drafter else "none"
     stats = total(completion.stats for completion in completions)
     say(
         f"{sum(len(completion.token_ids) for completion in completions)} tokens, "
         f"accepted length {stats.accepted_length:.2f}, {speed:.1f} tokens/s "
-        f"(drafter {drafter}, {model.runtime} runtime, {model.device}, {model.describe_precision()})"
+        f"({options.describe(pipeline)})"
     )
     return int(any(completion.error for completion in completions))
 

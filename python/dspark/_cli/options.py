@@ -5,10 +5,12 @@ import dataclasses
 import inspect
 import itertools
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from dspark._generation.defaults import overridden
 from dspark._generation.llm import LLM, pipeline_of
 from dspark._generation.params import SamplingParams
 from dspark._generation.pipeline import Pipeline
@@ -33,13 +35,20 @@ class Once(argparse.Action):
 
 
 def command(
-    commands: Any, name: str, run: Callable[[Args], int | None], summary: str, model: str | None = BUNDLED_TARGET
+    commands: Any,
+    name: str,
+    run: Callable[[Args], int | None],
+    summary: str,
+    model: str | None = BUNDLED_TARGET,
+    *,
+    prints_json: bool = True,
 ) -> Parser:
     parser: Parser = commands.add_parser(
         name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.", allow_abbrev=False
     )
     parser.set_defaults(run=run)
-    parser.add_argument("--json", action="store_true", help="print JSON Lines")
+    if prints_json:
+        parser.add_argument("--json", action="store_true", help="print JSON Lines")
     add = parser.add_argument_group("model").add_argument
     default = model or "the one that the drafter names"
     add("--model", default=model, help=f"a Hugging Face id, a folder, a GGUF file, or ID:Q4_K_M (default: {default})")
@@ -72,19 +81,29 @@ def add_schedule(parser: Parser, default: str, meaning: str) -> None:
     parser.add_argument("--cost", metavar="FILE", help="a cost table, in place of the learned one")
 
 
-def add_sampling(parser: Parser, max_tokens: int | None = None, rule: str = "auto") -> Any:
+def add_sampling(
+    parser: Parser, max_tokens: int | None = None, rule: str = "auto", default_length: str = "256"
+) -> None:
     group = parser.add_argument_group("sampling", "What is not given comes from the model's generation_config.json.")
     add = group.add_argument
-    add(
-        "--max-tokens", type=int, default=max_tokens, help=f"(default: {max_tokens or '256, unless the model sets it'})"
-    )
+    default = max_tokens or f"{default_length}, unless the model sets it"
+    add("--max-tokens", type=int, default=max_tokens, help=f"(default: {default})")
     add("--temperature", type=float, help="0 is greedy")
     add("--top-k", type=int)
     add("--top-p", type=float)
     add("--min-p", type=float)
     add("--seed", type=int, help="-1 is no seed")
     add("--rule", default=rule, help="auto, coupled or rejection (default: %(default)s)")
-    return group
+
+
+def add_stops_and_penalties(parser: Parser) -> None:
+    add = parser.add_argument_group("stops and penalties").add_argument
+    add("--stop", action="append", metavar="TEXT", help="may be repeated")
+    add("--stop-token-ids", type=int, nargs="+", metavar="ID")
+    add("--ignore-eos", action="store_true")
+    add("--min-tokens", type=int)
+    for penalty in ("repetition", "presence", "frequency"):
+        add(f"--{penalty}-penalty", type=float)
 
 
 def add_prompts(parser: Parser, *, required: bool) -> None:
@@ -122,6 +141,23 @@ def pipeline(args: Args, **changes: Any) -> Pipeline:
     return pipeline_of(LLM(**given(args, LLM) | changes))
 
 
+def describe(pipeline: Pipeline) -> str:
+    """Says what each "auto" chose."""
+    model, drafter = pipeline.model, pipeline.drafter.name if pipeline.drafter else "none"
+    return f"drafter {drafter}, {model.runtime} runtime, {model.device}, {model.describe_precision()}"
+
+
+def api_key(args: Args) -> str | None:
+    key: str | None = args.api_key or os.environ.get("DSPARK_API_KEY")
+    if key is None:
+        return None
+    # A key that was read from a file may end with a newline. An empty one must not turn the check off.
+    if not (key := key.strip()) or not (key.isascii() and key.isprintable()):
+        source = "--api-key" if args.api_key else "DSPARK_API_KEY"
+        raise InvalidArgument(f"{source} must be some printable ASCII, which a header can carry; choose another key")
+    return key
+
+
 def check_sampling(args: Args) -> None:
     """Refuses a bad sampling option without waiting for the model, which may have any `max_tokens` as its default."""
     dataclasses.replace(SamplingParams(max_tokens=INT_MAX), **given(args, SamplingParams))
@@ -129,10 +165,7 @@ def check_sampling(args: Args) -> None:
 
 def params(args: Args, pipeline: Pipeline) -> SamplingParams:
     """Returns the model's sampling defaults, with the options that the user named in their place."""
-    defaults, named = pipeline.default_params, given(args, SamplingParams)
-    if "max_tokens" in named:
-        named.setdefault("min_tokens", min(defaults.min_tokens, named["max_tokens"]))
-    return dataclasses.replace(defaults, **named)
+    return overridden(pipeline.default_params, given(args, SamplingParams))
 
 
 def check_template(args: Args) -> None:

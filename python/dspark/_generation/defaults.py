@@ -51,6 +51,16 @@ _ONLY_IN_OTHER_ENGINES: dict[str, object] = {
 """These are the keys that `SamplingParams` has no field for, with the value at which each does nothing."""
 
 
+def overridden(defaults: SamplingParams, named: Mapping[str, Any]) -> SamplingParams:
+    """Returns a model's defaults with the options that a user has named in their place."""
+    implied: dict[str, Any] = {}
+    if named.get("max_tokens") is not None:
+        implied["min_tokens"] = min(defaults.min_tokens, named["max_tokens"])
+    # The tokens that the model suppresses stay so.
+    logit_bias = {**defaults.logit_bias, **named.get("logit_bias", {})}
+    return replace(defaults, **{**implied, **named, "logit_bias": logit_bias})
+
+
 def default_params(config: Mapping[str, Any], model: str, vocab_size: int) -> SamplingParams:
     """Returns the params that a generation config asks for. A key that cannot be applied is named in a warning."""
     params = SamplingParams()

@@ -21,6 +21,10 @@ def text(body: str) -> str:
     return f'<div style="{_BOX}">{_safe(body)}</div>'
 
 
+def folded(title: str, body: str) -> str:
+    return f'<details style="opacity:.7"><summary>{_safe(title)}</summary>{text(body)}</details>'
+
+
 def caption(body: str) -> str:
     return f'<div style="opacity:.7;margin-top:.5em">{_safe(body)}</div>'
 

@@ -1,6 +1,5 @@
 """`LLM`, the public way to generate text. It checks arguments, and leaves the work to a `Pipeline`."""
 
-import contextlib
 import inspect
 import os
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
@@ -8,7 +7,7 @@ from numbers import Integral
 from typing import Any
 
 from dspark import _core
-from dspark._generation.engine import Request
+from dspark._generation.answers import Answer, AnswerStream, answers_to
 from dspark._generation.params import SamplingParams, for_each
 from dspark._generation.pipeline import EngineSettings, Pipeline, RawPrompt, Schedule, encode_each
 from dspark._generation.results import Completion, Delta, join, traced
@@ -17,6 +16,8 @@ from dspark._loading.models import LoadOptions
 from dspark._support.checks import boolean, integer, optional_integer
 from dspark._support.files import StrPath
 from dspark._support.progress import Progress
+from dspark._text.answers.tools import ToolChoice
+from dspark._text.chat_prompt import ChatOptions, EncodedPrompt
 from dspark._text.messages import Conversation, MessageLike
 from dspark._text.tokenizer import Tokenizer
 from dspark.errors import Error, InvalidArgument
@@ -172,7 +173,7 @@ class LLM:
             progress: Whether to show a progress bar.
 
         Returns:
-            A list with a completion for each prompt, in the prompts' order, even if there is only one.
+            A list with `n` completions for each prompt, in the prompts' order, even if there is only one.
 
         Example:
             >>> params = dspark.SamplingParams(temperature=0, max_tokens=16)
@@ -187,6 +188,8 @@ class LLM:
         params: Params = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         trace: bool = False,
         progress: bool = False,
@@ -200,35 +203,46 @@ class LLM:
             params: How to sample and when to stop: one `SamplingParams` for all conversations, or a list with one
                 for each. The default is `default_params`.
             tools: The JSON schemas of the functions that the model may call. The chat template shows them to it.
+            tool_choice: "auto", "none", "required", or `{"type": "function", "function": {"name": ...}}`. A grammar
+                enforces the last two.
+            parallel_tool_calls: Whether one answer may make several calls.
             chat_template_kwargs: Options for the chat template, such as `{"enable_thinking": False}`.
             trace: Whether each completion gets a `Trace`, which shows what was drafted and accepted in each round.
             progress: Whether to show a progress bar.
 
         Returns:
-            A list with a completion for each conversation, in their order, even if there is only one.
+            A list with `n` completions for each conversation, in their order, even if there is only one.
 
         Example:
             >>> messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is rain?"}]
             >>> print(llm.chat(messages)[0].text)
         """
         listed = _as_list("conversations", conversations, MessageLike)
-        encoded = encode_each(lambda each: self._pipeline.encode_chat(each, tools, chat_template_kwargs), listed)
+        options = ChatOptions(tools, tool_choice, parallel_tool_calls, chat_template_kwargs)
+        encoded = encode_each(lambda each: self._pipeline.encode_chat(each, options), listed)
         return self._complete(encoded, params, trace, progress)
 
     def stream(
         self,
-        conversation: Conversation,
+        conversation: Conversation | RawPrompt,
         params: SamplingParams | None = None,
         *,
+        raw: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Iterator[Delta]:
         """Answers one conversation piece by piece, as the answer is written.
 
         Args:
-            conversation: A list of messages, or a string that stands for one user message.
+            conversation: A list of messages, a string that stands for one user message, or a list of token ids.
             params: How to sample and when to stop. The default is `default_params`.
+            raw: Whether to continue a string as `generate` does, with no chat template.
             tools: The JSON schemas of the functions that the model may call. The chat template shows them to it.
+            tool_choice: "auto", "none", "required", or `{"type": "function", "function": {"name": ...}}`. A grammar
+                enforces the last two.
+            parallel_tool_calls: Whether one answer may make several calls.
             chat_template_kwargs: Options for the chat template, such as `{"enable_thinking": False}`.
 
         Returns:
@@ -239,23 +253,30 @@ class LLM:
             >>> for delta in llm.stream("Write a haiku about rain."):
             ...     print(delta.text, end="", flush=True)
         """
-        token_ids = self._pipeline.encode_chat(conversation, tools, chat_template_kwargs)
-        return self._pipeline.start(token_ids, params).deltas()
+        options = ChatOptions(tools, tool_choice, parallel_tool_calls, chat_template_kwargs)
+        return AnswerStream(self._pipeline, self._answers_to(conversation, params, raw, options)).deltas()
 
     async def astream(
         self,
-        conversation: Conversation,
+        conversation: Conversation | RawPrompt,
         params: SamplingParams | None = None,
         *,
+        raw: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: ToolChoice = "auto",
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> AsyncIterator[Delta]:
         """Answers one conversation piece by piece, for asyncio. It blocks no thread while it waits for tokens.
 
         Args:
-            conversation: A list of messages, or a string that stands for one user message.
+            conversation: A list of messages, a string that stands for one user message, or a list of token ids.
             params: How to sample and when to stop. The default is `default_params`.
+            raw: Whether to continue a string as `generate` does, with no chat template.
             tools: The JSON schemas of the functions that the model may call. The chat template shows them to it.
+            tool_choice: "auto", "none", "required", or `{"type": "function", "function": {"name": ...}}`. A grammar
+                enforces the last two.
+            parallel_tool_calls: Whether one answer may make several calls.
             chat_template_kwargs: Options for the chat template, such as `{"enable_thinking": False}`.
 
         Yields:
@@ -267,10 +288,15 @@ class LLM:
         """
         import asyncio
 
-        token_ids = await asyncio.to_thread(self._pipeline.encode_chat, conversation, tools, chat_template_kwargs)
-        async with contextlib.aclosing(self._pipeline.start(token_ids, params).async_deltas()) as deltas:
-            async for delta in deltas:
-                yield delta
+        options = ChatOptions(tools, tool_choice, parallel_tool_calls, chat_template_kwargs)
+        answers = await asyncio.to_thread(self._answers_to, conversation, params, raw, options)
+        stream = AnswerStream(self._pipeline, answers)
+        try:
+            while stream.caller.unfinished:
+                for delta in await stream.receive():
+                    yield delta
+        finally:
+            stream.caller.leave()
 
     def close(self) -> None:
         """Aborts every request, and frees the weights, the caches and the engine's threads. `with` calls this.
@@ -301,16 +327,29 @@ class LLM:
             raise Error("this LLM has been closed; make a new one")
         return self._open_pipeline
 
-    def _complete(self, prompts: Sequence[Any], params: Params, trace: bool, progress: bool) -> list[Completion]:
-        requests = map(Request, prompts, for_each(params, len(prompts), self.default_params))
-        answers = self.engine.caller(trace=bool(trace)).run(requests, len(prompts))
-        tokenizer = self._pipeline.model.tokenizer
-        pieces = tokenizer.pieces if tokenizer else []
-        finished = {
-            index: traced(deltas, pieces) if trace else join(deltas)
-            for index, deltas in Progress(quiet=not progress).counting(answers, len(prompts), "answer")
-        }
-        return [finished[index] for index in range(len(prompts))]
+    def _complete(
+        self, prompts: Sequence[EncodedPrompt], params: Params, trace: bool, progress: bool
+    ) -> list[Completion]:
+        pipeline, all_params = self._pipeline, for_each(params, len(prompts), self.default_params)
+        groups = encode_each(lambda pair: answers_to(pipeline, *pair), list(zip(prompts, all_params, strict=True)))
+        answers = [answer for group in groups for answer in group]
+        written = self.engine.caller(trace=bool(trace)).run((answer.request for answer in answers), len(answers))
+        pieces = pipeline.model.tokenizer.pieces if pipeline.model.tokenizer else []
+        finished = {}
+        for index, deltas in Progress(quiet=not progress).counting(written, len(answers), "answer"):
+            deltas = list(map(answers[index].read, deltas))
+            finished[index] = traced(deltas, pieces) if trace else join(deltas)
+        return [finished[index] for index in range(len(answers))]
+
+    def _answers_to(self, prompt: Any, params: SamplingParams | None, raw: bool, options: ChatOptions) -> list[Answer]:
+        """Prepares the answers that a stream will write."""
+        pipeline, (params,) = self._pipeline, for_each(params, 1, self.default_params)
+        is_raw = _is_token_ids(prompt) or boolean("raw", raw)
+        if is_raw and (options != ChatOptions() or not (isinstance(prompt, str) or _is_token_ids(prompt))):
+            raise InvalidArgument("messages, tools and their options need the chat template, which a raw prompt skips")
+        return answers_to(
+            pipeline, pipeline.encode(prompt) if is_raw else pipeline.encode_chat(prompt, options), params
+        )
 
 
 def pipeline_of(llm: LLM) -> Pipeline:
@@ -328,6 +367,11 @@ def _as_list(name: str, items: Any, part: type) -> list[Any]:
         raise InvalidArgument(f"{name} must be a string or a list, got {items!r:.100}")
     listed = list(items.tolist() if hasattr(items, "tolist") else items)
     return [listed] if listed and isinstance(listed[0], part) else listed
+
+
+def _is_token_ids(prompt: Any) -> bool:
+    listed = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    return isinstance(listed, list | tuple | range) and len(listed) > 0 and isinstance(listed[0], Integral)
 
 
 def _stored(name: str, value: Any, kind: Any) -> Any:

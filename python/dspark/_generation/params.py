@@ -8,7 +8,10 @@ from typing import Any, Literal
 
 from dspark._generation.processors import LogitsProcessor
 from dspark._support.checks import boolean, choice, integer, number, optional_integer
+from dspark._text.answers import structured
 from dspark.errors import InvalidArgument
+
+_MOST_ANSWERS = 1 << 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +22,7 @@ class SamplingParams:
     `llm.default_params`, which `dataclasses.replace` can vary.
 
     Args:
+        n: How many answers each prompt gets. They differ even under a seed, unless decoding is greedy.
         max_tokens: The most tokens in an answer. None goes on to the end of the context.
         temperature: The logits are divided by this. 0 is greedy decoding.
         top_k: Sample only from this many of the likeliest tokens. 0 and -1 keep all.
@@ -26,6 +30,7 @@ class SamplingParams:
         min_p: Leave out tokens that are less likely than this share of the likeliest token's probability.
         seed: A number that makes sampling repeatable. None and -1 are no seed.
         stop: A string, or several, that end the answer. The text leaves the stop string out.
+        include_stop_str_in_output: Whether the text keeps the stop string after all.
         stop_token_ids: Tokens that end the answer, beside the model's own end tokens.
         ignore_eos: Whether to go on past the model's own end tokens.
         min_tokens: The end tokens are masked until the answer has this many tokens, even under `ignore_eos`.
@@ -36,6 +41,8 @@ class SamplingParams:
         logprobs: Return each token's log-probability, with those of this many of the likeliest tokens. -1 gives
             the whole vocabulary's.
         skip_special_tokens: Whether the text leaves out tokens such as `<|im_end|>`.
+        structured_outputs: What the text must match: `{"json": schema}`, `{"regex": pattern}`, `{"choice": texts}` or
+            `{"grammar": text}`. A schema may be a pydantic model, and a grammar is in Lark's syntax or in GBNF.
         rule: How drafts are judged. Both rules keep the model's distribution. Under "coupled", a seed gives one text
             whatever the drafter, schedule or batch. "rejection" accepts slightly more drafts. "auto" is coupled with
             a seed, and rejection without.
@@ -48,6 +55,7 @@ class SamplingParams:
         >>> print(llm.chat("Name a colour.", params)[0].text)
     """
 
+    n: int = 1
     max_tokens: int | None = 256
     temperature: float = 1.0
     top_k: int = 0
@@ -55,6 +63,7 @@ class SamplingParams:
     min_p: float = 0.0
     seed: int | None = None
     stop: str | Sequence[str] = ()
+    include_stop_str_in_output: bool = False
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     min_tokens: int = 0
@@ -64,6 +73,7 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None
     skip_special_tokens: bool = True
+    structured_outputs: Mapping[str, Any] | None = None
     rule: Literal["auto", "coupled", "rejection"] = "auto"
     logits_processors: Sequence[LogitsProcessor] = ()
 
@@ -86,6 +96,7 @@ class SamplingParams:
         if not isinstance(self.logit_bias or {}, Mapping):
             raise InvalidArgument(f"logit_bias must map token ids to numbers, got {self.logit_bias!r}")
         checked = {
+            "n": integer("n", self.n, 1, _MOST_ANSWERS),
             "max_tokens": max_tokens,
             "temperature": number("temperature", self.temperature, 0),
             "top_k": integer("top_k", self.top_k, -1, 2**63 - 1),
@@ -93,6 +104,7 @@ class SamplingParams:
             "min_p": number("min_p", self.min_p, 0, 1),
             "seed": None if seed == -1 else seed,
             "stop": stop,
+            "include_stop_str_in_output": boolean("include_stop_str_in_output", self.include_stop_str_in_output),
             "stop_token_ids": tuple(
                 integer("each of stop_token_ids", token, 0) for token in _items("stop_token_ids", self.stop_token_ids)
             ),
@@ -109,6 +121,7 @@ class SamplingParams:
             },
             "logprobs": optional_integer("logprobs", self.logprobs, -1),
             "skip_special_tokens": boolean("skip_special_tokens", self.skip_special_tokens),
+            "structured_outputs": structured.checked(self.structured_outputs),
             "logits_processors": processors,
         }
         for name, value in checked.items():
@@ -182,6 +195,8 @@ def for_stages(params: object, count: int) -> tuple[list[SamplingParams], list[A
         return params._split
     each = for_each(params, count if isinstance(params, Sequence) else 1)
     for one in {id(one): one for one in each}.values():
+        if one.n != 1:
+            raise InvalidArgument("the stages take params for each request; leave n at 1")
         for name, neutral in _NEED_HISTORY.items():
             if getattr(one, name) != neutral:
                 raise InvalidArgument(
@@ -196,5 +211,6 @@ _NEED_HISTORY: dict[str, object] = {
     "frequency_penalty": 0,
     "min_tokens": 0,
     "logit_bias": {},
+    "structured_outputs": None,
     "logits_processors": (),
 }

@@ -1,5 +1,6 @@
 """The internal API for generating: a loaded model, a drafter and an engine's settings, joined."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -11,11 +12,13 @@ from numpy.typing import NDArray
 from dspark import _core
 from dspark._generation import defaults
 from dspark._generation.engine import Caller, Engine, Request
+from dspark._generation.engine.grammars import Grammars
 from dspark._generation.engine.handle import Handle
 from dspark._generation.params import SamplingParams, for_each
 from dspark._loading import choice, machine, models
 from dspark._loading.drafters import LoadedDrafter
 from dspark._loading.loaded import LoadedModel
+from dspark._text.chat_prompt import ChatOptions, EncodedPrompt, encode_chat
 from dspark._text.messages import Conversation
 from dspark._text.tokenizer import Tokenizer
 from dspark.errors import InvalidArgument
@@ -61,6 +64,7 @@ class Pipeline:
         self.settings = replace(
             settings, kv_cache_bytes=settings.kv_cache_bytes or machine.kv_cache_bytes(model.backend)
         )
+        self.grammars = Grammars(model.tokenizer, model.end_tokens, model.target.vocab_size)
         self.engine = self.new_engine(settings.schedule)
         self.max_context = self.engine.max_context
 
@@ -75,6 +79,11 @@ class Pipeline:
     def tokenizer(self) -> Tokenizer:
         """The model's tokenizer. Asking for it fails if the model has none."""
         return self.model.require_tokenizer()
+
+    @property
+    def chat_max_tokens(self) -> int | None:
+        """The default limit where a person or a client waits for a whole answer: the model's own, or else none."""
+        return self.default_params.max_tokens if self.model.generation_config.get("max_new_tokens") else None
 
     @property
     def calibration(self) -> _core.Calibration | None:
@@ -107,17 +116,15 @@ class Pipeline:
         caller.add([Request(token_ids, for_each(params, 1, self.default_params)[0])])
         return caller
 
-    def encode(self, prompt: RawPrompt) -> Any:
-        """Returns the token ids of a text, with no chat template. Token ids stay as they are."""
+    def encode(self, prompt: RawPrompt) -> EncodedPrompt:
+        """Encodes a text, with no chat template. Token ids stay as they are."""
         if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt, max_context=self.max_context) if prompt else []
-        return prompt
+            return EncodedPrompt(self.tokenizer.encode(prompt, max_context=self.max_context) if prompt else [])
+        return EncodedPrompt(prompt)
 
-    def encode_chat(
-        self, conversation: Conversation, tools: Any, template_options: Mapping[str, Any] | None
-    ) -> list[int]:
-        """Returns the token ids of a conversation under the chat template."""
-        return self.tokenizer.encode_chat(conversation, tools, template_options, max_context=self.max_context)
+    def encode_chat(self, conversation: Conversation, options: ChatOptions) -> EncodedPrompt:
+        """Encodes a conversation under the chat template."""
+        return encode_chat(self.tokenizer, conversation, options, self.max_context)
 
     def encode_all(self, prompts: Sequence[Any], template_options: Mapping[str, Any]) -> list[Any]:
         """Encodes prompts of any kind, with the chat template if the model has one. Token ids stay as they are."""
@@ -142,7 +149,8 @@ class Pipeline:
             fields = vars(settings) | from_the_model | {"schedule": schedule}
             return _core.Engine(model.backend, target, proposer, fields)
 
-        return Engine(lambda: Handle(build, model.target, settings.schedule, model.device), self.default_params)
+        start = functools.partial(Handle, build, model.target, settings.schedule, model.device, self.grammars)
+        return Engine(start, self.default_params)
 
 
 def encode_each(encode: Callable[[Any], Any], prompts: Sequence[Any]) -> list[Any]:

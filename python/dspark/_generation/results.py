@@ -12,6 +12,7 @@ from dspark._generation import html
 from dspark._generation.trace import Round, Trace
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+Culprit = Literal["callback", "logits", "target", "schedule"]
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,20 @@ def total(stats: Iterable[Stats]) -> Stats:
     return Stats(*map(sum, zip(*map(astuple, stats), strict=True)))
 
 
+class Function(TypedDict):
+    name: str
+    arguments: str
+    """The JSON of an object."""
+
+
+class ToolCall(TypedDict):
+    """A call in OpenAI's form, which can go back into a conversation as it is."""
+
+    id: str
+    type: Literal["function"]
+    function: Function
+
+
 @dataclass(frozen=True)
 class Delta:
     """What a request has produced since its last delta. Streams and `Engine.step` give these.
@@ -55,6 +70,9 @@ class Delta:
         logprobs: If they were asked for, a mapping from token ids to log-probabilities for each new token.
         stats: The request's totals so far.
         prompt_tokens: How many tokens the prompt has.
+        reasoning: In a chat, the new text of the model's reasoning, which `text` leaves out.
+        tool_calls: In a chat, the calls that have just become complete. `text` leaves them out.
+        index: Which of the prompt's `n` answers this belongs to.
     """
 
     request_id: int
@@ -67,6 +85,10 @@ class Delta:
     prompt_tokens: int = field(repr=False)
     _trace: list[Round] = field(repr=False)
     _features: NDArray[np.float32] | None = field(repr=False, compare=False)
+    _culprit: Culprit | None = field(repr=False, compare=False)
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    index: int = 0
 
 
 class DeltaRecord(TypedDict):
@@ -83,7 +105,7 @@ class DeltaRecord(TypedDict):
     trace: list[dict[str, Any]]
     features: NDArray[np.float32] | None
     drafter_error: str | None
-    culprit: Literal["callback", "logits", "target", "schedule"] | None
+    culprit: Culprit | None
     exception: BaseException | None
 
 
@@ -94,6 +116,9 @@ class Completion:
     `token_ids` holds the new tokens, the end token included; `text` leaves out the stop string. If asked for,
     `logprobs` maps, for each token, its id and the likeliest ids to the target's own log-probabilities. `trace`
     too is there if asked for. `prompt_tokens` counts the prompt's tokens, a chat template's included.
+
+    In a chat, `reasoning` is what the model thought before it answered, and `tool_calls` lists its calls in OpenAI's
+    form. `text` leaves both out.
 
     `error` says why the request failed. It is also set, with the `finish_reason` "length", if a limit such as the
     memory for the KV cache cut the answer short. Reaching your own `max_tokens` or `max_context` sets no `error`.
@@ -107,6 +132,8 @@ class Completion:
     stats: Stats
     trace: Trace | None = field(default=None, repr=False, compare=False)
     prompt_tokens: int = 0
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     def record(self) -> dict[str, Any]:
         """A flat record, for `pandas.DataFrame`."""
@@ -117,6 +144,7 @@ class Completion:
             "finish_reason": self.finish_reason,
             "error": self.error,
         }
+        shown |= {name: value for name in ("reasoning", "tool_calls") if (value := getattr(self, name))}
         return shown | asdict(self.stats) | {"accepted_length": self.stats.accepted_length}
 
     def _repr_html_(self) -> str:
@@ -125,7 +153,11 @@ class Completion:
             f"{len(self.token_ids)} tokens in {stats.rounds} rounds; accepted length {stats.accepted_length:.2f}; "
             f"{stats.drafted} drafted, {stats.verified} verified, {stats.accepted} accepted; finished by {ending}"
         )
-        return (self.trace._repr_html_() if self.trace else html.text(self.text)) + html.caption(summary)
+        if self.trace:
+            return self.trace._repr_html_() + html.caption(summary)
+        calls = [f"{call['function']['name']}({call['function']['arguments']})" for call in self.tool_calls]
+        reasoning = html.folded("Reasoning", self.reasoning) if self.reasoning else ""
+        return reasoning + html.text("\n".join(filter(None, [self.text, *calls]))) + html.caption(summary)
 
 
 def rounds(deltas: Sequence[Delta]) -> list[Round]:
@@ -156,11 +188,14 @@ def join(deltas: Sequence[Delta]) -> Completion:
         logprobs=[entry for delta in deltas for entry in delta.logprobs] or None,
         stats=last.stats,
         prompt_tokens=last.prompt_tokens,
+        reasoning="".join(delta.reasoning for delta in deltas) or None,
+        tool_calls=[call for delta in deltas for call in delta.tool_calls],
     )
 
 
 def as_json(completion: Completion) -> dict[str, Any]:
+    """Returns a completion whose text has not been taken apart, as `dspark generate` prints it."""
     record = asdict(completion)
-    del record["trace"]
+    del record["trace"], record["reasoning"], record["tool_calls"]
     record["stats"]["accepted_length"] = completion.stats.accepted_length
     return record

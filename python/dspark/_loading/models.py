@@ -92,7 +92,7 @@ def _adopt(model: Any, tokenizer: Tokenizer | None, options: LoadOptions) -> Loa
             dtype=backend.dtype,
             backend=backend,
             tokenizer=tokenizer,
-            end_tokens=[],
+            end_tokens=end_tokens(None, tokenizer),
         )
     if not hasattr(model, "config") or not callable(model):
         raise InvalidArgument(f"model must be a hub id, a folder or a transformers causal LM, got {model!r:.100}")

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any, NoReturn
 
+from dspark._text.answers.described import with_described_tools
 from dspark._text.control_tokens import ControlTokens, has_marks, restore_marks
 from dspark._text.messages import (
     REASONING_FIELDS,
@@ -50,7 +51,7 @@ class ChatWithTools:
 
 @dataclass(frozen=True)
 class TemplateOptions:
-    """The `chat_template_kwargs` that are arguments of `apply_chat_template`, and not the template's variables."""
+    """The `chat_template_kwargs` that are not the template's variables. All but the last are transformers' own."""
 
     chat_template: str | None = None
     tools: Any = None
@@ -58,6 +59,7 @@ class TemplateOptions:
     add_generation_prompt: bool | None = None
     continue_final_message: bool | str | None = None
     sanitize_control_tokens: bool | None = None
+    describe_tools: bool | None = None
 
     @classmethod
     def split(cls, given: Mapping[str, Any] | None) -> tuple["TemplateOptions", dict[str, Any]]:
@@ -77,6 +79,7 @@ class TemplateOptions:
             ("add_generation_prompt", bool, "True or False"),
             ("continue_final_message", bool | str, "True, False or the name of a message's field"),
             ("sanitize_control_tokens", bool, "True or False"),
+            ("describe_tools", bool, "True or False"),
         ):
             if chosen[name] is not None and not isinstance(chosen[name], kind):
                 raise InvalidArgument(f"{name} must be {wanted}, got {chosen[name]!r:.100}")
@@ -121,12 +124,21 @@ class Chat:
     """A conversation with its tools and options, checked, and with its template chosen."""
 
     def __init__(
-        self, templates: ChatTemplate, conversation: Conversation, tools: Any, kwargs: Mapping[str, Any] | None
+        self,
+        templates: ChatTemplate,
+        conversation: Conversation,
+        tools: Any,
+        kwargs: Mapping[str, Any] | None,
+        *,
+        shows_tools: bool = True,
     ) -> None:
         self.options, variables = TemplateOptions.split(kwargs)
         if tools is not None and self.options.tools is not None:
             raise InvalidArgument("tools are given twice; remove them from chat_template_kwargs")
-        tools = as_tools(self.options.tools if tools is None else tools)
+        self.tools = as_tools(self.options.tools if tools is None else tools)
+        tools, messages = self.tools if shows_tools else None, as_messages(conversation)
+        if self.options.describe_tools:
+            tools, messages = None, with_described_tools(messages, tools)
         self.template = templates.choose(self.options.chat_template, has_tools=tools is not None)
         _check_spelling(variables, self.template.variables)
 
@@ -134,7 +146,15 @@ class Chat:
         starts_turn = self.options.add_generation_prompt is not False and not self.options.continue_final_message
         self._trusted = {**templates.named_tokens, "add_generation_prompt": starts_turn}
         self._inputs = {**variables, "tools": tools, "documents": as_documents(self.options.documents)}
-        self._messages = self.template.shape(as_messages(conversation), self._trusted | self._inputs)
+        self._messages = self.template.shape(messages, self._trusted | self._inputs)
+
+    @property
+    def continued(self) -> tuple[str, str] | None:
+        """The name and the text of the last message's field that the answer continues, if it continues one."""
+        if not (chosen := self.options.continue_final_message):
+            return None
+        field = "content" if chosen is True else chosen
+        return field, str(text_of(self._messages[-1].get(field, "")))
 
     def render(self, control_tokens: ControlTokens | None = None, check: LengthCheck | None = None) -> str:
         """Returns the prompt's text. The `control_tokens` in what the caller gave are marked."""
@@ -152,8 +172,8 @@ class Chat:
         variables = self._trusted | marked
         text = self.template.render(variables, check)
         self._check_nothing_is_dropped(variables, text)
-        if field := self.options.continue_final_message:
-            text = self._render_open_ended(variables, "content" if field is True else field)
+        if self.continued:
+            text = self._render_open_ended(variables, self.continued[0])
         return text if marked == given else restore_marks(text)
 
     def _render_open_ended(self, variables: Mapping[str, Any], field: str) -> str:
@@ -186,7 +206,10 @@ class Chat:
             return None
 
         def refuse(what: str, remedy: str = "a model that was trained for them") -> NoReturn:
-            raise _Dropped(f"the model's chat template would drop {what}; leave them out, or use {remedy}")
+            problem = f"the model's chat template would drop {what}; leave them out, or use {remedy}"
+            if what in ("the tools", "the messages' tool_calls"):
+                raise DroppedTools(f"{problem}, or set describe_tools in chat_template_kwargs to write them as text")
+            raise _Dropped(problem)
 
         for name in ("tools", "documents"):
             if variables[name] and render_with(**{name: None}) == text:
@@ -210,6 +233,10 @@ class Chat:
 
 class _Dropped(Refusal):
     """The template would leave out a part of the conversation."""
+
+
+class DroppedTools(_Dropped):
+    """That part is the tools, or the calls to them."""
 
 
 def _forms(messages: Messages) -> Iterator[Messages]:

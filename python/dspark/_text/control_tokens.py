@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from dspark._text.length import check_count
-from dspark._text.vocabulary import Vocabulary
+from dspark._text.vocabulary import Vocabulary, encode_within
 from dspark.errors import InvalidArgument
 
 _OPEN, _CLOSE = "\U000f0000", "\U000f0001"
@@ -50,7 +50,7 @@ class ControlTokens:
             if token:
                 ids += self._spell(token)
             if following:
-                ids += self._encode_within(following, as_text=False)
+                ids += encode_within(self._vocabulary, following, as_text=False)
             check_count(len(ids), max_context)  # Spelled out, control tokens take far more room than they seemed to.
         return ids
 
@@ -68,21 +68,15 @@ class ControlTokens:
     def _spell(self, token: str) -> list[int]:
         """Returns ordinary tokens that spell a control token."""
         index = self._vocabulary.ids[token]
-        ids = self._encode_within(token, as_text=True)
+        ids = encode_within(self._vocabulary, token, as_text=True)
         if index in ids:  # The model's own merges lead to it.
-            ids = [each for character in token for each in self._encode_within(character, as_text=True)]
+            ids = [each for character in token for each in encode_within(self._vocabulary, character, as_text=True)]
         if index in ids:
             raise InvalidArgument(
                 f"this tokenizer cannot write the control token {token!r} as text; remove it from the conversation, "
                 "or pass chat_template_kwargs={'sanitize_control_tokens': False}"
             )
         return ids
-
-    def _encode_within(self, text: str, *, as_text: bool) -> list[int]:
-        """Encodes text from the middle of a chat. A newline goes first, to take the space that SentencePiece adds."""
-        encode = self._vocabulary.encode_as_text if as_text else self._vocabulary.encode
-        newline, ids = self._vocabulary.encode("\n"), encode("\n" + text)
-        return ids[len(newline) :] if ids[: len(newline)] == newline else encode(text)
 
 
 def has_marks(text: str) -> bool:

@@ -20,6 +20,10 @@ _CHARACTERS_PER_TOKEN = 6
 """This is more than ordinary text has, so that a prompt that fits is seldom tokenized twice."""
 
 
+class PromptTooLong(InvalidArgument):
+    """A prompt leaves no room in the context for an answer."""
+
+
 def check_characters(count: int) -> None:
     if count > MAX_CHARACTERS:
         raise InvalidArgument(f"the prompt has too many characters: the limit is {MAX_CHARACTERS}; shorten it")
@@ -37,7 +41,7 @@ def check_length(text: str, vocabulary: Vocabulary, max_context: int | None) -> 
 def check_count(tokens: int, max_context: int | None) -> None:
     """Refuses a count so far beyond the context that no error of an estimate could explain it."""
     if max_context is not None and tokens > 2 * max_context + 256:
-        raise InvalidArgument(
+        raise PromptTooLong(
             f"the prompt has far more than {max_context} tokens, and the context holds {max_context}, "
             "the answer included; shorten it"
         )

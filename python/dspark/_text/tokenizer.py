@@ -1,6 +1,7 @@
 """The tokenizer that `LLM` uses and shows: text and conversations to token ids, and back."""
 
 import itertools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
@@ -12,8 +13,10 @@ from dspark._text.chat import Chat, ChatTemplate, ChatWithTools, TemplateOptions
 from dspark._text.control_tokens import ControlTokens, without_marks
 from dspark._text.length import check_characters, check_length
 from dspark._text.messages import Conversation
+from dspark._text.vocabulary import encode_within
 from dspark.errors import InvalidArgument
 
+_TAG = re.compile("<.+>")
 _REMEMBERED_TEMPLATES = 8
 """Callers can bring any number of templates, so the control tokens of only the latest few are kept."""
 
@@ -99,7 +102,10 @@ class Tokenizer:
             options: The `chat_template_kwargs` of `LLM.chat`.
             max_context: As for `encode`.
         """
-        chat = Chat(self.template or ChatTemplate({}, self._definition.named_tokens), conversation, tools, options)
+        return self.encode_checked(Chat(self.chat_templates, conversation, tools, options), max_context)
+
+    def encode_checked(self, chat: Chat, max_context: int | None) -> list[int]:
+        """@private Returns the token ids of a conversation that has been checked."""
 
         def check_start(start: str) -> None:
             check_characters(len(start))
@@ -134,6 +140,21 @@ class Tokenizer:
             if not (chosen.chat_template or chosen.tools or chosen.documents or chosen.continue_final_message):
                 return self.encode(prompt, max_context=max_context)
         return self.encode_chat(prompt, None, options, max_context=max_context)
+
+    def encode_within(self, text: str) -> list[int]:
+        """@private Returns the ordinary tokens that spell a piece from the middle of a text."""
+        return encode_within(self._vocabulary, text, as_text=True)
+
+    @property
+    def chat_templates(self) -> ChatTemplate:
+        """@private The model's chat templates, of which there may be none."""
+        return self.template or ChatTemplate({}, self._definition.named_tokens)
+
+    @cached_property
+    def tags(self) -> dict[str, int]:
+        """@private The ids of special tokens, and of added ones such as `<think>`. To a grammar they are no text."""
+        added = self._vocabulary.added_tokens.items()
+        return {token.content: index for index, token in added if token.special or _TAG.fullmatch(token.content)}
 
     @property
     def special_tokens(self) -> list[int]:

@@ -133,6 +133,13 @@ class PythonVocabulary:
         return _by_id({index: piece(token, index) for token, index in self.ids.items()})
 
 
+def encode_within(vocabulary: Vocabulary, text: str, *, as_text: bool) -> list[int]:
+    """Encodes a piece from the middle of a text. A newline goes first, to take the space that SentencePiece adds."""
+    encode = vocabulary.encode_as_text if as_text else vocabulary.encode
+    newline, ids = vocabulary.encode("\n"), encode("\n" + text)
+    return ids[len(newline) :] if ids[: len(newline)] == newline else encode(text)
+
+
 def checked_ids(ids: Mapping[str, int]) -> Mapping[str, int]:
     """Refuses ids so large that a table with a row for each would fill the memory."""
     if (largest := max(ids.values(), default=0)) >= MAX_VOCABULARY:

@@ -11,7 +11,7 @@ const LAYERS: &[&[&str]] = &[
     &["verify"],
     &["schedule"],
     &["draft"],
-    &["survival"],
+    &["survival", "grammar"],
     &["model"],
     &["checkpoint"],
     &["backend"],

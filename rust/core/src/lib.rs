@@ -9,6 +9,7 @@ pub mod checkpoint;
 pub mod draft;
 pub mod engine;
 mod error;
+pub mod grammar;
 #[cfg(test)]
 mod layers;
 pub mod model;

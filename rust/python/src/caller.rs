@@ -3,6 +3,7 @@
 //! No thread holds the core's mutex while it needs the GIL, so the calls that do not wait keep the GIL.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use dspark_core::Error;
 use dspark_core::backend::cpu::Cpu;
@@ -135,9 +136,10 @@ impl PyCaller {
         self.take(py)
     }
 
-    /// Returns True if there are no deltas yet. `Engine.wait_for_subscribers` then names this caller when there are.
-    fn subscribe(&self) -> Result<bool> {
-        Ok(with_backend!(&self.caller, |caller| caller.subscribe())?)
+    /// Returns True if there are no deltas yet. `Engine.wait_for_subscribers` then names this caller when there are,
+    /// but within `patience` seconds only for a request's last delta.
+    fn subscribe(&self, patience: f64) -> Result<bool> {
+        Ok(with_backend!(&self.caller, |caller| caller.subscribe(Duration::from_secs_f64(patience)))?)
     }
 
     /// Aborts the unfinished requests without waiting.

@@ -12,6 +12,7 @@ mod draft;
 mod drafter;
 mod engine;
 mod errors;
+mod grammar;
 mod head;
 mod hooks;
 mod models;
@@ -40,6 +41,8 @@ mod _core {
     use crate::drafter::PyDrafter;
     #[pymodule_export]
     use crate::engine::PyEngine;
+    #[pymodule_export]
+    use crate::grammar::{PyGrammar, PyGrammarCompiler};
     #[pymodule_export]
     use crate::head::PySequentialHead;
     #[pymodule_export]

@@ -13,6 +13,7 @@ use pyo3::prelude::*;
 use crate::cost::PyCostTable;
 use crate::dlpack::Array;
 use crate::errors::{Result, call_back, invalid};
+use crate::grammar::PyGrammar;
 use crate::outputs::Library;
 
 /// The fields of a `SamplingParams` that shape the distribution. Its own class has checked their ranges.
@@ -88,6 +89,7 @@ struct Fields {
     min_tokens: usize,
     ignore_eos: bool,
     skip_special_tokens: bool,
+    include_stop_str_in_output: bool,
     repetition_penalty: f32,
     presence_penalty: f32,
     frequency_penalty: f32,
@@ -104,6 +106,9 @@ pub struct Submission<'py> {
     processors: Vec<Py<PyAny>>,
     stop_when: Option<Py<PyAny>>,
     scored_prompt_tokens: usize,
+    grammar: Option<Bound<'py, PyGrammar>>,
+    shown_tokens: Vec<u32>,
+    cache_salt: u64,
 }
 
 /// The lists of each `SamplingParams` in a call, by its address, so that they are converted and held once.
@@ -142,6 +147,10 @@ impl Submission<'_> {
             lists: lists.of(&self.params)?,
             ignore_eos: fields.ignore_eos,
             skip_special_tokens: fields.skip_special_tokens,
+            shown_tokens: self.shown_tokens.clone(),
+            include_stop: fields.include_stop_str_in_output,
+            grammar: self.grammar.as_ref().map(|grammar| grammar.get().0.for_request()),
+            cache_salt: self.cache_salt,
             repetition_penalty: fields.repetition_penalty,
             presence_penalty: fields.presence_penalty,
             frequency_penalty: fields.frequency_penalty,

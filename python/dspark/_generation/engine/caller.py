@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 from dspark._generation.engine.context import CallerContext
@@ -47,7 +47,7 @@ class Caller:
     def add(self, requests: Sequence[Request]) -> list[int]:
         """Queues all the requests and returns their ids, or fails and queues none."""
         context = CallerContext(self.handle.device) if any(request.has_callbacks for request in requests) else None
-        submissions = [Submission(request, context) for request in requests]
+        submissions = [Submission(request, context, self.handle.grammars) for request in requests]
         self._capture_scope()
         ids = self._core.add(submissions, self._trace, self._keep_features)
         self._callbacks |= {id_: each.callbacks for id_, each in zip(ids, submissions, strict=True) if each.callbacks}
@@ -74,16 +74,18 @@ class Caller:
             while self.unfinished:
                 yield from self.receive()
 
-    async def async_deltas(self) -> AsyncGenerator[Delta, None]:
-        """Yields what `deltas` does. It holds no thread while it waits, and never blocks the event loop."""
-        try:
-            while self.unfinished:
-                await self.handle.notifier().wait(self._core)
-                for delta in self._read(self._core.take()):
-                    yield delta
-        finally:
-            self._core.leave()
-            self._callbacks.clear()
+    async def receive_async(self, patience: float = 0) -> list[Delta]:
+        """Returns what is new, as `receive` does. It holds no thread while it waits, and never blocks the event loop.
+
+        For `patience` seconds deltas gather, unless one ends a request. That saves waking the loop for every round.
+        """
+        await self.handle.notifier().wait(self._core, patience)
+        return self._read(self._core.take())
+
+    def leave(self) -> None:
+        """Aborts whatever is unfinished, without waiting for the round to end."""
+        self._core.leave()
+        self._callbacks.clear()
 
     def run(self, requests: Iterable[Request], window: int) -> Iterator[tuple[int, list[Delta]]]:
         """Keeps `window` requests in the engine, and yields each one's index and deltas as it finishes."""
@@ -107,10 +109,10 @@ class Caller:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         # A generator may be dropped anywhere, even inside a round, so that alone does not wait for the round to end.
         if kind is GeneratorExit:
-            self._core.leave()
+            self.leave()
         else:
             self._core.close()
-        self._callbacks.clear()
+            self._callbacks.clear()
 
     def _capture_scope(self) -> None:
         context = CallerContext(self.handle.device) if self.handle.calls_python else None
@@ -154,4 +156,5 @@ def _delta(record: DeltaRecord) -> Delta:
         prompt_tokens=record["prompt_tokens"],
         _trace=[Round(**fields) for fields in record["trace"]],
         _features=record["features"],
+        _culprit=record["culprit"],
     )

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from dspark import _core
+from dspark._generation.engine.grammars import Grammars
 from dspark._support.targets import Segment
 from dspark.errors import Error
 
@@ -32,9 +33,11 @@ class Handle:
         calls_python: Whether rounds run Python code for all requests: such a model, or a schedule function.
     """
 
-    def __init__(self, build: Callable[[Any, Any], _core.Engine], target: Any, schedule: Any, device: str) -> None:
+    def __init__(
+        self, build: Callable[[Any, Any], _core.Engine], target: Any, schedule: Any, device: str, grammars: Grammars
+    ) -> None:
         """`build(target, schedule)` makes the engine in the core."""
-        self.device, self.process = device, os.getpid()
+        self.device, self.grammars, self.process = device, grammars, os.getpid()
         self.has_python_target = target is not None and not isinstance(target, _core.NativeModel)
         self.calls_python = self.has_python_target or callable(schedule)
         self._target = target
@@ -67,6 +70,7 @@ class Handle:
         if self._notifier:
             self._notifier.join()
         self._target = self._schedule = None
+        self.grammars = Grammars(None, [], 0)
 
 
 class _WeakTarget:

@@ -14,11 +14,11 @@ class Notifier:
         self._thread = threading.Thread(target=self._serve, args=(core,), name="dspark-notifier", daemon=True)
         self._thread.start()
 
-    async def wait(self, caller: _core.Caller) -> None:
+    async def wait(self, caller: _core.Caller, patience: float) -> None:
         """Returns when the caller may have deltas, or the engine has been closed. Other tasks always get a turn."""
         future = self._futures[caller.id] = asyncio.get_running_loop().create_future()
         try:
-            await (future if caller.subscribe() else asyncio.sleep(0))
+            await (future if caller.subscribe(patience) else asyncio.sleep(0))
         finally:
             del self._futures[caller.id]
 

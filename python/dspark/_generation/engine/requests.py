@@ -3,12 +3,16 @@
 import functools
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from dspark import _core
 from dspark._generation.engine.context import CallerContext
+from dspark._generation.engine.grammars import Grammars
 from dspark._generation.params import SamplingParams
 from dspark._generation.processors import BoundProcessor
+from dspark._text.answers.layout import AnswerLayout
+from dspark.errors import InvalidArgument
 
 
 class Request(NamedTuple):
@@ -18,6 +22,12 @@ class Request(NamedTuple):
     """It is called with all the tokens after each new one, and returns whether to stop."""
     scored_prompt_tokens: int = 0
     """How many of the prompt's last tokens get logprobs too. It needs a caller that keeps features."""
+    grammar: _core.Grammar | None = None
+    """It takes the place of `params.structured_outputs`."""
+    shown_tokens: Sequence[int] = ()
+    """The text holds these even under `skip_special_tokens`."""
+    cache_salt: int = 0
+    """Requests share cached prefixes only if this is equal."""
 
     @property
     def has_callbacks(self) -> bool:
@@ -31,7 +41,11 @@ class Submission:
     `callbacks` alive until the request is over.
     """
 
-    def __init__(self, request: Request, context: CallerContext | None) -> None:
+    def __init__(self, request: Request, context: CallerContext | None, grammars: Grammars) -> None:
+        if request.params.n != 1:
+            raise InvalidArgument("only generate, chat and the streams take n; leave it at 1, and repeat the prompt")
+        self.grammar = request.grammar or grammars.compile(request.params, AnswerLayout())
+        self.shown_tokens, self.cache_salt = request.shown_tokens, request.cache_salt
         self.token_ids, self.params = request.token_ids, request.params
         self.scored_prompt_tokens = request.scored_prompt_tokens
         self.callbacks: list[Callable[..., Any]] = []

@@ -24,9 +24,15 @@ class Traffic:
     drains: bool = True
     """Whether a closed loop runs on once a user has left. That changes every figure but throughput."""
 
+    def arrivals(self) -> list[float]:
+        """Returns when the requests arrive. In a closed loop, that is known only of each user's first."""
+        if self.rate:
+            return list(map(float, np.random.default_rng(0).exponential(1 / self.rate, self.count).cumsum()))
+        return [0.0] * min(self.users or 1, self.count)
+
 
 @dataclass
-class _Timeline:
+class Timeline:
     """When one request arrived, began and ended, and what it produced."""
 
     arrived: float
@@ -42,22 +48,18 @@ class LoadTest:
     def __init__(self, engine: Engine, traffic: Traffic, request: Callable[[int], Request]) -> None:
         self.now = 0.0
         self._engine, self._traffic, self._request = engine, traffic, request
-        self._timelines: dict[int, _Timeline] = {}
+        self._timelines: dict[int, Timeline] = {}
         # These count only the rounds in which every user was waiting for an answer.
         self._loaded_tokens, self._loaded_seconds = 0, 0.0
 
     def rounds(self) -> Iterator[None]:
-        traffic = self._traffic
-        if traffic.rate:
-            arrivals = np.random.default_rng(0).exponential(1 / traffic.rate, traffic.count).cumsum().tolist()
-        else:
-            arrivals = [0.0] * min(traffic.users or 1, traffic.count)
+        traffic, arrivals = self._traffic, self._traffic.arrivals()
         with self._engine.caller("inline") as caller:
             while caller.unfinished or len(self._timelines) < len(arrivals):
                 if not caller.unfinished:
                     self.now = max(self.now, arrivals[len(self._timelines)])
                 for arrived in itertools.takewhile(lambda time: time <= self.now, arrivals[len(self._timelines) :]):
-                    self._timelines[caller.add([self._request(len(self._timelines))])[0]] = _Timeline(arrived)
+                    self._timelines[caller.add([self._request(len(self._timelines))])[0]] = Timeline(arrived)
                 is_loaded = caller.unfinished == traffic.users
                 if not (is_loaded or traffic.drains):
                     return
@@ -86,22 +88,12 @@ class LoadTest:
             throughput = self._loaded_tokens / self._loaded_seconds
         else:
             throughput = sum(timeline.tokens for timeline in timelines) / self.now
-        writing = [
-            (timeline.tokens - 1, timeline.finished - (timeline.first_token or 0))
-            for timeline in timelines
-            if timeline.tokens > 1
-        ]
         return {
             "users": self._traffic.users,
             "rate": self._traffic.rate,
             "requests": len(timelines),
             "throughput": throughput,
-            "user_speed": sum(count for count, _ in writing) / max(sum(time for _, time in writing), 1e-12),
-            **_percentiles(
-                "time_to_first_token", [(timeline.first_token or 0) - timeline.arrived for timeline in timelines]
-            ),
-            **_percentiles("time_per_token", [time / count for count, time in writing]),
-            **_percentiles("latency", [timeline.finished - timeline.arrived for timeline in timelines]),
+            **latencies(timelines),
             "verified_length": stats.verified / max(stats.rounds, 1),
             "accepted_length": stats.accepted_length,
             "rows_wasted": (stats.verified - stats.accepted) / max(stats.verified + stats.rounds, 1),
@@ -118,6 +110,17 @@ def compare(engines: Mapping[str, Engine], traffic: Traffic, request: Callable[[
         if not any(tests[name].now >= until for _ in running[name]):
             del running[name]
     return [{"schedule": name, **test.figures()} for name, test in tests.items()]
+
+
+def latencies(timelines: Sequence[Timeline]) -> dict[str, float]:
+    """Returns the figures that each user experiences."""
+    writing = [(each.tokens - 1, each.finished - (each.first_token or 0)) for each in timelines if each.tokens > 1]
+    return {
+        "user_speed": sum(count for count, _ in writing) / max(sum(time for _, time in writing), 1e-12),
+        **_percentiles("time_to_first_token", [(each.first_token or 0) - each.arrived for each in timelines]),
+        **_percentiles("time_per_token", [time / count for count, time in writing]),
+        **_percentiles("latency", [each.finished - each.arrived for each in timelines]),
+    }
 
 
 def _percentiles(name: str, seconds: Sequence[float]) -> dict[str, float]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from dspark import _core
 from dspark._generation.engine import Engine, Request
+from dspark._generation.engine.grammars import Grammars
 from dspark._generation.engine.handle import Handle
 from dspark._generation.params import SamplingParams
 from dspark._generation.pipeline import Pipeline, Schedule
@@ -32,7 +33,7 @@ class Simulation:
         def build(_target: None, schedule: Schedule | None) -> _core.Engine:
             return _core.Engine.simulated(cost, self._traces, self._calibration, schedule, max_batch, self._is_stepwise)
 
-        return Engine(lambda: Handle(build, None, schedule, "cpu"), SamplingParams())
+        return Engine(lambda: Handle(build, None, schedule, "cpu", Grammars(None, [], 0)), SamplingParams())
 
     def request(self, index: int) -> Request:
         trace = index % len(self._traces)

@@ -124,6 +124,20 @@ impl DraftToken {
     pub fn certain(token: u32) -> Self {
         Self { token, extra: NO_TOKEN, confidence: f32::NAN, ..Self::zeroed() }
     }
+
+    /// Makes the only draft that a grammar allows. A certain draft has no use for its `peak`, so that marks it.
+    pub fn forced(token: u32) -> Self {
+        Self { confidence: 1.0, peak: f32::INFINITY, ..Self::certain(token) }
+    }
+
+    /// Stands where a block has no draft.
+    pub fn missing() -> Self {
+        Self { confidence: 0.0, ..Self::certain(NO_TOKEN) }
+    }
+
+    pub fn is_forced(&self) -> bool {
+        self.peak == f32::INFINITY
+    }
 }
 
 /// The longest suffix that a copy lookup matches.

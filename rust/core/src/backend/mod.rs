@@ -137,6 +137,15 @@ pub trait Backend: Clone + Send + Sync + 'static {
         copies: &mut Copies<Self>,
         out: &mut Tensor<Self>,
     ) -> Result<()>;
+    /// Sets the logits of forbidden tokens to −∞. `bits` has a mask of equal length for each of the listed `rows`, as
+    /// [`sampling::mask_row`] takes it.
+    fn mask(
+        &self,
+        rows: &Self::Buffer<u32>,
+        bits: &Self::Buffer<u32>,
+        vocabulary: &Vocabulary<Self>,
+        logits: &mut Tensor<Self>,
+    ) -> Result<()>;
     /// Turns one depth's logits into those of `q`, in place, and draws a draft for each request.
     fn draw(
         &self,

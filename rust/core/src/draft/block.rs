@@ -59,8 +59,7 @@ impl<B: Backend> Draft<B> {
 
     /// Replaces the tokens by blocks of `width`. Those that were not drawn into this draft must be certain.
     pub fn set_tokens(&mut self, backend: &B, draft_tokens: &[DraftToken], width: usize) -> Result<()> {
-        assert_eq!(draft_tokens.len(), self.requests * width);
-        self.width = width;
+        (self.requests, self.width) = (draft_tokens.len() / width, width);
         backend.upload(draft_tokens, &mut self.draft_tokens)
     }
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::guide::Guide;
 use super::{Context, Draft, Drafter, DrafterInfo, Extension, set_texts};
 use crate::Result;
 use crate::backend::sampling::Filters;
@@ -55,12 +56,17 @@ impl<B: Backend> Drafter<B> for CopyDrafter<B> {
         for (index, logits) in out.logits.iter_mut().enumerate() {
             let depth = Depth { index, width: NUM_DRAFTS };
             backend.find_copies(&self.texts, &out.draft_tokens, depth, &mut self.copies)?;
+            let guide = Guide::at(backend, contexts, &out.draft_tokens, depth)?;
+            guide.iter().try_for_each(|guide| guide.filter_copies(backend, &mut self.copies))?;
             let (sampling, vocabulary, copies) = (&out.sampling, &*self.vocabulary, Some(&self.copies));
             // No filter changes a row with one candidate.
             let filters = Filters::default();
             let args =
                 DrawArgs { depth, scores: None, sampling, filters, vocabulary, confidence: None, copies, gate: None };
             backend.draw(&args, logits, &mut out.draft_tokens, &mut self.drawn)?;
+            if let Some(guide) = &guide {
+                guide.settle_all(backend, depth, &mut out.draft_tokens, &mut self.drawn)?;
+            }
         }
         Ok(())
     }

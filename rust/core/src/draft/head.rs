@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use super::guide::Guide;
 use super::{Context, Draft, set_texts};
 use crate::Result;
 use crate::backend::sampling::{Filters, Sampling};
@@ -68,6 +69,8 @@ pub struct HeadScratch<B: Backend> {
     pub(super) previous: B::Buffer<u32>,
     pub(super) texts: B::Texts,
     copies: Copies<B>,
+    /// The backbone's logits at one depth, under the grammars.
+    masked: Tensor<B>,
     tensors: HeadTensors<Tensor<B>>,
 }
 
@@ -92,6 +95,7 @@ impl<B: Backend> HeadScratch<B> {
             previous: Default::default(),
             texts: Default::default(),
             copies: Copies::default(),
+            masked: Tensor::default(),
             tensors: HeadTensors { embedded, joined, z, ..HeadTensors::default() },
         }
     }
@@ -189,10 +193,11 @@ impl<B: Backend> SequentialHead<B> {
     }
 
     /// Draws a block for each request. `out.hidden` has `block_size` rows for each request. So does `base`, unless no
-    /// context wants a whole block.
+    /// context wants a whole block. Only the grammars of the `contexts` are read, so with none they may be left out.
     pub fn sample_blocks(
         &self,
         backend: &B,
+        contexts: &[Context],
         base: Rows<B>,
         scratch: &mut HeadScratch<B>,
         out: &mut Draft<B>,
@@ -201,7 +206,7 @@ impl<B: Backend> SequentialHead<B> {
         let (requests, width) = (base.rows() / base_rows, self.block_size - self.first_draft_row);
         out.prepare(backend, [requests, width], &self.vocabulary)?;
         out.has_confidence = self.confidence.is_some();
-        let HeadScratch { filters, depths, previous, texts, copies, tensors: t } = scratch;
+        let HeadScratch { filters, depths, previous, texts, copies, masked, tensors: t } = scratch;
         let filters = Filters { top_k: filters.top_k || self.always_greedy, ..*filters };
         if let Some(markov @ Markov { update: MarkovUpdate::Rnn(_), .. }) = &self.markov {
             t.state.reshape(backend, requests, markov.rank)?;
@@ -213,7 +218,13 @@ impl<B: Backend> SequentialHead<B> {
         for (index, logits) in out.logits.iter_mut().enumerate().take(*depths) {
             let depth = Depth { index, width };
             let hidden = out.hidden.view().every(self.first_draft_row + index, self.block_size);
-            let base = base.every(self.first_draft_row + index, base_rows);
+            let mut base = base.every(self.first_draft_row + index, base_rows);
+            let guide = Guide::at(backend, contexts, &out.draft_tokens, depth)?;
+            if let Some(guide) = &guide {
+                backend.concat(&[base], masked)?;
+                guide.mask(backend, &self.vocabulary, masked)?;
+                base = masked.view();
+            }
             if let Some(markov) = &self.markov {
                 markov.step(backend, hidden, previous, t)?;
             }
@@ -229,6 +240,7 @@ impl<B: Backend> SequentialHead<B> {
             }
             if let (Some(CopyHead { input, middle, output }), Some(markov)) = (&self.copy, &self.markov) {
                 backend.find_copies(texts, &out.draft_tokens, depth, copies)?;
+                guide.iter().try_for_each(|guide| guide.filter_copies(backend, copies))?;
                 backend.lookup(&markov.w1, &copies.tokens, 1.0, &mut t.candidate)?;
                 backend.describe_copies(&scores, &self.vocabulary, depth, logits, copies, &mut t.projected)?;
                 backend.concat(&[hidden, t.embedded.view(), t.candidate.view(), t.projected.view()], &mut t.joined)?;
@@ -247,6 +259,7 @@ impl<B: Backend> SequentialHead<B> {
                 gate: self.copy.as_ref().map(|_| &t.gate),
             };
             backend.draw(&args, logits, &mut out.draft_tokens, previous)?;
+            guide.iter().try_for_each(|guide| guide.settle_all(backend, depth, &mut out.draft_tokens, previous))?;
         }
         Ok(())
     }

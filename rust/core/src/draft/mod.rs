@@ -10,6 +10,7 @@
 mod block;
 mod copy;
 mod fit;
+mod guide;
 mod head;
 mod long_copy;
 mod network;
@@ -34,6 +35,7 @@ use std::ops::Range;
 use crate::Result;
 use crate::backend::sampling::Sampling;
 use crate::backend::{Backend, CopyText, DraftToken, PAGE, Rows};
+use crate::grammar::Constraint;
 
 /// A stepwise drafter takes in a backlog of up to this many tokens with its first step.
 pub const SHORT_BACKLOG: usize = PAGE / 2;
@@ -78,6 +80,8 @@ pub struct Context<'a> {
     pub positions: Option<&'a [u32]>,
     /// The whole text so far, which drafts may be copied from. `None` turns copying off.
     pub text: Option<CopyText<'a>>,
+    /// The grammar that the drafts should obey, after the anchor.
+    pub grammar: Option<&'a Constraint>,
     /// The last token of the text, which the drafts follow. It is not yet in the context.
     pub anchor: u32,
     /// No more of its drafts than this will be read, so the drafter may leave the rest of the block undrawn.

@@ -199,7 +199,7 @@ impl<B: Backend> NetworkDrafter<B> {
     }
 
     /// Runs the backbone on the tokens in `ids`, and then the head, whose inputs the caller has already set.
-    pub(super) fn draft_blocks(&mut self, out: &mut Draft<B>) -> Result<()> {
+    pub(super) fn draft_blocks(&mut self, contexts: &[Context], out: &mut Draft<B>) -> Result<()> {
         let (network, pass) = (&*self.network, &mut self.pass);
         let spec = &network.config.spec;
         pass.begin()?;
@@ -228,7 +228,7 @@ impl<B: Backend> NetworkDrafter<B> {
             head_input
         };
         backend.linear(head_input.view(), &network.lm_head, &mut self.base)?;
-        network.head.sample_blocks(backend, self.base.view(), &mut self.scratch, out)
+        network.head.sample_blocks(backend, contexts, self.base.view(), &mut self.scratch, out)
     }
 
     /// Lays out one block. Its keys and values go in the cells after the context, where the next extension overwrites
@@ -295,6 +295,6 @@ impl<B: Backend> Drafter<B> for NetworkDrafter<B> {
         self.pass.set_layout(&layout)?;
         self.pass.backend.upload(&tokens, &mut self.ids)?;
         self.network.head.begin(&self.pass.backend, contexts, &mut self.scratch, out)?;
-        self.draft_blocks(out)
+        self.draft_blocks(contexts, out)
     }
 }

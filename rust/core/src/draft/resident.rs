@@ -55,7 +55,7 @@ impl ResidentDrafter {
         let begin = HeadInputs { anchors, vocab, always_greedy, sampling: &mut out.sampling, previous };
         let inputs = BlockInputs { layout: &mut pass.layout, ids, texts };
         self.contexts.open_blocks(&pass.backend, requests, slots, begin, inputs)?;
-        self.drafter.draft_blocks(out)
+        self.drafter.draft_blocks(&[], out)
     }
 
     /// Forgets the contexts in `slots`, which is [requests].
@@ -103,6 +103,6 @@ impl ResidentHead {
             cuda.set_texts(&vec![None; requests.count], &mut scratch.texts)?;
         }
         cuda.concat(&[hidden], &mut out.hidden)?;
-        network.head.sample_blocks(cuda, base_logits, scratch, out)
+        network.head.sample_blocks(cuda, &[], base_logits, scratch, out)
     }
 }

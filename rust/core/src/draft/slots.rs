@@ -145,6 +145,7 @@ impl<B: Backend> SlotDrafter<B> {
                 cells: positions.len(),
                 positions: Some(positions),
                 text,
+                grammar: None,
                 anchor,
                 sampling,
             });

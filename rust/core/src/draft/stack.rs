@@ -83,6 +83,7 @@ impl StackHead {
             cells: 0,
             positions: None,
             text: None,
+            grammar: None,
             anchor: anchors[index],
             sampling: Sampling {
                 position: positions.map_or(0, |positions| positions[index]),
@@ -93,6 +94,6 @@ impl StackHead {
         let contexts: Vec<_> = requests.iter().enumerate().map(context).collect();
         self.network.head.begin(&self.cpu, &contexts, &mut self.scratch, out)?;
         self.cpu.concat(&[hidden], &mut out.hidden)?;
-        self.network.head.sample_blocks(&self.cpu, base_logits, &mut self.scratch, out)
+        self.network.head.sample_blocks(&self.cpu, &contexts, base_logits, &mut self.scratch, out)
     }
 }

@@ -141,7 +141,8 @@ impl<B: Backend> Engine<B> {
         {
             return Attempt::NoRoom;
         }
-        let (mut pages, tokens) = (self.pool.adopt(request.reusable_prefix()), request.tokens.len());
+        let mut pages = self.pool.adopt(request.options.cache_salt, request.reusable_prefix());
+        let tokens = request.tokens.len();
         let (cached, missing) = (pages.len() * PAGE, tokens.div_ceil(PAGE) - pages.len());
         // A page is left for each running request, or the newcomer would soon be preempted again.
         let has_room = self.running.len() < self.max_batch && missing + self.running.len() <= self.pool.available();

@@ -114,6 +114,8 @@ pub struct Usage {
     pub running: usize,
     pub waiting: usize,
     pub pages_in_use: usize,
+    /// How many pages `kv_cache_bytes` pays for.
+    pub max_pages: usize,
     pub preemptions: usize,
     /// Prompt tokens that were found in the prefix cache.
     pub reused_tokens: usize,

@@ -157,6 +157,7 @@ impl<B: Backend> Engine<B> {
             running: self.running.len(),
             waiting: self.waiting.len(),
             pages_in_use: self.pool.in_use(),
+            max_pages: self.pool.capacity(),
             ..self.usage
         }
     }

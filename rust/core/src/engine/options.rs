@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::backend::sampling::Sampling;
+use crate::grammar::Constraint;
 use crate::model::check_tokens;
 use crate::{Result, ensure};
 
@@ -28,6 +29,14 @@ pub struct Options {
     pub lists: Arc<Lists>,
     pub ignore_eos: bool,
     pub skip_special_tokens: bool,
+    /// These are written even under `skip_special_tokens`, because they mark tool calls or reasoning.
+    pub shown_tokens: Vec<u32>,
+    /// Whether the text keeps the stop string that ended it.
+    pub include_stop: bool,
+    /// The answer must obey this, and ends when it is complete.
+    pub grammar: Option<Constraint>,
+    /// Requests share cached prefixes only if this is equal.
+    pub cache_salt: u64,
     pub repetition_penalty: f32,
     pub presence_penalty: f32,
     pub frequency_penalty: f32,
@@ -54,6 +63,10 @@ impl Default for Options {
             lists: Arc::default(),
             ignore_eos: false,
             skip_special_tokens: true,
+            shown_tokens: Vec::new(),
+            include_stop: false,
+            grammar: None,
+            cache_salt: 0,
             repetition_penalty: 1.0,
             presence_penalty: 0.0,
             frequency_penalty: 0.0,
@@ -71,6 +84,13 @@ impl Options {
     pub(super) fn validate(&self, vocab: usize) -> Result<()> {
         self.sampling.validate()?;
         ensure!(self.max_tokens > 0, Invalid, "max_tokens must be at least 1");
+        let allows_a_token = self.grammar.as_ref().is_none_or(|grammar| grammar.mask().is_some());
+        ensure!(allows_a_token, Invalid, "structured_outputs allows only an empty answer; widen it");
+        ensure!(
+            !(self.ignore_eos && self.grammar.is_some()),
+            Invalid,
+            "ignore_eos cannot hold under structured_outputs or enforced tool calls, which end the answer; leave it out"
+        );
         let Lists { stop, stop_tokens, logit_bias } = &*self.lists;
         ensure!(stop.iter().all(|stop| !stop.is_empty()), Invalid, "stop holds an empty string; remove it");
         check_tokens("stop_token_ids", stop_tokens, vocab)?;

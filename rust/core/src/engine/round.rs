@@ -2,6 +2,7 @@
 
 mod caches;
 mod commit;
+mod continuation;
 mod draft;
 mod logits_processing;
 mod plan;

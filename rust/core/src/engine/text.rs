@@ -36,8 +36,9 @@ pub(super) struct Text {
 }
 
 impl Text {
-    /// Appends a piece. If that completes any of `stops`, cuts the text before the first to end, and returns true.
-    pub fn push(&mut self, piece: &[u8], stops: &[String]) -> bool {
+    /// Appends a piece. If that completes any of `stops`, cuts the text before the first to end, or with
+    /// `include_stop` after it, and returns true.
+    pub fn push(&mut self, piece: &[u8], stops: &[String], include_stop: bool) -> bool {
         let before = self.held.len();
         self.held.extend(piece);
         let found = stops.iter().filter_map(|stop| {
@@ -45,7 +46,8 @@ impl Text {
             let start = from + memchr::memmem::find(self.held.get(from..)?, stop.as_bytes())?;
             Some(start..start + stop.len())
         });
-        found.min_by_key(|found| found.end).map(|found| self.held.truncate(found.start)).is_some()
+        let first = found.min_by_key(|found| found.end);
+        first.map(|found| self.held.truncate(if include_stop { found.end } else { found.start })).is_some()
     }
 
     /// Takes all that can no longer become part of a stop string or of a longer character.

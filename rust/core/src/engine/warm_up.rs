@@ -67,6 +67,7 @@ impl<B: Backend> Engine<B> {
             cells: 0,
             positions: None,
             text: Some(CopyText { tokens: &[], anchor: 0, index: &index }),
+            grammar: None,
             anchor: 0,
             max_drafts: info.num_drafts,
             sampling: Sampling { position: 1, ..Sampling::default() },

@@ -7,6 +7,11 @@ use crate::backend::PAGE;
 /// A full page's content: the name of the prefix before it, and its own tokens.
 type Key = (u64, [u32; PAGE]);
 
+/// Names the empty prefix under a salt. The counter, which names all others, never reaches the top bit.
+fn empty_prefix(salt: u64) -> u64 {
+    salt | 1 << 63
+}
+
 #[derive(Clone, Default)]
 struct Page {
     users: usize,
@@ -46,6 +51,10 @@ impl PagePool {
             published: HashMap::new(),
             counter: 0,
         }
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.capacity
     }
 
     pub fn in_use(&self) -> usize {
@@ -110,9 +119,10 @@ impl PagePool {
         }
     }
 
-    /// Returns the pages of the longest cached prefix of `tokens`, which the caller now shares.
-    pub fn adopt(&mut self, tokens: &[u32]) -> Vec<u32> {
-        let (mut pages, mut prefix) = (Vec::new(), 0);
+    /// Returns the pages of the longest cached prefix of `tokens`, which the caller now shares. It finds only pages
+    /// that were published with the same `salt`.
+    pub fn adopt(&mut self, salt: u64, tokens: &[u32]) -> Vec<u32> {
+        let (mut pages, mut prefix) = (Vec::new(), empty_prefix(salt));
         for chunk in tokens.as_chunks().0 {
             let Some(&index) = self.published.get(&(prefix, *chunk)) else { break };
             let page = &mut self.pages[index as usize];
@@ -127,15 +137,15 @@ impl PagePool {
     }
 
     /// Offers others the full pages among `pages`, which hold `tokens` and will not be written again.
-    pub fn publish(&mut self, pages: &[u32], tokens: &[u32]) {
+    pub fn publish(&mut self, salt: u64, pages: &[u32], tokens: &[u32]) {
         if self.max_idle == 0 {
             return;
         }
         let chunks = tokens.as_chunks().0;
         let known = pages[..chunks.len()].partition_point(|&page| self.pages[page as usize].prefix != 0);
         for index in known..chunks.len() {
-            let before = index.checked_sub(1).map_or(0, |before| self.pages[pages[before] as usize].prefix);
-            let key = (before, chunks[index]);
+            let before = index.checked_sub(1).map(|before| self.pages[pages[before] as usize].prefix);
+            let key = (before.unwrap_or(empty_prefix(salt)), chunks[index]);
             let twin = self.published.get(&key).map(|&twin| self.pages[twin as usize].prefix);
             let page = &mut self.pages[pages[index] as usize];
             self.counter += 1;

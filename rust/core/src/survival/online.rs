@@ -57,6 +57,8 @@ impl Estimator {
     pub fn confidence(&self, rule: Rule, depth: usize, draft: &DraftToken) -> f32 {
         if draft.token == NO_TOKEN {
             0.0
+        } else if draft.is_forced() {
+            1.0
         } else if draft.confidence.is_nan() {
             let Rate { accepted, tried } = self.rates[rule as usize][self.bucket(depth, draft)];
             let matched = draft.matched as f32;
@@ -70,7 +72,7 @@ impl Estimator {
 
     /// Learns from the drafts that were judged: those verified, up to the first rejection.
     pub fn learn(&mut self, rule: Rule, verified: &[DraftToken], accepted: usize) {
-        for (depth, draft) in verified.iter().enumerate().take(accepted + 1) {
+        for (depth, draft) in verified.iter().enumerate().take(accepted + 1).filter(|(_, draft)| !draft.is_forced()) {
             if draft.confidence.is_nan() {
                 let bucket = self.bucket(depth, draft);
                 let rate = &mut self.rates[rule as usize][bucket];

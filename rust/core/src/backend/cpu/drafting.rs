@@ -31,6 +31,15 @@ impl Vocabulary<Cpu> {
             None => column as u32,
         }
     }
+
+    /// Sets to −∞ the columns whose tokens have no bit set.
+    pub(super) fn mask(&self, bits: &[u32], row: &mut [f32]) {
+        let Some(tokens) = &self.tokens else { return sampling::mask_row(bits, row) };
+        for (logit, &token) in row.iter_mut().zip(tokens) {
+            let is_allowed = bits.get(token as usize / 32).is_some_and(|word| word >> (token % 32) & 1 == 1);
+            *logit = if is_allowed { *logit } else { f32::NEG_INFINITY };
+        }
+    }
 }
 
 /// A request's text while a block is drafted after it.

@@ -290,6 +290,20 @@ impl Backend for Cpu {
         drafting::describe_copies(self, logits, vocabulary, depth, copies, out)
     }
 
+    fn mask(
+        &self,
+        rows: &Vec<u32>,
+        bits: &Vec<u32>,
+        vocabulary: &Vocabulary<Self>,
+        logits: &mut Tensor<Self>,
+    ) -> Result<()> {
+        let columns = logits.cols();
+        for (&row, bits) in rows.iter().zip(bits.chunks_exact(bits.len() / rows.len())) {
+            vocabulary.mask(bits, &mut logits.data[row as usize * columns..][..columns]);
+        }
+        Ok(())
+    }
+
     fn draw(
         &self,
         args: &DrawArgs<Self>,

@@ -276,6 +276,19 @@ impl Backend for Cuda {
         self.launch_describe_copies(scores, vocabulary, depth, logits.record(), copies, out.record())
     }
 
+    fn mask(
+        &self,
+        rows: &Buffer<u32>,
+        bits: &Buffer<u32>,
+        vocabulary: &Vocabulary<Self>,
+        logits: &mut Tensor<Self>,
+    ) -> Result<()> {
+        assert_eq!(logits.cols(), vocabulary.columns);
+        let (tokens, words) = (vocabulary.tokens.as_ref().map_or(0, Buffer::address), (bits.len() / rows.len()) as u32);
+        let blocks = rows.len() * logits.cols().div_ceil(THREADS);
+        self.device.launch("mask", blocks, &[&logits.record(), &rows.address(), &bits.address(), &words, &tokens])
+    }
+
     fn draw(
         &self,
         args: &DrawArgs<Self>,

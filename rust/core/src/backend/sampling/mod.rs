@@ -20,6 +20,15 @@ pub fn sigmoid(x: f32) -> f32 {
     (1.0 + (-x).exp()).recip()
 }
 
+/// Sets to −∞ the logit of each token `t` for which bit `t % 32` of `bits[t / 32]` is clear or missing.
+pub fn mask_row(bits: &[u32], logits: &mut [f32]) {
+    for (logits, &word) in logits.chunks_mut(32).zip(bits.iter().chain(std::iter::repeat(&0))) {
+        for (bit, logit) in logits.iter_mut().enumerate().filter(|_| word != u32::MAX) {
+            *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+        }
+    }
+}
+
 /// The rule by which drafts are accepted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rule {

@@ -35,8 +35,9 @@ impl<B: Backend> Guesser<B> {
         }
         let ahead = Context {
             cells: context.cells + depth,
-            // The request's copy index may hold only tokens that are settled.
+            // The request's copy index and its grammar stand after the tokens that are settled.
             text: context.text.filter(|_| depth == 0),
+            grammar: context.grammar.filter(|_| depth == 0),
             anchor: last,
             sampling: Sampling { position: sampling.position + depth as u32, ..sampling },
             ..*context

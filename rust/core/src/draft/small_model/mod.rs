@@ -12,6 +12,7 @@ use std::sync::Arc;
 use self::contents::{Contents, Prefix};
 use self::guesser::Guesser;
 use self::sampler::Sampler;
+use super::guide::Guide;
 use super::{Context, Draft, Drafter, DrafterInfo, Extension, Network, SHORT_BACKLOG, check_fit};
 use crate::Result;
 use crate::backend::{Backend, DraftToken, Dtype, NO_TOKEN, Rows, Vocabulary};
@@ -86,6 +87,18 @@ impl<B: Backend> ModelDrafter<B> {
         let already_run = if drafts.is_empty() { 0 } else { tokens.len() - 1 };
         (tokens.drain(..already_run).fold(filled, Prefix::then), tokens)
     }
+
+    /// Guesses the drafts that follow `drafts`, so that one pass can draw several. `last` is the token before them.
+    fn guess(&mut self, context: &Context, drafts: &[DraftToken], last: u32) -> Result<Vec<u32>> {
+        let forced = context.grammar.into_iter().flat_map(|grammar| grammar.forced_after(drafts));
+        let forced: Vec<_> = forced.take(context.max_drafts - drafts.len() - 1).map(|draft| draft.token).collect();
+        match &mut self.guesser {
+            Some(guesser) if forced.is_empty() && (last as usize) < self.model.info().vocab => {
+                guesser.guess(context, self.sampler.sampling[0], drafts.len(), last)
+            }
+            _ => Ok(forced),
+        }
+    }
 }
 
 impl<B: Backend> Drafter<B> for ModelDrafter<B> {
@@ -141,10 +154,8 @@ impl<B: Backend> Drafter<B> for ModelDrafter<B> {
             // With less than a page to write, no two requests of a pass can write the same shared cell.
             debug_assert!(tokens.len() <= SHORT_BACKLOG + 1);
             // In a batch, some request's guess would fail at nearly every depth, so guesses would save no pass.
-            if let (Some(guesser), [_], &[last]) = (&mut self.guesser, contexts, &tokens[..])
-                && (last as usize) < self.model.info().vocab
-            {
-                guesses = guesser.guess(context, self.sampler.sampling[0], depth, last)?;
+            if let ([_], &[last]) = (contexts, &tokens[..]) {
+                guesses = self.guess(context, &blocks[number], last)?;
                 tokens.extend(&guesses);
             }
             segments.push(self.segment(context, prefix, &tokens, 1 + guesses.len()));
@@ -153,7 +164,9 @@ impl<B: Backend> Drafter<B> for ModelDrafter<B> {
         let output = self.run(&segments)?;
 
         for ahead in 0..=guesses.len() {
-            let drafts = self.sampler.draw(output.logits(), &rows, depth + ahead, out)?;
+            let going = blocks.iter().enumerate().map(|(number, block)| chosen.contains(&number).then_some(&block[..]));
+            let guide = Guide::after(contexts, going);
+            let drafts = self.sampler.draw(output.logits(), &rows, depth + ahead, guide.as_ref(), out)?;
             for &number in chosen.iter().filter(|&&number| drafts[number].token != NO_TOKEN) {
                 blocks[number].push(drafts[number]);
             }

@@ -10,6 +10,7 @@ use crate::backend::{
     BEST_PROBABILITY, Backend, COPY_FEATURES, Copies, Depth, DraftToken, DrawArgs, Match, Rows, Scores, Tensor,
     Vocabulary,
 };
+use crate::draft::guide::Guide;
 use crate::draft::{Context, Draft};
 
 /// A first estimate of confidence, from the probability of the draft model's likeliest token. The planner corrects it
@@ -73,11 +74,19 @@ impl<B: Backend> Sampler<B> {
     }
 
     /// Draws a draft at `depth` for every request, each from the row of `logits` that `rows` gives it.
-    pub fn draw(&mut self, logits: Rows<B>, rows: &[u32], depth: usize, out: &mut Draft<B>) -> Result<Vec<DraftToken>> {
+    pub fn draw(
+        &mut self,
+        logits: Rows<B>,
+        rows: &[u32],
+        depth: usize,
+        guide: Option<&Guide>,
+        out: &mut Draft<B>,
+    ) -> Result<Vec<DraftToken>> {
         let (backend, vocabulary) = (&self.backend, &*self.vocabulary);
         backend.upload(rows, &mut self.rows)?;
         self.logits.reshape(backend, rows.len(), logits.cols())?;
         backend.gather(logits, Some(&self.rows), &mut self.logits, 0)?;
+        guide.iter().try_for_each(|guide| guide.mask(backend, vocabulary, &mut self.logits))?;
 
         let (scores, q) = (Scores { base: self.logits.view(), bias: None }, &mut out.logits[depth]);
         let depth = Depth { index: depth, width: out.width };
@@ -106,7 +115,8 @@ impl<B: Backend> Sampler<B> {
                 Rule::Greedy => GREEDY.of(description[request * COPY_FEATURES + BEST_PROBABILITY]),
                 _ => SAMPLED.of(draft.total.recip()),
             };
-            DraftToken { confidence, ..draft }
+            let draft = DraftToken { confidence, ..draft };
+            guide.map_or(draft, |guide| guide.settle(request, draft))
         });
         Ok(drafts.collect())
     }

@@ -18,7 +18,7 @@ impl<B: Backend> Engine<B> {
             debug_assert!(request.cached < request.tokens.len());
             // Pages hold the drafter's keys too, so others may share them only if the drafter has filled them.
             if !request.drafter_is_behind {
-                self.pool.publish(&request.pages, &request.tokens[..request.cached]);
+                self.pool.publish(request.options.cache_salt, &request.pages, &request.tokens[..request.cached]);
             }
         }
     }

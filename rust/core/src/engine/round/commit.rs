@@ -135,7 +135,7 @@ fn judged_at(outcome: &Outcome, depth: usize) -> Option<Judged> {
 
 fn unusable_logits(position: usize) -> Error {
     Error::Invalid(format!(
-        "the logits for position {position} hold NaN or +inf, or allow no token; check the model's weights and dtype, and any logit_bias or logits_processors"
+        "the logits for position {position} hold NaN or +inf, or allow no token; check the model's weights and dtype, and any logit_bias, logits_processors, or min_tokens beside structured_outputs"
     ))
 }
 
@@ -151,9 +151,14 @@ impl Request {
         let may_stop = self.generated() > self.options.min_tokens;
         let options = &mut self.options;
         let stops = if may_stop { &options.lists.stop[..] } else { &[] };
+        let skips_special = options.skip_special_tokens && !options.shown_tokens.contains(&token);
         let mut stopped = options.lists.stop_tokens.contains(&token)
             || (!options.ignore_eos && self.end_tokens.contains(&token))
-            || self.text.push(pieces.get(token, options.skip_special_tokens), stops);
+            || self.text.push(pieces.get(token, skips_special), stops, options.include_stop);
+        if let Some(grammar) = &mut options.grammar {
+            grammar.advance(token)?;
+            stopped |= grammar.mask().is_none();
+        }
         if let Some(stop_when) = &mut options.stop_when {
             stopped |= stop_when(&self.tokens)?;
         }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::backend::sampling::Rule;
 use crate::backend::{Backend, CopyText, DraftToken, NO_TOKEN};
-use crate::draft::{Context, Draft, LONGEST_COPY, copies_after};
+use crate::draft::{Context, Draft, LONGEST_COPY};
 use crate::engine::admit::Batch;
 use crate::engine::recovery::catch_panic;
 use crate::engine::{Engine, Request};
@@ -13,6 +13,7 @@ use crate::{Error, Result};
 
 /// A round's drafts, on the host.
 pub(super) struct Drafts {
+    /// Under [`Mode::Skip`] the drafter has not run, and any drafts are forced ones.
     pub mode: Mode,
     /// The requests that have drafts, in the batch's order.
     pub blocks: Vec<Block>,
@@ -36,8 +37,8 @@ pub(super) struct Block {
     pub limit: usize,
     /// The most drafts that the drafter makes for it.
     pub own_limit: usize,
-    /// Whether copies may follow those.
-    pub may_copy: bool,
+    /// Whether copies and forced tokens may follow those.
+    pub may_continue: bool,
     /// How many tokens it has cached.
     pub context: usize,
 }
@@ -78,10 +79,10 @@ impl<B: Backend> Engine<B> {
         let (mut blocks, demand) = self.reserve_blocks(batch);
         let mode = self.planner.mode(demand);
         match mode {
-            Mode::Skip => return Drafts::none(),
+            Mode::Skip => blocks.retain(|block| !self.forced_drafts(block).is_empty()),
             Mode::Probe(chosen) => {
                 let own_limit = blocks[chosen].own_limit.min(self.planner.probe_length());
-                blocks = vec![Block { own_limit, may_copy: false, ..blocks[chosen] }];
+                blocks = vec![Block { own_limit, may_continue: false, ..blocks[chosen] }];
             }
             // A trace shows the drafts that were left out too.
             Mode::Draft if blocks.iter().any(|block| self.running[block.index].options.trace) => {}
@@ -89,6 +90,9 @@ impl<B: Backend> Engine<B> {
                 let deepest = self.planner.deepest_draft(blocks.len());
                 blocks.iter_mut().for_each(|block| block.own_limit = block.own_limit.min(deepest));
             }
+        }
+        if blocks.is_empty() {
+            return Drafts::none();
         }
         catch_panic(|| self.make_drafts(mode, &blocks, demand)).unwrap_or_else(|error| {
             self.draft = Draft::default();
@@ -100,7 +104,7 @@ impl<B: Backend> Engine<B> {
     /// Returns the chance that each draft, and all before it in its block, will be accepted.
     pub(super) fn estimate_survival(&mut self, drafts: &Drafts) -> Vec<f32> {
         match drafts.mode {
-            Mode::Skip => Vec::new(),
+            Mode::Skip => drafts.tokens.iter().map(|draft| draft.confidence).collect(),
             _ => self.planner.estimate_survival(&drafts.tokens, &drafts.rules()),
         }
     }
@@ -144,31 +148,33 @@ impl<B: Backend> Engine<B> {
         }
         let longest = if self.long_copies { info.num_drafts.max(LONGEST_COPY) } else { info.num_drafts };
         let most = self.planner.policy().most_drafts(info.num_drafts, longest);
-        let (limit, may_copy) = (most.min(room), most > info.num_drafts);
+        let (limit, may_continue) = (most.min(room), most > info.num_drafts);
         let (within_block, block_size) = (limit.min(info.num_drafts), info.block_size);
         let own_limit = if info.is_stepwise { within_block } else { info.num_drafts };
         let (rule, context) = (request.options.sampling.rule(), request.cached);
         let has_room = |&limit: &usize| self.reserve_pages(index, context + block_size.max(1 + limit)).is_ok();
         let limit = [limit, within_block].into_iter().find(has_room)?;
-        Some(Block { index, rule, limit, own_limit, may_copy, context })
+        Some(Block { index, rule, limit, own_limit, may_continue, context })
     }
 
     fn make_drafts(&mut self, mode: Mode, blocks: &[Block], demand: Demand) -> Result<Drafts> {
         let (_, info) = self.drafter.as_ref().expect("blocks are reserved only if there is a drafter");
         let (num_drafts, is_stepwise) = (info.num_drafts, info.is_stepwise);
-        let Proposal { blocks: mut proposed, passes } = match is_stepwise {
-            true => self.propose_in_steps(blocks, &self.planner.stop_rule(mode, &demand))?,
-            false => self.propose_at_once(blocks)?,
+        let Proposal { blocks: mut proposed, passes } = match mode {
+            Mode::Skip => {
+                Proposal { blocks: blocks.iter().map(|each| self.forced_drafts(each)).collect(), passes: vec![] }
+            }
+            _ if is_stepwise => self.propose_in_steps(blocks, &self.planner.stop_rule(mode, &demand))?,
+            _ => self.propose_at_once(blocks)?,
         };
-        let mut has_copies = false;
-        for (block, drafts) in blocks.iter().zip(&mut proposed) {
-            has_copies |= block.may_copy && self.append_copies(block, drafts);
+        let mut is_on_device = mode != Mode::Skip && !is_stepwise;
+        for (block, drafts) in blocks.iter().zip(&mut proposed).filter(|_| mode != Mode::Skip) {
+            is_on_device &= !self.continue_block(block, drafts);
         }
         let width = proposed.iter().map(Vec::len).fold(num_drafts, usize::max);
-        let padding = DraftToken { confidence: 0.0, ..DraftToken::certain(NO_TOKEN) };
-        proposed.iter_mut().for_each(|drafts| drafts.resize(width, padding));
+        proposed.iter_mut().for_each(|drafts| drafts.resize(width, DraftToken::missing()));
         let tokens = proposed.concat();
-        if is_stepwise || has_copies {
+        if !is_on_device {
             self.draft.set_tokens(&self.backend, &tokens, width)?;
         }
         Ok(Drafts { mode, blocks: blocks.to_vec(), tokens, num_drafts, load: load_of(blocks), passes })
@@ -189,23 +195,11 @@ impl<B: Backend> Engine<B> {
             passes: vec![Timing { load: load_of(blocks), seconds: self.stopwatch.now() - start }],
         })
     }
-
-    /// Continues a block with the copies that stand a chance, and returns whether there were any.
-    fn append_copies(&self, block: &Block, drafts: &mut Vec<DraftToken>) -> bool {
-        let own = drafts.len();
-        if block.limit <= own || drafts.iter().any(|draft| draft.token == NO_TOKEN) {
-            return false;
-        }
-        let copies = copies_after(self.running[block.index].copy_text(), drafts).take(block.limit - own);
-        let likely = self.planner.likely_copies(block.rule, drafts, copies);
-        drafts.extend(likely);
-        drafts.len() > own
-    }
 }
 
-fn load_of(blocks: &[Block]) -> Load {
+pub(super) fn load_of<'a>(blocks: impl IntoIterator<Item = &'a Block>) -> Load {
     let mut load = Load::default();
-    blocks.iter().for_each(|block| load.add(1, block.context));
+    blocks.into_iter().for_each(|block| load.add(1, block.context));
     load
 }
 
@@ -218,13 +212,14 @@ impl Request {
             cells: self.cached,
             positions: None,
             text: Some(text),
+            grammar: self.options.grammar.as_ref(),
             anchor: text.anchor,
             max_drafts,
             sampling: self.sampling(),
         }
     }
 
-    fn copy_text(&self) -> CopyText<'_> {
+    pub(super) fn copy_text(&self) -> CopyText<'_> {
         CopyText { tokens: &self.tokens[..self.cached], anchor: self.tokens[self.cached], index: &self.copy_index }
     }
 }

@@ -2,6 +2,7 @@
 
 use crate::Result;
 use crate::engine::Request;
+use crate::grammar::Constraint;
 
 impl Request {
     pub(super) fn is_penalized(&self) -> bool {
@@ -16,9 +17,10 @@ impl Request {
             || self.generated() < options.min_tokens
             || !options.lists.logit_bias.is_empty()
             || !options.processors.is_empty()
+            || options.grammar.is_some()
     }
 
-    /// Applies `logit_bias`, `min_tokens`, the penalties and then the processors to the next token's logits.
+    /// Applies `logit_bias`, `min_tokens`, the penalties, the grammar and then the processors to the next token's logits.
     pub(super) fn process_logits(&mut self, logits: &mut [f32]) -> Result<()> {
         let (too_early, options) = (self.generated() < self.options.min_tokens, &mut self.options);
         for &(token, bias) in &options.lists.logit_bias {
@@ -36,6 +38,13 @@ impl Request {
                 if *logit > 0.0 { *logit / options.repetition_penalty } else { *logit * options.repetition_penalty };
             *logit -= options.frequency_penalty * count as f32 + options.presence_penalty * f32::from(count > 0);
         }
-        options.processors.iter_mut().try_for_each(|process| process(&self.tokens, logits))
+        let mask = options.grammar.as_ref().and_then(Constraint::mask);
+        mask.iter().for_each(|mask| mask.apply(logits));
+        for process in &mut options.processors {
+            process(&self.tokens, logits)?;
+            // A processor may bring back a token that the grammar forbids.
+            mask.iter().for_each(|mask| mask.apply(logits));
+        }
+        Ok(())
     }
 }

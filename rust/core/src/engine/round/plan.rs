@@ -77,7 +77,8 @@ impl<B: Backend> Engine<B> {
     /// Returns how many drafts of each block to verify.
     fn choose_lengths(&mut self, batch: &Batch, drafts: &Drafts, survival: &[f32]) -> crate::Result<Vec<usize>> {
         if drafts.mode == Mode::Skip {
-            return Ok(Vec::new());
+            let forced = |block| drafts.tokens[drafts.range(block)].iter().filter(|draft| draft.is_forced()).count();
+            return Ok((0..drafts.blocks.len()).map(forced).collect());
         }
         let round = RoundDrafts {
             drafts: &drafts.tokens,

@@ -1,11 +1,11 @@
 //! Drafting with a drafter that pays for each step, such as a draft model.
 
-use super::draft::{Block, Proposal};
+use super::draft::{Block, Proposal, load_of};
 use crate::Result;
 use crate::backend::{Backend, DraftToken};
-use crate::draft::{Context, SHORT_BACKLOG, copies_after};
+use crate::draft::{Context, Drafter, SHORT_BACKLOG, copies_after};
 use crate::engine::{Engine, Request};
-use crate::schedule::{Backlog, Load, Step, StopRule, Timing};
+use crate::schedule::{Backlog, Step, StopRule, Timing};
 
 /// An answer is taken to go on for this many tokens, or for as long as it has run if that is more.
 const EXPECTED_TOKENS: usize = 96;
@@ -16,24 +16,18 @@ impl<B: Backend> Engine<B> {
         let (drafter, _) = self.drafter.as_mut().expect("blocks are reserved only if there is a drafter");
         let contexts: Vec<_> = blocks.iter().map(|block| self.running[block.index].context(block.own_limit)).collect();
         let goes_on = |number: usize, drafts: &[DraftToken]| {
-            let Context { text, max_drafts, .. } = contexts[number];
-            let copy = text.filter(|_| blocks[number].may_copy).and_then(|text| copies_after(text, drafts).next());
-            drafts.len() < max_drafts && self.planner.goes_on(rule, blocks[number].rule, drafts, copy)
+            let Context { text, grammar, max_drafts, .. } = contexts[number];
+            let copy = text.filter(|_| blocks[number].may_continue).and_then(|text| copies_after(text, drafts).next());
+            let mask = grammar.map(|grammar| grammar.mask_after(drafts));
+            let copy = copy.filter(|copy| mask.iter().flatten().all(|mask| mask.allows(copy.token)));
+            let has_room = drafts.len() < max_drafts && !matches!(mask, Some(None));
+            has_room && self.planner.goes_on(rule, blocks[number].rule, drafts, copy)
         };
         let mut going: Vec<_> = (0..blocks.len()).filter(|&number| goes_on(number, &[])).collect();
 
         // A schedule that weighs costs catches up by as many rows in a round as a prefill takes, so nobody stalls.
-        let mut spare_rows = if matches!(rule, StopRule::Survival(_)) { self.prefill_rows } else { usize::MAX };
-        for &number in &going {
-            while let backlog = drafter.backlog(&contexts[number])
-                && backlog > SHORT_BACKLOG
-                && spare_rows > 0
-            {
-                let rows = backlog.min(spare_rows).min(self.prefill_rows);
-                drafter.catch_up(&contexts[number], rows)?;
-                spare_rows -= rows;
-            }
-        }
+        let spare_rows = if matches!(rule, StopRule::Survival(_)) { self.prefill_rows } else { usize::MAX };
+        catch_up(&mut **drafter, going.iter().map(|&number| &contexts[number]), spare_rows, self.prefill_rows)?;
         going.retain(|&number| drafter.backlog(&contexts[number]) <= SHORT_BACKLOG);
 
         let mut proposal = Proposal { blocks: vec![Vec::new(); blocks.len()], passes: Vec::new() };
@@ -42,8 +36,7 @@ impl<B: Backend> Engine<B> {
         while let Some(&first) = going.first() {
             let (depth, start) = (proposal.blocks[first].len(), self.stopwatch.now());
             drafter.step(&contexts, &going, &mut proposal.blocks, &mut self.draft)?;
-            let mut load = Load::default();
-            going.iter().for_each(|&number| load.add(1, blocks[number].context));
+            let load = load_of(going.iter().map(|&number| &blocks[number]));
             proposal.passes.push(Timing { load, seconds: self.stopwatch.now() - start });
             let added = going.iter().map(|&number| (blocks[number].rule, proposal.blocks[number][depth..].to_vec()));
             steps.push(Step { depth, added: added.collect() });
@@ -61,6 +54,26 @@ impl<B: Backend> Engine<B> {
             rows => Backlog { rows: rows as f64, rows_per_token: rows as f64 / request.expected_tokens() as f64 },
         }
     }
+}
+
+/// Has the drafter read the contexts' long backlogs in turn, in passes of up to `pass_rows`, until `spare_rows` are spent.
+fn catch_up<'a, B: Backend>(
+    drafter: &mut dyn Drafter<B>,
+    contexts: impl Iterator<Item = &'a Context<'a>>,
+    mut spare_rows: usize,
+    pass_rows: usize,
+) -> Result<()> {
+    for context in contexts {
+        while let backlog = drafter.backlog(context)
+            && backlog > SHORT_BACKLOG
+            && spare_rows > 0
+        {
+            let rows = backlog.min(spare_rows).min(pass_rows);
+            drafter.catch_up(context, rows)?;
+            spare_rows -= rows;
+        }
+    }
+    Ok(())
 }
 
 impl Request {

@@ -1,6 +1,7 @@
 //! One caller's side of a shared engine.
 
 use std::sync::{Arc, Condvar, MutexGuard};
+use std::time::{Duration, Instant};
 
 use super::state::{Queue, State, Waiting};
 use super::{Interrupt, Scope, Shared};
@@ -94,9 +95,9 @@ impl<B: Backend> Caller<B> {
     }
 
     /// Returns true if the caller must wait for deltas. [`super::SharedEngine::wait_for_subscribers`] then names it
-    /// when it has some.
-    pub fn subscribe(&self) -> Result<bool> {
-        self.begin_waiting(Waiting::Subscribed)
+    /// when it has some. For as long as its `patience` lasts they only gather, unless one ends a request.
+    pub fn subscribe(&self, patience: Duration) -> Result<bool> {
+        self.begin_waiting(Waiting::Subscribed(Instant::now() + patience))
     }
 
     /// Has one round run, and waits for it.

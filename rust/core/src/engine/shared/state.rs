@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Condvar};
 use std::thread::{JoinHandle, ThreadId};
+use std::time::Instant;
 
 use super::{Pace, Scope};
 use crate::backend::Backend;
@@ -50,8 +51,9 @@ pub(super) struct Queue {
 pub(super) enum Waiting {
     No,
     ForDeltas,
-    /// It wants deltas, and has no thread here. It will be named in `ready_subscribers`.
-    Subscribed,
+    /// It wants deltas, and has no thread here. It will be named in `ready_subscribers` for the first delta from this
+    /// moment on, or for an earlier one that ends a request.
+    Subscribed(Instant),
     /// It wants one round, which has not begun.
     ForNextRound,
     /// That round is running.
@@ -101,7 +103,10 @@ impl<B: Backend> State<B> {
     /// Adds a delta to its caller's queue, unless the caller has gone.
     pub fn post(&mut self, delta: Delta) {
         let Some(queue) = self.queues.get_mut(&delta.caller) else { return };
-        if queue.waiting == Waiting::Subscribed {
+        if let Waiting::Subscribed(due) = queue.waiting {
+            if delta.finish.is_none() && Instant::now() < due {
+                return queue.deltas.push(delta);
+            }
             self.ready_subscribers.push(delta.caller);
         }
         queue.unfinished -= usize::from(delta.finish.is_some());

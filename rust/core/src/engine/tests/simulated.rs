@@ -113,15 +113,16 @@ fn prefixes_are_shared_then_kept_then_given_up() {
     let (mut pool, tokens) = (PagePool::new(3, 8), Vec::from_iter(0..3 * PAGE as u32));
     let mut first = Vec::new();
     assert!(pool.reserve(&mut first, tokens.len()));
-    pool.publish(&first, &tokens[..2 * PAGE + 5]);
-    let mut second = pool.adopt(&tokens);
+    pool.publish(0, &first, &tokens[..2 * PAGE + 5]);
+    let mut second = pool.adopt(0, &tokens);
     assert_eq!(second, first[..2]);
-    assert!(pool.adopt(&tokens[PAGE..]).is_empty(), "the same page after another prefix");
+    assert!(pool.adopt(1, &tokens).is_empty(), "the same tokens under another salt");
+    assert!(pool.adopt(0, &tokens[PAGE..]).is_empty(), "the same page after another prefix");
     assert!(!pool.reserve(&mut second, tokens.len()));
 
     pool.release(&mut first);
     assert_eq!(pool.in_use(), 2);
     pool.release(&mut second);
     assert!(pool.reserve(&mut first, 2 * PAGE));
-    assert_eq!(pool.adopt(&tokens).len(), 1);
+    assert_eq!(pool.adopt(0, &tokens).len(), 1);
 }

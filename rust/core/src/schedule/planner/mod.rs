@@ -22,8 +22,8 @@ use crate::survival::{Calibration, Estimator};
 
 /// From this many requests on, a round is taken to be bound by arithmetic.
 const CROWD: usize = 4;
-/// A block is not continued by copies whose survival is below this.
-const LEAST_COPY_SURVIVAL: f32 = 0.1;
+/// A block is not continued by drafts whose survival is below this.
+const LEAST_FREE_SURVIVAL: f32 = 0.1;
 
 /// A round's drafts, and its load without them.
 pub struct RoundDrafts<'a> {
@@ -110,20 +110,20 @@ impl Planner {
         self.cost.table()
     }
 
-    /// Returns those of `copies` that are worth appending to a block.
-    pub fn likely_copies(
+    /// Returns those of the `free` drafts, which are copied or forced, that are worth appending to a block.
+    pub fn likely_drafts(
         &self,
         rule: Rule,
         drafts: &[DraftToken],
-        copies: impl Iterator<Item = DraftToken>,
+        free: impl Iterator<Item = DraftToken>,
     ) -> Vec<DraftToken> {
-        let least = if matches!(self.policy(), Policy::Fixed(_)) { 0.0 } else { LEAST_COPY_SURVIVAL };
+        let least = if matches!(self.policy(), Policy::Fixed(_)) { 0.0 } else { LEAST_FREE_SURVIVAL };
         let mut survival = self.survival(rule, 0, drafts).last().unwrap_or(1.0);
-        let likely = (drafts.len()..).zip(copies).take_while(|(depth, copy)| {
-            survival *= self.estimator.confidence(rule, *depth, copy);
+        let likely = (drafts.len()..).zip(free).take_while(|(depth, draft)| {
+            survival *= self.estimator.confidence(rule, *depth, draft);
             survival >= least
         });
-        likely.map(|(_, copy)| copy).collect()
+        likely.map(|(_, draft)| draft).collect()
     }
 
     /// Returns the chance that each draft, and all before it, will be accepted. `drafts` is [requests, width].

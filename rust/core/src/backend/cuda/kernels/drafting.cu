@@ -34,6 +34,17 @@ KERNEL find_copies(const u32* tokens, const u32* bounds, const DraftToken* draft
     if (threadIdx.x == 0) matches[blockIdx.x] = found, candidates[blockIdx.x] = found.token;
 }
 
+// Sets the logits of forbidden tokens to -inf. Each of the listed `rows` has `words` of `bits`. `tokens` is null where a
+// column is its own token id.
+KERNEL mask(View logits, const u32* rows, const u32* bits, u32 words, const u32* tokens) {
+    Tile tile = tile_of(logits.cols, THREADS);
+    u32 column = own_column(tile, 0);
+    if (column >= tile.end) return;
+    u32 token = tokens ? tokens[column] : column;
+    bool is_allowed = token / 32 < words && bits[(u64)tile.row * words + token / 32] >> token % 32 & 1;
+    if (!is_allowed) store(logits, rows[tile.row], column, -INF);
+}
+
 // Adds the Markov bias to the backbone's logits at one depth (without `base`, the row is taken as it stands).
 // In the same pass it masks the ids that the target lacks, mixes in the copy candidate, and surveys the result.
 KERNEL score(Logits logits, View base, View bias, const float* gates) {

@@ -1,0 +1,1 @@
+"""Reading a model's reasoning, text and tool calls, and making the grammars that enforce them."""

@@ -1,0 +1,67 @@
+"""Builds the source that llguidance compiles: a main grammar in Lark's syntax, and others that it refers to by name."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+"""Free whitespace would let a model write blank lines for ever, and would leave fewer tokens forced."""
+
+ANY_TEXT = "/(?s:.*)/"
+
+
+class Lark:
+    """Collects rules. Each method returns an expression that other rules can use.
+
+    A user's schema or grammar is kept as a grammar of its own, so nothing in it can change the rules around it.
+    """
+
+    def __init__(self, control_tokens: Mapping[str, int]) -> None:
+        self._control_tokens = control_tokens
+        self._rules: list[str] = []
+        self._parts: list[dict[str, Any]] = []
+
+    def source(self, start: str) -> str:
+        main = {"name": "main", "lark_grammar": "\n".join([f"start: {start}", *self._rules])}
+        return json.dumps({"grammars": [main, *self._parts]}, separators=(",", ":"))
+
+    def rule(self, body: str, options: str = "") -> str:
+        name = f"rule_{len(self._rules)}"
+        self._rules.append(f"{name}{options}: {body}")
+        return name
+
+    def marker(self, text: str) -> str:
+        """Matches a tag such as `<think>`, as one token if the model has such a token."""
+        token = self._control_tokens.get(text)
+        return literal(text) if token is None else f"<[{token}]>"
+
+    def text_through(self, marker: str) -> str:
+        """Matches any text, up to and including the first `marker`, even if that is spelled with ordinary tokens."""
+        spelled = self.rule(f"{ANY_TEXT} {literal(marker)}", "[lazy]")
+        if marker not in self._control_tokens:
+            return spelled
+        return self.rule(f"{spelled} | {ANY_TEXT} {self.marker(marker)}")
+
+    def json(self, schema: Mapping[str, Any], *, lenient: bool = False) -> str:
+        """Matches the JSON that a schema allows. If `lenient`, a keyword that cannot be enforced is no error."""
+        options = _JSON_LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}
+        return self._part(json_schema={"x-guidance": options, **schema})
+
+    def grammar(self, text: str) -> str:
+        return self._part(lark_grammar=text)
+
+    def _part(self, **definition: Any) -> str:
+        name = f"part_{len(self._parts)}"
+        self._parts.append({"name": name, **definition})
+        return f"@{name}"
+
+
+def literal(text: str) -> str:
+    return json.dumps(text) if text else ""
+
+
+def regex(pattern: str) -> str:
+    """Escapes what would end the expression early. Digits are ASCII, or a model would now and then write others."""
+    escapes = {r"\d": "[0-9]", "/": r"\/", "\n": r"\n", "\\\n": r"\n"}
+    return "/" + re.sub(r"\\.|[/\n]", lambda found: escapes.get(found[0], found[0]), pattern, flags=re.DOTALL) + "/"

@@ -1,0 +1,57 @@
+"""The parts that an answer may have, and the grammar that holds it to them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from dspark._text.answers import structured
+from dspark._text.answers.calls import HERMES, CallFormat
+from dspark._text.answers.lark import ANY_TEXT, Lark, literal
+from dspark._text.answers.tools import ToolUse
+
+THINK, END_THINK = "<think>", "</think>"
+AFTER_REASONING = "\n\n"
+_TEXT_THAT_IS_NO_JSON = r"/\s*[^{\s](?s:.*)/"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnswerLayout:
+    """An answer is some reasoning, some text and some calls, in that order. The default is text alone."""
+
+    reasoning: Literal["none", "optional", "begun"] = "none"
+    """It has "begun" if the prompt ends inside it."""
+    tools: ToolUse | None = None
+    calls: CallFormat = HERMES
+
+    @property
+    def markers(self) -> list[str]:
+        """The tags that a reader of the answer must see."""
+        of_reasoning = [THINK, END_THINK] if self.reasoning != "none" else []
+        return of_reasoning + ([self.calls.opener, self.calls.closer] if self.tools else [])
+
+    def grammar(self, structured_outputs: Mapping[str, Any] | None, control_tokens: Mapping[str, int]) -> str | None:
+        """Returns the grammar's source, or None if anything may be written. Reasoning is never constrained."""
+        if not structured_outputs and not (self.tools and self.tools.needs_grammar):
+            return None
+        lark = Lark(control_tokens)
+        answer = self._answer_rule(lark, structured_outputs)
+        if self.reasoning == "none":
+            return lark.source(answer)
+        rest = f"{lark.text_through(END_THINK)} {literal(AFTER_REASONING)}"
+        reasoning = rest if self.reasoning == "begun" else f"({lark.marker(THINK)} {rest})?"
+        return lark.source(f"{reasoning} {lark.rule(answer)}")
+
+    def _answer_rule(self, lark: Lark, structured_outputs: Mapping[str, Any] | None) -> str:
+        if not self.tools:
+            assert structured_outputs
+            return structured.rule(lark, structured_outputs)
+        opener = self.calls.opener
+        rest = self.calls.rule(lark, self.tools.argument_rules(lark), allows_several=self.tools.allows_several)
+        calls = f"{lark.marker(opener)} {rest}"
+        if self.tools.is_required:
+            return calls
+        if structured_outputs:
+            return f"{calls} | {structured.rule(lark, structured_outputs)}"
+        if not opener:
+            return f"{calls} | {_TEXT_THAT_IS_NO_JSON}"
+        return f"{lark.text_through(opener)} {rest} | {ANY_TEXT}"

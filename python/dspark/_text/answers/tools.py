@@ -1,0 +1,76 @@
+"""The tools that an answer may call, and whether it must."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from dspark._support.checks import boolean
+from dspark._text.answers.lark import Lark
+from dspark.errors import InvalidArgument
+
+ToolChoice = Literal["auto", "none", "required"] | Mapping[str, Any]
+
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+_MORE_PROPERTIES = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
+"""A schema with any of these keywords may mean an object to have properties that it does not list."""
+
+
+class WrongToolChoice(InvalidArgument):
+    """`tool_choice` is malformed, or does not fit the tools."""
+
+
+@dataclass(frozen=True)
+class ToolUse:
+    """The functions that may be called, by name, each as OpenAI's API describes one."""
+
+    functions: Mapping[str, Mapping[str, Any]]
+    is_required: bool
+    allows_several: bool
+
+    @classmethod
+    def of(cls, tools: Sequence[Mapping[str, Any]] | None, choice: Any, parallel: bool) -> "ToolUse | None":
+        """Returns None if the answer may call nothing."""
+        described = [tool.get("function", tool) for tool in tools or ()]
+        functions = {each["name"]: each for each in described if isinstance(each, dict) and _is_name(each.get("name"))}
+        parallel = boolean("parallel_tool_calls", parallel)
+        match choice:
+            case "none":
+                return None
+            case "auto":
+                return cls(functions, False, parallel) if functions else None
+            case "required" if functions:
+                return cls(functions, True, parallel)
+            case {"type": "function", "function": {"name": str(name)}} if name in functions:
+                return cls({name: functions[name]}, True, False)
+            case "required" | {"type": "function", "function": {"name": str()}}:
+                raise WrongToolChoice(f"tool_choice {choice!r:.200} needs such a function in tools; add it there")
+        raise WrongToolChoice(
+            "tool_choice must be 'auto', 'none', 'required' or {'type': 'function', 'function': {'name': ...}}; "
+            f"got {choice!r:.200}"
+        )
+
+    @property
+    def needs_grammar(self) -> bool:
+        """Whether the request promises anything about the calls."""
+        is_strict = any(function.get("strict") for function in self.functions.values())
+        return self.is_required or is_strict or not self.allows_several
+
+    def argument_rules(self, lark: Lark) -> dict[str, str]:
+        """Returns the expression for each function's arguments. Only a strict one must be enforced in full."""
+        return {
+            name: lark.json(_arguments_schema(name, function), lenient=not function.get("strict"))
+            for name, function in self.functions.items()
+        }
+
+
+def _is_name(name: object) -> bool:
+    return isinstance(name, str) and bool(name)
+
+
+def _arguments_schema(name: str, function: Mapping[str, Any]) -> dict[str, Any]:
+    schema = function.get("parameters") or _NO_PARAMETERS
+    if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+        raise InvalidArgument(f"the parameters of the tool {name!r:.100} must be the JSON schema of an object")
+    # A function takes only the arguments that it lists.
+    is_closed = "properties" in schema and not _MORE_PROPERTIES & schema.keys()
+    return {"type": "object", **schema, **({"additionalProperties": False} if is_closed else {})}
