@@ -8,6 +8,7 @@ import time
 import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +21,18 @@ def convert(converter: Path, folder: Path, out: Path, kind: str = "f16", *argume
     return out
 
 
+def _call(port: int, path: str, body: Any = None) -> Any:
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    data, headers = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
+    with opener.open(urllib.request.Request(f"http://127.0.0.1:{port}/{path}", data, headers)) as reply:
+        return json.load(reply)
+
+
 @contextmanager
-def server(program: Path, *arguments: Any) -> Iterator[Callable[..., Any]]:
-    """Yields a function that posts to it."""
+def listening(program: Path, *arguments: Any) -> Iterator[int]:
+    """Starts llama-server, and yields its port once it is ready."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def call(path: str, body: Any = None) -> Any:
-        data, headers = body and json.dumps(body).encode(), {"Content-Type": "application/json"}
-        with opener.open(urllib.request.Request(f"http://127.0.0.1:{port}/{path}", data, headers)) as reply:
-            return json.load(reply)
-
     command = list(map(str, [program, "--host", "127.0.0.1", "--port", port, *arguments]))
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
@@ -39,9 +40,16 @@ def server(program: Path, *arguments: Any) -> Iterator[Callable[..., Any]]:
                 if process.poll() is not None:
                     raise RuntimeError(f"this ended at once: {' '.join(command)}")
                 with suppress(OSError):
-                    call("health")
+                    _call(port, "health")
                     break
                 time.sleep(0.1)
-            yield call
+            yield port
         finally:
             process.terminate()
+
+
+@contextmanager
+def server(program: Path, *arguments: Any) -> Iterator[Callable[..., Any]]:
+    """Starts llama-server, and yields a function that posts to it."""
+    with listening(program, *arguments) as port:
+        yield partial(_call, port)

@@ -208,7 +208,10 @@ def test_a_template_without_tools_has_them_described_only_if_a_call_is_required_
         {"role": "tool", "content": {"at": "noon"}},
     ]
     prompt = smol.tokenizer.decode(smol.tokenizer.encode_chat(history, [TIDE], {"describe_tools": True}))
-    assert all(part in prompt for part in ("system\nBe brief.\n\n", json.dumps(TIDE), "\n</tool_call><|im_end|>", '{"at": "noon"}'))
+    assert all(
+        part in prompt
+        for part in ("system\nBe brief.\n\n", json.dumps(TIDE), "\n</tool_call><|im_end|>", '{"at": "noon"}')
+    )
 
 
 @pytest.mark.parametrize(

@@ -152,7 +152,9 @@ class Verdict(pydantic.BaseModel):
 def test_response_formats(server):
     reply = server.openai.chat.completions.parse(model=MODEL, messages=[user("Is ice cold?")], response_format=Verdict)
     assert isinstance(reply.choices[0].message.parsed, Verdict)
-    free = server.chat("Write the JSON object {\"a\": 1}.", temperature=0, max_tokens=60, response_format={"type": "json_object"})
+    free = server.chat(
+        'Write the JSON object {"a": 1}.', temperature=0, max_tokens=60, response_format={"type": "json_object"}
+    )
     assert isinstance(json.loads(free.choices[0].message.content), dict)
 
 
