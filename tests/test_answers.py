@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+from typing import Literal
 
+import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -162,10 +164,22 @@ def test_only_a_strict_tool_is_refused_for_a_keyword_that_cannot_be_enforced():
     llm, target = scripted()
     target.script = tagged("")
     ports = {"type": "array", "items": {"const": 1}, "maxItems": 1, "uniqueItems": True}
-    function = {"name": "tide", "parameters": {"properties": {"ports": ports}}}
+    code = {"type": "string", "pattern": "^(?!x)", "maxLength": 1}
+    function = {"name": "tide", "parameters": {"properties": {"ports": ports, "code": code}}}
     assert llm.chat("?", greedy(400), tools=[function], tool_choice=NAMED)[0].tool_calls
     with pytest.raises(InvalidArgument, match="uniqueItems"):
         llm.chat("?", tools=[function | {"strict": True}], tool_choice=NAMED)
+
+
+class Port(pydantic.BaseModel):
+    port: Literal["Oslo"]
+
+
+@pytest.mark.parametrize("key", ["parameters", "input_schema", "inputSchema"])
+def test_a_tools_schema_is_found_under_each_name_and_may_be_a_pydantic_class(key):
+    llm, target = scripted()
+    target.script = tagged("")
+    assert parts(*llm.chat("?", greedy(400), tools=[{"name": "tide", key: Port}], tool_choice=NAMED))[2] == [TO_OSLO]
 
 
 def test_calls_go_back_into_the_conversation_and_none_hides_the_tools():
@@ -221,6 +235,10 @@ def test_a_template_without_tools_has_them_described_only_if_a_call_is_required_
         ({"tools": [MOON], "tool_choice": NAMED}, "needs such a function"),
         ({"tools": [TIDE], "tool_choice": "tide"}, "tool_choice must be"),
         ({"tools": [{"name": "a", "parameters": {"type": "string"}}], "tool_choice": "required"}, "of an object"),
+        (
+            {"tools": [{"name": "a", "parameters": {"b": {"type": "string"}}}], "tool_choice": "required"},
+            "allow anything",
+        ),
     ],
 )
 def test_a_wrong_tool_choice_is_refused(options, message):

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from pathlib import Path
 
 import jsonschema
 import llguidance
@@ -130,7 +131,10 @@ class City(pydantic.BaseModel, extra="forbid"):
     ("structured_outputs", "pattern"),
     [
         ({"json": City}, '{"is_capital": (true|false)}'),
-        ({"json": json.dumps(City.model_json_schema()), "regex": None}, '{"is_capital": (true|false)}'),
+        (
+            {"json": json.dumps(City.model_json_schema()), "regex": None, "disable_any_whitespace": False},
+            '{"is_capital": (true|false)}',
+        ),
         ({"json": {"const": [1], "x-guidance": {"whitespace_pattern": "\t"}}}, r"\[\t?1\t?\]"),
         ({"regex": r"^\d{3}/\/[x-z]" + "\n$"}, "[0-9]{3}//[x-z]\n"),
         ({"choice": ['say "é😀"\n', "a|b\\", "<|im_end|>"]}, 'say "é😀"\n|a\\|b\\\\|<\\|im_end\\|>'),
@@ -141,6 +145,16 @@ class City(pydantic.BaseModel, extra="forbid"):
 def test_each_form(smol, structured_outputs, pattern):
     for answer in smol.chat("Say something.", SamplingParams(n=4, seed=0, structured_outputs=structured_outputs)):
         assert re.fullmatch(pattern, answer.text) and answer.finish_reason == "stop"
+
+
+def test_pydantics_own_formats(smol):
+    class Upload(pydantic.BaseModel, extra="forbid"):
+        id: pydantic.UUID4
+        format: list[bytes] = pydantic.Field(max_length=0)
+        folder: Path | None = pydantic.Field(json_schema_extra={"maxLength": 4})
+
+    for answer in smol.chat("Describe a file.", SamplingParams(n=3, seed=0, structured_outputs={"json": Upload})):
+        assert Upload.model_validate_json(answer.text).id.version == 4
 
 
 def test_forced_text_is_spelled_right_by_a_tokenizer_that_adds_a_space(tmp_path):
@@ -169,7 +183,12 @@ def test_the_engine_takes_a_grammar_too():
         ({}, "must be one of"),
         ({"regex": "a", "choice": ["a"]}, "must be one of"),
         ({"choice": "ab"}, "must be one of"),
+        ({"regex": "a", "whitespace_pattern": " "}, "has no 'whitespace_pattern'"),
         ({"json": "{"}, "must be a JSON schema"),
+        ({"json": City(is_capital=True)}, "must be a JSON schema"),
+        ({"json": {"name": "string", "age": "integer"}}, "would allow anything"),
+        ({"json": {"name": "city", "description": "A city.", "schema": PERSON}}, "would allow anything"),
+        ({"json": {"type": "string", "pattern": "(?!x)"}}, "look-around"),
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
         ({"json": {"$ref": "file:///schema.json"}}, "does not fetch"),
@@ -188,8 +207,9 @@ def test_what_a_grammar_cannot_go_with_is_refused():
     params = {"structured_outputs": {"regex": "a"}}
     with pytest.raises(InvalidArgument, match="needs a tokenizer"):
         toy_llm(random_table(0)).generate(PROMPT, greedy(**params))
-    with pytest.raises(InvalidArgument, match="ignore_eos"):
-        lettered(random_table(0)).generate(PROMPT, greedy(ignore_eos=True, **params))
+    for name, value in (("ignore_eos", True), ("min_tokens", 2)):
+        with pytest.raises(InvalidArgument, match=name):
+            lettered(random_table(0)).generate(PROMPT, greedy(**params, **{name: value}))
 
 
 def test_the_longest_chain_of_rules_compiles():

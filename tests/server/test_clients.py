@@ -3,6 +3,7 @@
 import io
 import json
 import socket
+import types
 
 import pytest
 from faulty import FaultyTarget, llm_on
@@ -20,8 +21,21 @@ def test_chat_remembers_the_conversation_until_it_is_cleared(cli, smol, monkeypa
 
     first = answer(user("I am \nAnn."))
     second = answer(user("I am \nAnn."), {"role": "assistant", "content": first}, user("Who am I?"))
-    assert (status, output) == (0, f"{first}\n{second}\n{answer(user('Who am I?'))}\n")
+    assert (status, output) == (1, f"{first}\n{second}\n{answer(user('Who am I?'))}\n")
     assert "or type /clear" in errors
+
+
+def test_ctrl_c_at_the_prompt_drops_only_what_was_being_typed(cli, smol, monkeypatch):
+    keys = iter(["Dropped \\", KeyboardInterrupt(), "Hello", EOFError()])
+
+    def typed(_):
+        if isinstance(key := next(keys), BaseException):
+            raise key
+        return key
+
+    monkeypatch.setattr("builtins.input", typed)
+    monkeypatch.setattr("sys.stdin", types.SimpleNamespace(isatty=lambda: True))
+    assert cli("chat", "--temperature", 0, "--max-tokens", 6)[:2] == (0, smol.chat("Hello", greedy(6))[0].text + "\n")
 
 
 @pytest.mark.parametrize("more", [[], ["--raw"]])

@@ -13,12 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import openai
 import pytest
-from faulty import LETTERS, TABLE, FaultyTarget, alone, llm_on
+from faulty import LETTERS, TABLE, FaultyTarget, alone, linux_only, llm_on
 from servers import serve_command, serving, user, wait_until
 from toys import is_empty, table_model, tokenizer_of
 
 import dspark
-from dspark._server import guard
+from dspark._server import guard, running
 
 ENDLESS = {"messages": [user("Count.")], "ignore_eos": True}
 
@@ -118,6 +118,20 @@ def test_a_client_that_leaves_aborts_its_request(server, smol, stream):
         assert after[name] - before.get(name, 0) == count
 
 
+@linux_only
+def test_a_client_that_stops_reading_holds_nobody_up_and_loses_its_place(toy, monkeypatch):
+    monkeypatch.setattr(running, "CLIENT_TIMEOUT_SECONDS", 2)
+    body = json.dumps({"prompt": "ab", "n": 32, "max_tokens": 4000, "logprobs": 8, "stream": True})
+    with serving(toy) as server, server.send_raw(body.encode(), "/v1/completions"):
+
+        def has_lost_its_place():
+            assert server.complete("ab", temperature=0).choices[0].text == toy.tokenizer.decode(alone("ab", 16))
+            return "dspark_http_requests_total /v1/completions 499" in server.metrics()
+
+        wait_until(has_lost_its_place)
+        wait_until(lambda: is_empty(toy))
+
+
 def test_metrics_count_what_the_replies_say(server):
     before = server.metrics()
     reply = server.chat("Count to ten.", n=2, max_tokens=30, extra_body={"return_speculation": True})
@@ -139,7 +153,7 @@ def test_a_failure_of_the_model_reaches_only_its_own_client_and_the_log_has_no_t
         assert server.http.get("/health").status_code == 500
         with pytest.raises(openai.InternalServerError):
             server.complete("ab")
-    assert "failed in the engine" in caplog.text and "poison" not in caplog.text
+    assert "failed in the engine: ValueError: poison" in caplog.text and "abh" not in caplog.text
 
 
 def test_10000_requests_of_which_many_misbehave_leak_nothing_and_harm_nobody(tmp_path, allocated_bytes):
@@ -196,6 +210,14 @@ def test_sigterm_lets_running_requests_finish_and_the_log_holds_no_secrets(smol)
         assert process.wait() == 0
     assert text == smol.chat("zebra", dspark.SamplingParams(temperature=0, max_tokens=80, ignore_eos=True))[0].text
     assert "/v1/chat/completions 200" in log and "80 generated" in log and not re.search("zebra|k3y", log)
+
+
+def test_a_second_ctrl_c_stops_it_at_once_and_quietly():
+    with serve_command("--threads", "1") as (process, server), server.chat(stream=True, extra_body=ENDLESS):
+        process.send_signal(signal.SIGINT)
+        assert "finishing the running requests (1)" in process.stderr.readline()
+        process.send_signal(signal.SIGINT)
+        assert (process.stderr.read(), process.wait()) == ("", 130)
 
 
 def test_the_command_refuses_what_is_unsafe_or_wrong_before_it_loads_a_model(cli, monkeypatch, tmp_path):

@@ -144,6 +144,28 @@ def test_an_echoed_prompt_is_scored_as_transformers_scores_it(server, smol_torch
     assert all(choice.text.startswith(*pair) for pair in zip(scored.tokens, scored.text_offset, strict=True))
 
 
+def test_a_prompt_can_be_scored_alone(server):
+    reply = server.complete("One, two", echo=True, logprobs=0, max_tokens=0)
+    (choice,) = reply.choices
+    assert (choice.text, choice.logprobs.tokens, choice.finish_reason) == ("One, two", ["One", ",", " two"], "length")
+    assert reply.usage.completion_tokens == 0
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"prompt": ""}, "is empty"),
+        ({"prompt": []}, "at least 1 item"),
+        ({"prompt": [-1]}, "greater than or equal to 0"),
+        ({"prompt": [999999]}, "ids are below 49152"),
+        ({"prompt": "a", "guided_json": {}}, "use structured_outputs instead"),
+    ],
+)
+def test_a_refusal_says_what_is_wrong(server, fields, message):
+    error = server.http.post("/v1/completions", json=fields).json()["error"]
+    assert message in error["message"] and error["param"].startswith(list(fields)[-1])
+
+
 class Verdict(pydantic.BaseModel):
     is_cold: bool
     degrees: int = pydantic.Field(ge=-50, le=50)
@@ -248,7 +270,9 @@ def test_fields_that_ask_for_nothing_are_taken(server):
         ({"structured_outputs": {"json": {"$ref": "other.json"}}}, "structured_outputs"),
         ({"structured_outputs": {"json": {"const": "a" * 300_000}}}, "structured_outputs"),
         ({"structured_outputs": {"json": {"items": {"pattern": "a?" * 9000}}}}, "structured_outputs"),
-        ({"logit_bias": {"999999": 1}}, None),
+        ({"logit_bias": {"999999": 1}}, "logit_bias"),
+        ({"min_tokens": 3, "max_tokens": 2}, "min_tokens"),
+        ({"chat_template_kwargs": {"tokenize": False}}, "chat_template_kwargs"),
         ({"structured_outputs": {"grammar": 'start: /[ab]/ more\nmore: "a" more'}}, None),
     ],
     ids=lambda value: f"{value!a:.50}",

@@ -9,6 +9,7 @@ from dspark import _core, plot
 from dspark._cli import bench_url, options, results
 from dspark._loading import machine
 from dspark._measuring.bench import frontier, sweep
+from dspark._measuring.bench.load import describe_load
 from dspark._measuring.profile import profile
 from dspark._support import extras
 from dspark._support.checks import integer, number
@@ -162,10 +163,9 @@ def _listed(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
 
 
 def _line(row: Mapping[str, Any]) -> str:
-    where = f"{row['users']} users" if row["users"] else f"{row['rate']:g}/s"
     median, worst = row["time_to_first_token_p50"], row["time_to_first_token_p99"]
     return (
-        f"{where:>9} {row['schedule']:14} {row['throughput']:8.1f} {row['user_speed']:10.1f} "
+        f"{describe_load(row):>9} {row['schedule']:14} {row['throughput']:8.1f} {row['user_speed']:10.1f} "
         f"{median:17.3f} /{worst:6.3f} {row['accepted_length']:9.2f} {row['rows_wasted']:7.0%}"
     )
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from dspark._cli import options, results
 from dspark._measuring.bench import remote, sweep
+from dspark._measuring.bench.load import describe_load
 from dspark._support.outputs import ResultFile, write_json
 from dspark.errors import InvalidArgument
 
@@ -51,8 +52,7 @@ def run(args: options.Args) -> None:
 
 
 def _line(row: Mapping[str, Any]) -> str:
-    where = f"{row['users']} users" if row["users"] else f"{row['rate']:g}/s"
     return (
-        f"{where:>9} {row['throughput']:8.1f} {row['user_speed']:10.1f} "
+        f"{describe_load(row):>9} {row['throughput']:8.1f} {row['user_speed']:10.1f} "
         f"{row['time_to_first_token_p50']:16.3f} /{row['time_to_first_token_p99']:6.3f} {row['refused']:8}"
     )

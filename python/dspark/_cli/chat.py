@@ -14,7 +14,7 @@ from dspark._generation.pipeline import Pipeline
 from dspark._generation.results import Delta
 from dspark._support.terminal import escape, say
 from dspark._text.chat_prompt import ChatOptions, EncodedPrompt
-from dspark.errors import InvalidArgument
+from dspark.errors import Error, InvalidArgument
 
 _HELP = "/clear starts over, and /exit or Ctrl-D leaves. Ctrl-C stops an answer. End a line with \\ to go on."
 
@@ -29,7 +29,7 @@ def register(commands: Any) -> None:
     options.add_stops_and_penalties(parser)
 
 
-def run(args: options.Args) -> None:
+def run(args: options.Args) -> int:
     options.check_sampling(args)
     pipeline = options.pipeline(args)
     if not pipeline.tokenizer.template:
@@ -38,6 +38,7 @@ def run(args: options.Args) -> None:
     opening = [] if args.system is None else [{"role": "system", "content": args.system}]
     messages, chat_options = opening, ChatOptions(chat_template_kwargs=args.chat_template_kwargs)
     say(f"{pipeline.model.name} ({options.describe(pipeline)})\n{_HELP}")
+    has_failed = False
     for text in _turns():
         if text.strip() == "/clear":
             messages = opening
@@ -45,10 +46,12 @@ def run(args: options.Args) -> None:
         asked = [*messages, {"role": "user", "content": text}]
         try:
             answer = _answer(pipeline, pipeline.encode_chat(asked, chat_options), params)
-        except InvalidArgument as error:
+        except Error as error:
+            has_failed = True
             say(f"dspark: {error}" + (", or type /clear" if "shorten it" in str(error) else ""))
         else:
             messages = [*asked, {"role": "assistant", "content": answer}] if answer else messages
+    return int(has_failed and not sys.stdin.isatty())
 
 
 def _turns() -> Iterator[str]:
@@ -65,6 +68,13 @@ def _turns() -> Iterator[str]:
                 line = input(("... " if lines else ">>> ") if is_typed and sys.stdout.isatty() else "")
         except EOFError:
             return
+        except KeyboardInterrupt:
+            if not is_typed:
+                raise
+            # It may have been meant for an answer that had just ended, and must not cost the conversation.
+            say("\n(/exit or Ctrl-D leaves)")
+            lines = []
+            continue
         except UnicodeDecodeError:
             raise InvalidArgument("standard input is not UTF-8; use UTF-8") from None
         lines.append(line.rstrip("\r").removesuffix("\\"))
@@ -94,8 +104,8 @@ def _answer(pipeline: Pipeline, prompt: EncodedPrompt, params: SamplingParams) -
                 say("\n")
             print(delta.text, end="", flush=True)
     print(flush=True)
-    if deltas and deltas[-1].error:
-        say(f"dspark: {deltas[-1].error}")
+    if deltas and deltas[-1].finish_reason == "error":
+        raise Error(deltas[-1].error)
     if len(times) > 1:
         stats, cut = deltas[-1].stats, ", cut at the limit" if deltas[-1].finish_reason == "length" else ""
         say(

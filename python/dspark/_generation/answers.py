@@ -66,8 +66,8 @@ def _digest(*values: object) -> bytes:
 class AnswerStream:
     """Answers that are being written, as one caller of the engine. Dropping it aborts those that are unfinished."""
 
-    def __init__(self, pipeline: Pipeline, answers: Sequence[Answer], *, keep_features: bool = False) -> None:
-        self.caller = pipeline.engine.caller(keep_features=keep_features)
+    def __init__(self, pipeline: Pipeline, answers: Sequence[Answer]) -> None:
+        self.caller = pipeline.engine.caller()
         ids = self.caller.add([answer.request for answer in answers])
         self._answers = dict(zip(ids, answers, strict=True))
 

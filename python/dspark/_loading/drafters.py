@@ -3,7 +3,7 @@
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,6 +72,13 @@ class WeightSample:
     @classmethod
     def of(cls, tables: _core.Tables, device: _core.Device) -> "WeightSample":
         return cls(**tables.sample(device))
+
+
+def layer_ids_entry(config: Mapping[str, Any], layer_ids: Sequence[int]) -> tuple[str, list[int]]:
+    """Returns the key and the value with which a config of this format names the layers that its drafter reads."""
+    if config.get("speculators_model_type"):  # That format numbers the embedding 0, and not -1.
+        return "aux_hidden_state_layer_ids", [layer + 1 for layer in layer_ids]
+    return "target_layer_ids", list(layer_ids)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,17 @@ from dspark.errors import InvalidArgument
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_EQUIVALENTS = {
+    **dict.fromkeys(
+        ("guided_json", "guided_regex", "guided_choice", "guided_grammar", "grammar"), "structured_outputs"
+    ),
+    **dict.fromkeys(("max_new_tokens", "max_output_tokens", "n_predict"), "max_tokens"),
+    "functions": "tools",
+    "function_call": "tool_choice",
+    "repeat_penalty": "repetition_penalty",
+    "schema": "response_format.json_schema.schema",
+}
+"""For fields of other servers, and of older versions of the protocol, this has the one that does the same here."""
 _LONGEST_MESSAGE = 2000
 
 
@@ -59,7 +70,8 @@ def blaming(param: str | None) -> Iterator[None]:
 def of_validation(problems: Sequence[Mapping[str, Any]]) -> ApiError:
     """Reports the first field that pydantic refused, in whichever of that field's forms got furthest."""
     first = problems[0]["loc"][:2]
-    problem = max((each for each in problems if each["loc"][:2] == first), key=lambda each: len(each["loc"]))
+    same_field = (each for each in problems if each["loc"][:2] == first)
+    problem = max(same_field, key=lambda each: (not each["type"].endswith("_type"), len(each["loc"])))
     if problem["type"] == "json_invalid":
         return ApiError(400, f"the body is not valid JSON, at character {problem['loc'][-1]}")
     if len(first) < 2:
@@ -69,5 +81,6 @@ def of_validation(problems: Sequence[Mapping[str, Any]]) -> ApiError:
     steps = [step for step in steps if step not in ("str", "int") and not str(step)[0].isupper()]
     path = f"{first[1]:.100}" + "".join(f"[{step}]" if isinstance(step, int) else f".{step:.100}" for step in steps)
     if problem["type"] == "extra_forbidden":
-        return unsupported(path, "leave it out")
+        equivalent = _EQUIVALENTS.get(str(problem["loc"][-1]))
+        return unsupported(path, f"use {equivalent} instead" if equivalent else "correct its name, or leave it out")
     return ApiError(400, f"{path}: {problem['msg']}", param=path)

@@ -108,8 +108,7 @@ class Exchange(Response):
     async def _progress(self, answers: list[Answer]) -> AsyncGenerator[None, None]:
         """Has the answers written. It yields once they are queued, and then whenever the reply has grown."""
         with blaming(None):
-            scores_prompts = any(answer.request.scored_prompt_tokens for answer in answers)
-            stream = AnswerStream(self._pipeline, answers, keep_features=scores_prompts)
+            stream = AnswerStream(self._pipeline, answers)
         patience = _CHUNK_SECONDS if self._reply.body.stream else _UNSTREAMED_SECONDS
         counted: dict[int, Stats] = {}
         try:
@@ -139,8 +138,10 @@ class Exchange(Response):
             return
         if delta._culprit == "logits" and answer.request.grammar:
             raise ApiError(400, str(delta.error))
-        _logger.error("%s failed in the engine; the client was told why", self._reply.id)
-        raise ApiError(500, f"generation failed: {delta.error or 'it was aborted'}")
+        # The model sees no text, so its errors quote none.
+        reason = delta.error or "it was aborted"
+        _logger.error("%s failed in the engine: %s", self._reply.id, reason)
+        raise ApiError(500, f"generation failed: {reason}")
 
     def _unexpected(self, error: Exception) -> ApiError:
         # The exception's message may quote the prompt, so only its place is logged.

@@ -156,6 +156,7 @@ class CompletionRequest(GenerationRequest):
     NEUTRAL: ClassVar[dict[str, Any]] = GenerationRequest.NEUTRAL | {"suffix": ""}
 
     prompt: str | TokenIds | Annotated[list[str | TokenIds], Field(min_length=1, max_length=MAX_CHOICES)]
+    max_tokens: int | None = Field(default=None, ge=0, le=INT_MAX, description="With echo, 0 only scores the prompt.")
     echo: bool | None = None
     logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP_LOGPROBS)
     add_special_tokens: bool | None = None

@@ -4,6 +4,7 @@ import abc
 import secrets
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from dspark._generation.answers import Answer
@@ -117,6 +118,11 @@ class CompletionReply(Reply):
 
     def _answers(self) -> list[Answer]:
         return translation.completion_answers(self._pipeline, self.body)
+
+    def add(self, deltas: Sequence[Delta]) -> None:
+        if self.body.max_tokens == 0:  # The engine writes a token all the same.
+            deltas = [replace(delta, text="", token_ids=[], finish_reason="length") for delta in deltas]
+        super().add(deltas)
 
     def _content(self, choice: Choice, is_chunk: bool) -> Json:
         text = "".join(delta.text for delta in choice.unsent)

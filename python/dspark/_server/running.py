@@ -2,9 +2,11 @@
 
 import ipaddress
 import logging
+import os
 import signal
 import socket
 import warnings
+from types import FrameType
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -49,6 +51,19 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        # Left to uvicorn, a second Ctrl-C would log a traceback for each request that it cuts off.
+        if self.should_exit and sig == signal.SIGINT:
+            os._exit(130)
+        super().handle_exit(sig, frame)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if running := len(self.server_state.tasks):
+            _logger.info("finishing the running requests (%d); Ctrl-C stops at once", running)
+        await super().shutdown(sockets)
+
+
 def server_for(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
@@ -61,7 +76,7 @@ def server_for(app: ASGIApp) -> uvicorn.Server:
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         backlog=_BACKLOG,
     )
-    return uvicorn.Server(config)
+    return _Server(config)
 
 
 def run(app: ASGIApp, listener: socket.socket, description: str) -> None:

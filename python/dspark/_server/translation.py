@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dspark._generation.answers import Answer, answers_to
@@ -12,6 +12,7 @@ from dspark._generation.pipeline import Pipeline
 from dspark._server.errors import ApiError, blaming, unsupported
 from dspark._server.protocol import ChatRequest, CompletionRequest, GenerationRequest
 from dspark._server.settings import MAX_PATTERN_LENGTH
+from dspark._text.chat import TemplateOptions
 from dspark._text.chat_prompt import ChatOptions, EncodedPrompt
 from dspark._text.length import PromptTooLong
 from dspark.errors import InvalidArgument
@@ -34,6 +35,8 @@ def chat_answers(pipeline: Pipeline, body: ChatRequest, template_defaults: Mappi
         parallel_tool_calls=body.parallel_tool_calls is not False,
         chat_template_kwargs={**template_defaults, **_template_kwargs(pipeline, body, template_defaults)},
     )
+    with blaming("chat_template_kwargs"):
+        TemplateOptions.split(options.chat_template_kwargs)
     with blaming("messages"):
         prompt = pipeline.encode_chat([each.model_dump(exclude_unset=True) for each in body.messages], options)
         _check_fits(pipeline, prompt)
@@ -47,7 +50,8 @@ def chat_answers(pipeline: Pipeline, body: ChatRequest, template_defaults: Mappi
 
 
 def completion_answers(pipeline: Pipeline, body: CompletionRequest) -> list[Answer]:
-    params, answers = _params(pipeline, body, body.max_tokens or _COMPLETION_TOKENS), list[Answer]()
+    max_tokens = _COMPLETION_TOKENS if body.max_tokens is None else max(body.max_tokens, 1)
+    params, answers = _params(pipeline, body, max_tokens), list[Answer]()
     for given in body.prompts:
         with blaming("prompt"):
             if isinstance(given, str):
@@ -56,6 +60,7 @@ def completion_answers(pipeline: Pipeline, body: CompletionRequest) -> list[Answ
                     given, add_special_tokens=add_special_tokens, max_context=pipeline.max_context
                 )
             _check_fits(pipeline, EncodedPrompt(given))
+        _check_tokens(pipeline, "prompt", given)
         answers += _answers(pipeline, body, EncodedPrompt(given), params, len(answers))
     if body.echo and body.logprobs is not None:
         for answer in answers:
@@ -87,7 +92,10 @@ def _params(pipeline: Pipeline, body: GenerationRequest, max_tokens: int | None)
         named["top_p"] = max(body.top_p, _LEAST_TOP_P)
     if body.logit_bias is not None:
         named["logit_bias"] = {int(token): bias for token, bias in body.logit_bias.items()}
-    with blaming(None):
+    _check_tokens(pipeline, "logit_bias", map(int, body.logit_bias or ()))
+    _check_tokens(pipeline, "stop_token_ids", body.stop_token_ids or ())
+    # The types and ranges have been checked, which leaves only these two fields to be wrong.
+    with blaming("min_tokens" if max_tokens and (body.min_tokens or 0) > max_tokens else "stop"):
         params = overridden(pipeline.default_params, named | {"structured_outputs": None})
     with blaming(_constraining_field(body)):
         return dataclasses.replace(params, structured_outputs=_structured_outputs(body))
@@ -145,7 +153,14 @@ def _check_patterns(unchecked: list[Any]) -> None:
                 unchecked += fields.values()
 
 
+def _check_tokens(pipeline: Pipeline, name: str, tokens: Iterable[int]) -> None:
+    if (largest := max(tokens, default=0)) >= (size := pipeline.model.target.vocab_size):
+        raise ApiError(400, f"{name} has the token id {largest}, and the model's ids are below {size}", param=name)
+
+
 def _check_fits(pipeline: Pipeline, prompt: EncodedPrompt) -> None:
+    if not prompt.token_ids:
+        raise InvalidArgument("the prompt is empty; give it some text")
     if (count := len(prompt.token_ids)) >= pipeline.max_context:
         raise PromptTooLong(
             f"the prompt has {count} tokens, and the context holds {pipeline.max_context}, the answer included; "

@@ -145,6 +145,8 @@ def plain(value: Any) -> Any:
             return value
         if isinstance(value, Mapping):
             return {copy(key): copy(item) for key, item in value.items()}
+        if isinstance(value, type) and hasattr(value, "model_json_schema"):
+            return copy(value.model_json_schema())
         if hasattr(value, "model_dump"):  # OpenAI's client uses pydantic.
             return copy(value.model_dump())
         if dataclasses.is_dataclass(value):

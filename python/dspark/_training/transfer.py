@@ -17,7 +17,7 @@ from dspark._generation.engine import Request
 from dspark._generation.params import SamplingParams
 from dspark._generation.pipeline import EngineSettings, Pipeline
 from dspark._loading import draft_models, known_models, models
-from dspark._loading.drafters import DrafterSpec
+from dspark._loading.drafters import DrafterSpec, layer_ids_entry
 from dspark._loading.loaded import LoadedModel
 from dspark._loading.models import LoadOptions
 from dspark._training.answers import StoredAnswer
@@ -67,11 +67,7 @@ def moved_config(config: Mapping[str, Any], model: LoadedModel) -> dict[str, Any
     """Returns the config of a drafter that reads `model` at the depths at which it read its own target."""
     layers, source_layers = model.target.num_layers, config["num_target_layers"]
     ids = sorted({round((layer + 1) * layers / source_layers) - 1 for layer in DrafterSpec.of(config).layer_ids})
-    changes: dict[str, Any] = {"num_target_layers": layers}
-    if config.get("speculators_model_type"):  # That format numbers the embedding 0, and not -1.
-        changes["aux_hidden_state_layer_ids"] = [layer + 1 for layer in ids]
-    else:
-        changes["target_layer_ids"] = ids
+    changes = dict([("num_target_layers", layers), layer_ids_entry(config, ids)])
     if nested := config.get("dflash_config"):
         changes["dflash_config"] = nested | {key: value for key, value in changes.items() if key in nested}
     return {**config, **changes, "target_hidden_size": model.target.hidden_size}

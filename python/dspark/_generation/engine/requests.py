@@ -21,7 +21,7 @@ class Request(NamedTuple):
     stop_when: Callable[[list[int]], bool] | None = None
     """It is called with all the tokens after each new one, and returns whether to stop."""
     scored_prompt_tokens: int = 0
-    """How many of the prompt's last tokens get logprobs too. It needs a caller that keeps features."""
+    """How many of the prompt's last tokens get logprobs too."""
     grammar: _core.Grammar | None = None
     """It takes the place of `params.structured_outputs`."""
     shown_tokens: Sequence[int] = ()

@@ -112,6 +112,12 @@ def compare(engines: Mapping[str, Engine], traffic: Traffic, request: Callable[[
     return [{"schedule": name, **test.figures()} for name, test in tests.items()]
 
 
+def describe_load(row: Mapping[str, Any]) -> str:
+    if not row["users"]:
+        return f"{row['rate']:g}/s"
+    return "1 user" if row["users"] == 1 else f"{row['users']} users"
+
+
 def latencies(timelines: Sequence[Timeline]) -> dict[str, float]:
     """Returns the figures that each user experiences."""
     writing = [(each.tokens - 1, each.finished - (each.first_token or 0)) for each in timelines if each.tokens > 1]

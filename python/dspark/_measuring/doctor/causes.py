@@ -118,10 +118,7 @@ def _guesses(config: Config, spec: drafters.DrafterSpec) -> Iterator[_Guess]:
         changed = {"dflash_config": nested | {key: value}} if key in nested else {key: value}
         return _Guess(fault, f'"{key}": {json.dumps(value)}', config | changed)
 
-    if config.get("speculators_model_type"):  # That format numbers the embedding 0, and not -1.
-        key, layer_ids = "aux_hidden_state_layer_ids", [layer + 1 for layer in spec.layer_ids]
-    else:
-        key, layer_ids = "target_layer_ids", spec.layer_ids
+    key, layer_ids = drafters.layer_ids_entry(config, spec.layer_ids)
     for shift in (1, -1):
         yield guess("layers off by one", key, [layer + shift for layer in layer_ids])
     if not spec.always_greedy:

@@ -1,7 +1,8 @@
 """Tools for a model whose chat template takes none: they are described in its system message instead."""
 
+import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from dspark._text.answers.calls import HERMES
@@ -12,12 +13,17 @@ _INSTRUCTION = """You can call these functions, each of which is given as a JSON
 {tools}
 </tools>
 To call one, answer in this form:
-{example}"""
+{example}
+If you need none, answer in plain text."""
+_AFTER_RESULTS = "Now answer my question in plain text, or call another function if you must."
+"""Without this, SmolLM2 makes the same call again and again."""
 
 
 def with_described_tools(messages: Messages, tools: Sequence[Any] | None) -> Messages:
-    """Returns the conversation with its tools, calls and results as text, in the `HERMES` format."""
-    plain = list(map(_as_text, messages))
+    """Returns the conversation with its tools, calls and results as text. Calls are in the `HERMES` format."""
+    plain: Messages = []
+    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        plain += [_results_as_text(run)] if are_results else map(_calls_as_text, run)
     if not tools:
         return plain
     instruction = _INSTRUCTION.format(
@@ -29,11 +35,14 @@ def with_described_tools(messages: Messages, tools: Sequence[Any] | None) -> Mes
     return [plain[0] | {"content": f"{text_of(plain[0].get('content', ''))}\n\n{instruction}"}, *plain[1:]]
 
 
-def _as_text(message: dict[str, Any]) -> dict[str, Any]:
-    content = text_of(message.get("content", ""))
-    if message["role"] == "tool":
-        result = content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
-        return {"role": "user", "content": f"<tool_response>\n{result}\n</tool_response>"}
+def _results_as_text(messages: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """Returns one turn of the user's, since many templates insist that the roles alternate."""
+    results = (text_of(message.get("content", "")) for message in messages)
+    texts = (each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in results)
+    return {"role": "user", "content": "".join(f"The function returned: {text}\n" for text in texts) + _AFTER_RESULTS}
+
+
+def _calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
     if "tool_calls" not in message:
         return message
     functions = [call.get("function", call) for call in with_parsed_arguments(message)["tool_calls"]]
@@ -41,4 +50,4 @@ def _as_text(message: dict[str, Any]) -> dict[str, Any]:
         HERMES.write(each.get("name", ""), each.get("arguments", {})) for each in functions if isinstance(each, dict)
     ]
     others = {field: value for field, value in message.items() if field != "tool_calls"}
-    return others | {"content": "\n".join(filter(None, [str(content), *calls]))}
+    return others | {"content": "\n".join(filter(None, [str(text_of(message.get("content", ""))), *calls]))}

@@ -5,6 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from dspark._text.answers import schemas
+from dspark.errors import InvalidArgument
+
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """Free whitespace would let a model write blank lines for ever, and would leave fewer tokens forced."""
 
@@ -43,10 +46,13 @@ class Lark:
             return spelled
         return self.rule(f"{spelled} | {ANY_TEXT} {self.marker(marker)}")
 
-    def json(self, schema: Mapping[str, Any], *, lenient: bool = False) -> str:
+    def json(self, schema: schemas.Schema, *, lenient: bool = False) -> str:
         """Matches the JSON that a schema allows. If `lenient`, a keyword that cannot be enforced is no error."""
         options = _JSON_LAYOUT | {"lenient": lenient, "coerce_one_of": lenient}
-        return self._part(json_schema={"x-guidance": options, **schema})
+        try:
+            return self._part(json_schema={"x-guidance": options, **schemas.enforceable(schema, lenient=lenient)})
+        except RecursionError:
+            raise InvalidArgument("the schema is nested too deeply; flatten it, or use $defs") from None
 
     def grammar(self, text: str) -> str:
         return self._part(lark_grammar=text)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dspark._support import extras
+from dspark._text.answers import schemas
 from dspark._text.answers.lark import Lark, regex
 from dspark.errors import InvalidArgument
 
@@ -16,10 +17,14 @@ def checked(given: object) -> dict[str, Any] | None:
     """Returns a plain copy with exactly one key. A schema becomes a mapping, whichever form it was given in."""
     if given is None:
         return None
-    named = {key: value for key, value in given.items() if value is not None} if isinstance(given, Mapping) else {}
+    # vLLM's clients send all of its options, with None or False for those that are not set.
+    items = given.items() if isinstance(given, Mapping) else ()
+    named = {key: value for key, value in items if value is not None and value is not False}
+    if unknown := [key for key in named if key not in ("json", "json_object", "regex", "choice", "grammar")]:
+        raise InvalidArgument(f"structured_outputs has no {unknown[0]!r:.100}; give json, regex, choice or grammar")
     match list(named.items()):
         case [("json", schema)]:
-            return {"json": _schema(schema)}
+            return {"json": schemas.checked(schema, "the schema")}
         case [("json_object", True)]:
             return {"json": {"type": "object"}}
         case [(("regex" | "grammar") as kind, str(text))] if text:
@@ -45,20 +50,6 @@ def rule(lark: Lark, structured_outputs: Mapping[str, Any]) -> str:
             return lark.grammar(f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, value))}")
         case _:
             return lark.grammar(_from_gbnf(value) if _GBNF_START.search(value) else value)
-
-
-def _schema(given: Any) -> dict[str, Any]:
-    if isinstance(given, type) and hasattr(given, "model_json_schema"):
-        given = given.model_json_schema()
-    try:
-        schema = json.loads(given if isinstance(given, str) else json.dumps(given, default=dict, allow_nan=False))
-    except (ValueError, TypeError, RecursionError):
-        schema = None
-    if not isinstance(schema, dict):
-        raise InvalidArgument(
-            f"the 'json' of structured_outputs must be a JSON schema, its text or a pydantic model; got {given!r:.200}"
-        )
-    return schema
 
 
 def _from_gbnf(text: str) -> str:

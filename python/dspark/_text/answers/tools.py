@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from dspark._support.checks import boolean
+from dspark._text.answers import schemas
 from dspark._text.answers.lark import Lark
 from dspark.errors import InvalidArgument
 
@@ -68,9 +69,11 @@ def _is_name(name: object) -> bool:
 
 
 def _arguments_schema(name: str, function: Mapping[str, Any]) -> dict[str, Any]:
-    schema = function.get("parameters") or _NO_PARAMETERS
-    if not isinstance(schema, dict) or schema.get("type", "object") != "object":
-        raise InvalidArgument(f"the parameters of the tool {name!r:.100} must be the JSON schema of an object")
+    # Anthropic's API and MCP have other names for it.
+    given = function.get("parameters") or function.get("input_schema") or function.get("inputSchema")
+    schema = schemas.checked(given or _NO_PARAMETERS, what := f"the schema of the tool {name!r:.100}")
+    if schema.get("type", "object") != "object":
+        raise InvalidArgument(f"{what} must be that of an object, with a property for each argument")
     # A function takes only the arguments that it lists.
     is_closed = "properties" in schema and not _MORE_PROPERTIES & schema.keys()
     return {"type": "object", **schema, **({"additionalProperties": False} if is_closed else {})}

@@ -50,7 +50,7 @@ pub struct Options {
     pub trace: bool,
     /// Whether deltas carry the target's features, for training.
     pub keep_features: bool,
-    /// How many of the prompt's last tokens get logprobs too. It needs `keep_features` and `logprobs`.
+    /// How many of the prompt's last tokens get logprobs too. It needs `logprobs`.
     pub scored_prompt_tokens: usize,
 }
 
@@ -87,9 +87,9 @@ impl Options {
         let allows_a_token = self.grammar.as_ref().is_none_or(|grammar| grammar.mask().is_some());
         ensure!(allows_a_token, Invalid, "structured_outputs allows only an empty answer; widen it");
         ensure!(
-            !(self.ignore_eos && self.grammar.is_some()),
+            self.grammar.is_none() || (!self.ignore_eos && self.min_tokens == 0),
             Invalid,
-            "ignore_eos cannot hold under structured_outputs or enforced tool calls, which end the answer; leave it out"
+            "structured_outputs and enforced tool calls decide where the answer ends; leave out ignore_eos and min_tokens"
         );
         let Lists { stop, stop_tokens, logit_bias } = &*self.lists;
         ensure!(stop.iter().all(|stop| !stop.is_empty()), Invalid, "stop holds an empty string; remove it");

@@ -60,8 +60,9 @@ impl<B: Backend> Engine<B> {
 
 impl Request {
     /// Returns the tokens whose keys and values may come from the prefix cache. The last token is always run, for its
-    /// logits, and so is any token whose features are wanted.
+    /// logits, and so is any token whose features or score are still wanted.
     pub(super) fn reusable_prefix(&self) -> &[u32] {
-        &self.tokens[..if self.options.keep_features { self.features_kept } else { self.tokens.len() - 1 }]
+        let reports_rows = self.options.keep_features || self.options.scored_prompt_tokens > 0;
+        &self.tokens[..if reports_rows { self.rows_reported } else { self.tokens.len() - 1 }]
     }
 }

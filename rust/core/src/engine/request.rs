@@ -59,8 +59,8 @@ pub struct Request {
     pub(super) must_run_alone: bool,
     /// How many other callers' requests have started ahead of it, while it was next and did not fit.
     pub(super) times_overtaken: usize,
-    /// How many rows' features have been handed out.
-    pub(super) features_kept: usize,
+    /// The most tokens that it has had cached. Their features and scores, if wanted, have been handed out.
+    pub(super) rows_reported: usize,
     /// How often each token that has been seen is in the answer. Only penalties need this.
     pub(super) counts: BTreeMap<u32, u32>,
     pub(super) text: Text,
@@ -107,7 +107,7 @@ impl RequestFactory {
             drafter_is_behind: false,
             must_run_alone: false,
             times_overtaken: 0,
-            features_kept: 0,
+            rows_reported: 0,
             text: Text::default(),
             copy_index: CopyIndex::default(),
             stats: Stats::default(),
@@ -168,7 +168,7 @@ impl Request {
     /// any, they end where those rows end, or just before the prompt's last row.
     pub(super) fn scoring_positions(&self, known: usize) -> Range<usize> {
         let last = self.prompt_len - 1;
-        let first = last.saturating_sub(self.options.scored_prompt_tokens).max(self.cached).max(self.features_kept);
+        let first = last.saturating_sub(self.options.scored_prompt_tokens).max(self.cached).max(self.rows_reported);
         first..last.min(self.cached + known)
     }
 

@@ -15,6 +15,7 @@ impl<B: Backend> Engine<B> {
         for Kept { index, rows } in kept {
             let request = &mut self.running[*index];
             request.cached += rows.len();
+            request.rows_reported = request.rows_reported.max(request.cached);
             debug_assert!(request.cached < request.tokens.len());
             // Pages hold the drafter's keys too, so others may share them only if the drafter has filled them.
             if !request.drafter_is_behind {

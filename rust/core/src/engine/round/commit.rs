@@ -115,8 +115,7 @@ impl<B: Backend> Engine<B> {
         };
         for Kept { index, rows } in wanted {
             let request = &mut self.running[*index];
-            let first_new = (rows.start + request.features_kept - request.cached).min(rows.end);
-            request.features_kept += rows.end - first_new;
+            let first_new = (rows.start + request.rows_reported - request.cached).min(rows.end);
             request.pending.features.extend(&values[first_new * features.cols()..rows.end * features.cols()]);
         }
     }
@@ -135,7 +134,7 @@ fn judged_at(outcome: &Outcome, depth: usize) -> Option<Judged> {
 
 fn unusable_logits(position: usize) -> Error {
     Error::Invalid(format!(
-        "the logits for position {position} hold NaN or +inf, or allow no token; check the model's weights and dtype, and any logit_bias, logits_processors, or min_tokens beside structured_outputs"
+        "the logits for position {position} hold NaN or +inf, or allow no token; check the model's weights and dtype, and any logit_bias or logits_processors"
     ))
 }
 
