@@ -123,8 +123,7 @@ def test_an_idle_engine_sleeps_and_a_closed_or_dropped_one_leaves_nothing(tiny_f
         async def read(llm):
             caller = llm.engine.caller()
             caller.add([dspark._generation.engine.Request([1], llm.default_params)])
-            while caller.unfinished:
-                await caller.receive_async()
+            return await caller.receive_async()
 
         before = {int(task.name) for task in pathlib.Path("/proc/self/task").iterdir()}
         for ending in ("close", "drop"):

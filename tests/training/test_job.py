@@ -15,7 +15,6 @@ from safetensors.torch import load_file, save_file
 from toys import greedy
 
 import dspark
-from dspark._generation.llm import pipeline_of
 from dspark._training import answers, fit, run
 
 FOREVER = {"minutes": 1e9, "max_tokens": 40}
@@ -146,7 +145,7 @@ def test_finished_conversations_are_scored_as_they_stand(model, tmp_path, runtim
     records, texts = stored_records(tmp_path / "out"), [f"{row['instruction']}T:{row['output']}" for row in rows]
     assert len(records) == 8
     for record in records:
-        assert record.tokens.tolist() in map(pipeline_of(llm).encode, texts) and record.start == 4
+        assert record.tokens.tolist() in map(llm.tokenizer.encode, texts) and record.start == 4
         with torch.no_grad():
             output = reference(record.tokens[None, :-1].long(), output_hidden_states=True)
         expected = output.logits[0, 3:].log_softmax(-1).gather(-1, record.top_ids.long())

@@ -29,10 +29,10 @@ def option(name: str) -> str:
     return _POSITIONAL.get(name, f"--{name.replace('_', '-')}")
 
 
-def named(argv: Sequence[str], args: argparse.Namespace) -> set[str]:
+def named(argv: Sequence[str], args: argparse.Namespace) -> list[str]:
     """Returns the options that the user wrote, as opposed to those that have their defaults."""
     written = {word.partition("=")[0] for word in argv}
-    return {name for name in vars(args) if option(name) in written}
+    return [name for name in vars(args) if option(name) in written]
 
 
 def check(args: argparse.Namespace) -> None:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from dspark._cli import options, results
+from dspark._cli import arguments, options, results
 from dspark._measuring.bench import remote, sweep
 from dspark._measuring.bench.load import describe_load
 from dspark._support.outputs import ResultFile, write_json
@@ -25,8 +25,8 @@ def add_options(parser: options.Parser) -> None:
 
 
 def run(args: options.Args) -> None:
-    if others := sorted(args.named - _OPTIONS):
-        raise InvalidArgument(f"--{others[0].replace('_', '-')} is for a local model, and not for --url; leave it out")
+    if others := [name for name in args.named if name not in _OPTIONS]:
+        raise InvalidArgument(f"{arguments.option(others[0])} is for a local model, and not for --url; leave it out")
     options.check_sampling(args)
     out = None if args.out is None else ResultFile("--out", args.out, results.BENCH_REPORT)
     loads, prompts = sweep.loads(args.users, args.rates, args.requests), options.conversations(args)

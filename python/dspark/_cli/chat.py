@@ -108,7 +108,6 @@ def _answer(pipeline: Pipeline, prompt: EncodedPrompt, params: SamplingParams) -
         raise Error(deltas[-1].error)
     if len(times) > 1:
         stats, cut = deltas[-1].stats, ", cut at the limit" if deltas[-1].finish_reason == "length" else ""
-        say(
-            f"(accepted length {stats.accepted_length:.2f}, {stats.emitted / (times[-1] - times[0]):.1f} tokens/s{cut})"
-        )
+        speed = stats.emitted / (times[-1] - times[0])
+        say(f"(accepted length {stats.accepted_length:.2f}, {speed:.1f} tokens/s{cut})")
     return "".join(delta.text for delta in deltas)

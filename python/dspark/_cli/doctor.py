@@ -39,8 +39,7 @@ def run(args: options.Args) -> int:
 
 
 def _unused_options(args: options.Args) -> Iterator[Finding]:
-    given = [name for name, value in vars(args).items() if value is not None and value is not False]
-    if unused := [arguments.option(name) for name in given if name not in ("run", "json")]:
+    if unused := [arguments.option(name) for name in args.named if name != "json"]:
         yield Finding("note", "options", f"no model was checked; to use {', '.join(unused)}, add --model or --drafter")
 
 

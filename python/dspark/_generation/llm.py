@@ -330,11 +330,12 @@ class LLM:
     def _complete(
         self, prompts: Sequence[EncodedPrompt], params: Params, trace: bool, progress: bool
     ) -> list[Completion]:
-        pipeline, all_params = self._pipeline, for_each(params, len(prompts), self.default_params)
-        groups = encode_each(lambda pair: answers_to(pipeline, *pair), list(zip(prompts, all_params, strict=True)))
+        asked = list(zip(prompts, for_each(params, len(prompts), self.default_params), strict=True))
+        groups = encode_each(lambda each: answers_to(self._pipeline, *each), asked)
         answers = [answer for group in groups for answer in group]
         written = self.engine.caller(trace=bool(trace)).run((answer.request for answer in answers), len(answers))
-        pieces = pipeline.model.tokenizer.pieces if pipeline.model.tokenizer else []
+        tokenizer = self._pipeline.model.tokenizer
+        pieces = tokenizer.pieces if tokenizer else []
         finished = {}
         for index, deltas in Progress(quiet=not progress).counting(written, len(answers), "answer"):
             deltas = list(map(answers[index].read, deltas))
@@ -347,9 +348,8 @@ class LLM:
         is_raw = _is_token_ids(prompt) or boolean("raw", raw)
         if is_raw and (options != ChatOptions() or not (isinstance(prompt, str) or _is_token_ids(prompt))):
             raise InvalidArgument("messages, tools and their options need the chat template, which a raw prompt skips")
-        return answers_to(
-            pipeline, pipeline.encode(prompt) if is_raw else pipeline.encode_chat(prompt, options), params
-        )
+        encoded = pipeline.encode(prompt) if is_raw else pipeline.encode_chat(prompt, options)
+        return answers_to(pipeline, encoded, params)
 
 
 def pipeline_of(llm: LLM) -> Pipeline:

@@ -33,7 +33,7 @@ class Tokenizer:
         self._definition, self._vocabulary = definition, definition.vocabulary
         self._control_tokens: dict[str, ControlTokens] = {}
         self.template = ChatTemplate(definition.templates, definition.named_tokens) if definition.templates else None
-        end = self._vocabulary.ids.get(definition.named_tokens.get("eos_token", ""))
+        end = self._vocabulary.ids.get(name) if (name := definition.named_tokens.get("eos_token")) else None
         self.end_tokens: list[int] = [] if end is None else [end]
 
     @classmethod

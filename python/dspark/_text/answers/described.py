@@ -22,7 +22,8 @@ _AFTER_RESULTS = "Now answer my question in plain text, or call another function
 def with_described_tools(messages: Messages, tools: Sequence[Any] | None) -> Messages:
     """Returns the conversation with its tools, calls and results as text. Calls are in the `HERMES` format."""
     plain: Messages = []
-    for are_results, run in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+    for are_results, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
         plain += [_results_as_text(run)] if are_results else map(_calls_as_text, run)
     if not tools:
         return plain

@@ -52,7 +52,8 @@ impl Mask {
 
 /// A grammar, after the tokens that a request has emitted.
 pub struct Constraint {
-    matcher: Matcher,
+    /// Matchers are boxed because they are large, and every request has room for a constraint.
+    matcher: Box<Matcher>,
     /// The mask for the next token.
     next: Option<Mask>,
     ahead: Mutex<Lookahead>,
@@ -64,17 +65,17 @@ struct Lookahead {
     /// Each token, with the mask for the one after it.
     steps: VecDeque<(u32, Option<Mask>)>,
     /// A copy of the matcher, after all the steps.
-    matcher: Option<Matcher>,
+    matcher: Option<Box<Matcher>>,
 }
 
 impl Constraint {
     pub(super) fn new(mut matcher: Matcher) -> Result<Self> {
-        Ok(Self { next: Mask::of(&mut matcher)?, matcher, ahead: Mutex::default() })
+        Ok(Self { next: Mask::of(&mut matcher)?, matcher: Box::new(matcher), ahead: Mutex::default() })
     }
 
     /// Returns a copy for another request. It shares no memory that grows, and no limit on its work.
     pub fn for_request(&self) -> Self {
-        Self { matcher: self.matcher.deep_clone(), next: self.next.clone(), ahead: Mutex::default() }
+        Self { matcher: Box::new(self.matcher.deep_clone()), next: self.next.clone(), ahead: Mutex::default() }
     }
 
     /// Returns the mask for the next token, or `None` if the grammar is complete.
@@ -130,7 +131,7 @@ impl Lookahead {
         }
         let behind = if self.matcher.is_none() { &self.steps } else { &VecDeque::new() };
         let tokens: Vec<_> = behind.iter().map(|&(walked, _)| walked).chain([token]).collect();
-        let matcher = self.matcher.get_or_insert_with(|| origin.clone());
+        let matcher = self.matcher.get_or_insert_with(|| Box::new(origin.clone()));
         let mask = matcher.consume_tokens(&tokens).ok().and_then(|()| Mask::of(matcher).ok()?);
         self.steps.push_back((token, mask));
     }
