@@ -286,7 +286,11 @@ impl Backend for Cuda {
         assert_eq!(logits.cols(), vocabulary.columns);
         let (tokens, words) = (vocabulary.tokens.as_ref().map_or(0, Buffer::address), (bits.len() / rows.len()) as u32);
         let blocks = rows.len() * logits.cols().div_ceil(THREADS);
-        self.device.launch("mask", blocks, &[&logits.record(), &rows.address(), &bits.address(), &words, &tokens])
+        self.device.launch(
+            "mask_logits",
+            blocks,
+            &[&logits.record(), &rows.address(), &bits.address(), &words, &tokens],
+        )
     }
 
     fn draw(

@@ -35,8 +35,8 @@ KERNEL find_copies(const u32* tokens, const u32* bounds, const DraftToken* draft
 }
 
 // Sets the logits of forbidden tokens to -inf. Each of the listed `rows` has `words` of `bits`. `tokens` is null where a
-// column is its own token id.
-KERNEL mask(View logits, const u32* rows, const u32* bits, u32 words, const u32* tokens) {
+// column is its own token id. (NVRTC 13.2 crashes on a kernel that is named just `mask`.)
+KERNEL mask_logits(View logits, const u32* rows, const u32* bits, u32 words, const u32* tokens) {
     Tile tile = tile_of(logits.cols, THREADS);
     u32 column = own_column(tile, 0);
     if (column >= tile.end) return;
