@@ -24,6 +24,22 @@ from dspark._loading.drafters import BUNDLED_TARGET
 
 PROGRAMS = Path(sys.executable).parent
 KEY = "s3cret"
+HOOKS = """
+import random
+
+import schemathesis
+
+
+@schemathesis.hook
+def before_call(context, case, kwargs):
+    if isinstance(case.body, dict):
+        case.body.pop("model", None)
+        if random.random() < 0.5:
+            kept = {name: value for name, value in case.body.items() if random.random() < 0.5}
+            chat = {"messages": [{"role": "user", "content": "Hi"}]}
+            case.body = kept | (chat if "chat" in case.path else {"prompt": "Hi"})
+"""
+"""Most generated bodies name another model or hold no usable prompt. This lets more of them reach the engine."""
 
 
 @contextlib.contextmanager
@@ -91,14 +107,7 @@ def test_guidellm_loads_it_without_an_error(server, tmp_path):
 
 
 def test_schemathesis_finds_no_server_error(tmp_path):
-    # Most generated bodies would name another model, and go no further.
-    (tmp_path / "hooks.py").write_text(
-        "import schemathesis\n"
-        "@schemathesis.hook\n"
-        "def before_call(context, case, kwargs):\n"
-        "    if isinstance(case.body, dict):\n"
-        "        case.body.pop('model', None)\n"
-    )
+    (tmp_path / "hooks.py").write_text(HOOKS)
     (tmp_path / "schemathesis.toml").write_text('hooks = "hooks"\n')
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     with started("--max-context", "48", "--quantization", "q4_0") as (_, server):
@@ -106,7 +115,7 @@ def test_schemathesis_finds_no_server_error(tmp_path):
         subprocess.run([*command, "--checks", checks, "--max-examples", "300"], cwd=tmp_path, check=True)
         metrics = server.metrics()
     assert metrics["dspark_http_requests_total /v1/completions 200"] > 50
-    assert metrics["dspark_http_requests_total /v1/chat/completions 200"] > 10
+    assert metrics["dspark_http_requests_total /v1/chat/completions 200"] > 50
 
 
 def test_two_replicas_behind_nginx_as_the_guide_has_them(tmp_path):
