@@ -22,7 +22,7 @@ class Answer:
 
     def __init__(self, request: Request, layout: AnswerLayout, index: int) -> None:
         self.request, self._index = request, index
-        self._reader = AnswerReader(layout) if layout.markers else None
+        self._reader = AnswerReader(layout) if layout.tags else None
         self._calls: list[Call] = []
 
     def read(self, delta: Delta) -> Delta:
@@ -30,10 +30,10 @@ class Answer:
         if self._reader is None:
             return replace(delta, index=self._index) if self._index else delta
         parts = self._reader.feed(delta.text, is_final=delta.finish_reason is not None)
-        calls = list(map(self._numbered, parts.calls))
+        calls = list(map(self._with_id, parts.calls))
         return replace(delta, index=self._index, text=parts.text, reasoning=parts.reasoning, tool_calls=calls)
 
-    def _numbered(self, call: Call) -> ToolCall:
+    def _with_id(self, call: Call) -> ToolCall:
         """Gives a call an id that is unique within its conversation, and is the same whenever the answer is."""
         self._calls.append(call)
         call_id = _digest(self.request.token_ids, self._index, self._calls).hex()[:_CALL_ID_LENGTH]
@@ -43,12 +43,14 @@ class Answer:
 def answers_to(pipeline: Pipeline, prompt: EncodedPrompt, params: SamplingParams, first_index: int = 0) -> list[Answer]:
     """Returns the `n` answers to a prompt. This compiles their grammar, which may take a moment."""
     grammar = pipeline.grammars.compile(params, prompt.layout)
-    shown = [pipeline.tokenizer.tags[tag] for tag in prompt.layout.markers if tag in pipeline.tokenizer.tags]
-    requests = (Request(prompt.token_ids, each, grammar=grammar, shown_tokens=shown) for each in _single(params))
+    shown = [pipeline.tokenizer.tags[tag] for tag in prompt.layout.tags if tag in pipeline.tokenizer.tags]
+    requests = (
+        Request(prompt.token_ids, each, grammar=grammar, shown_tokens=shown) for each in _params_of_each(params)
+    )
     return [Answer(request, prompt.layout, index) for index, request in enumerate(requests, first_index)]
 
 
-def _single(params: SamplingParams) -> list[SamplingParams]:
+def _params_of_each(params: SamplingParams) -> list[SamplingParams]:
     """Returns params for each of `n` answers. The first keeps the seed, and no other shares one with a nearby seed."""
     if params.n == 1:
         return [params]
@@ -72,13 +74,12 @@ class AnswerStream:
         self._answers = dict(zip(ids, answers, strict=True))
 
     def deltas(self) -> Generator[Delta, None, None]:
-        with self.caller:
-            while self.caller.unfinished:
-                yield from self._read(self.caller.receive())
+        for delta in self.caller.deltas():
+            yield self._read(delta)
 
     async def receive(self, patience: float = 0) -> list[Delta]:
         """Returns the deltas that `Caller.receive_async` does, with their text taken apart."""
-        return self._read(await self.caller.receive_async(patience))
+        return list(map(self._read, await self.caller.receive_async(patience)))
 
-    def _read(self, deltas: Sequence[Delta]) -> list[Delta]:
-        return [self._answers[delta.request_id].read(delta) for delta in deltas]
+    def _read(self, delta: Delta) -> Delta:
+        return self._answers[delta.request_id].read(delta)

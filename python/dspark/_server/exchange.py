@@ -86,7 +86,8 @@ class Exchange(Response):
                         pass
                 # With log-probabilities, a long reply would stall every other stream.
                 is_large = self._reply.body.wanted_logprobs is not None
-                await (await asyncio.to_thread(self._whole) if is_large else self._whole())(scope, receive, send)
+                response = await asyncio.to_thread(self._whole) if is_large else self._whole()
+                await response(scope, receive, send)
         except Exception as error:
             refusal = error if isinstance(error, ApiError) else self._unexpected(error)
             if self._is_streaming:

@@ -138,10 +138,10 @@ class CompletionReply(Reply):
         columns: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         for piece, logprob, likeliest in choice.scored_tokens(count, with_prompt=bool(self.body.echo)):
             top = None if logprob is None else {_name(each): value for each, value in [*likeliest, (piece, logprob)]}
-            for column, value in zip(
-                columns.values(), (_name(piece), logprob, top, choice.sent_characters), strict=True
-            ):
-                column.append(value)
+            columns["tokens"].append(_name(piece))
+            columns["token_logprobs"].append(logprob)
+            columns["top_logprobs"].append(top)
+            columns["text_offset"].append(choice.sent_characters)
             # Each character has one byte that is no continuation byte.
             choice.sent_characters += sum(byte >> 6 != 0b10 for byte in piece)
         return columns

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dspark._generation.answers import Answer, answers_to
@@ -39,7 +39,7 @@ def chat_answers(pipeline: Pipeline, body: ChatRequest, template_defaults: Mappi
         TemplateOptions.split(options.chat_template_kwargs)
     with blaming("messages"):
         prompt = pipeline.encode_chat([each.model_dump(exclude_unset=True) for each in body.messages], options)
-        _check_fits(pipeline, prompt)
+        _check_fits(pipeline, prompt.token_ids)
     if prompt.has_unreadable_calls:
         raise unsupported(
             "tools",
@@ -59,7 +59,7 @@ def completion_answers(pipeline: Pipeline, body: CompletionRequest) -> list[Answ
                 given = pipeline.tokenizer.encode(
                     given, add_special_tokens=add_special_tokens, max_context=pipeline.max_context
                 )
-            _check_fits(pipeline, EncodedPrompt(given))
+            _check_fits(pipeline, given)
         _check_tokens(pipeline, "prompt", given)
         answers += _answers(pipeline, body, EncodedPrompt(given), params, len(answers))
     if body.echo and body.logprobs is not None:
@@ -158,10 +158,11 @@ def _check_tokens(pipeline: Pipeline, name: str, tokens: Iterable[int]) -> None:
         raise ApiError(400, f"{name} has the token id {largest}, and the model's ids are below {size}", param=name)
 
 
-def _check_fits(pipeline: Pipeline, prompt: EncodedPrompt) -> None:
-    if not prompt.token_ids:
+def _check_fits(pipeline: Pipeline, token_ids: Sequence[int]) -> None:
+    """Makes two of the engine's checks ahead of it, so that the error can name the field and carry OpenAI's code."""
+    if not token_ids:
         raise InvalidArgument("the prompt is empty; give it some text")
-    if (count := len(prompt.token_ids)) >= pipeline.max_context:
+    if (count := len(token_ids)) >= pipeline.max_context:
         raise PromptTooLong(
             f"the prompt has {count} tokens, and the context holds {pipeline.max_context}, the answer included; "
             "shorten it"

@@ -69,10 +69,10 @@ class CallFormat:
         if self.is_list:
             return f'"[" {call} (", " {call})* "]"' if allows_several else f'"[" {call} "]"'
         padding = literal(self.padding)
-        closed = f"{padding} {call} {padding} {lark.marker(self.closer)}"
+        closed = f"{padding} {call} {padding} {lark.tag(self.closer)}"
         if not allows_several or not self.opener:
             return closed
-        return f"{closed} ({padding} {lark.marker(self.opener)} {closed})*"
+        return f"{closed} ({padding} {lark.tag(self.opener)} {closed})*"
 
 
 HERMES = CallFormat(opener="<tool_call>", closer="</tool_call>", padding="\n")

@@ -20,8 +20,8 @@ class Lark:
     A user's schema or grammar is kept as a grammar of its own, so nothing in it can change the rules around it.
     """
 
-    def __init__(self, control_tokens: Mapping[str, int]) -> None:
-        self._control_tokens = control_tokens
+    def __init__(self, tag_ids: Mapping[str, int]) -> None:
+        self._tag_ids = tag_ids
         self._rules: list[str] = []
         self._parts: list[dict[str, Any]] = []
 
@@ -34,17 +34,17 @@ class Lark:
         self._rules.append(f"{name}{options}: {body}")
         return name
 
-    def marker(self, text: str) -> str:
+    def tag(self, text: str) -> str:
         """Matches a tag such as `<think>`, as one token if the model has such a token."""
-        token = self._control_tokens.get(text)
+        token = self._tag_ids.get(text)
         return literal(text) if token is None else f"<[{token}]>"
 
-    def text_through(self, marker: str) -> str:
-        """Matches any text, up to and including the first `marker`, even if that is spelled with ordinary tokens."""
-        spelled = self.rule(f"{ANY_TEXT} {literal(marker)}", "[lazy]")
-        if marker not in self._control_tokens:
+    def text_through(self, tag: str) -> str:
+        """Matches any text, up to and including the first `tag`, even if that is spelled with ordinary tokens."""
+        spelled = self.rule(f"{ANY_TEXT} {literal(tag)}", "[lazy]")
+        if tag not in self._tag_ids:
             return spelled
-        return self.rule(f"{spelled} | {ANY_TEXT} {self.marker(marker)}")
+        return self.rule(f"{spelled} | {ANY_TEXT} {self.tag(tag)}")
 
     def json(self, schema: schemas.Schema, *, lenient: bool = False) -> str:
         """Matches the JSON that a schema allows. If `lenient`, a keyword that cannot be enforced is no error."""

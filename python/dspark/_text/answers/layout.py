@@ -24,21 +24,21 @@ class AnswerLayout:
     calls: CallFormat = HERMES
 
     @property
-    def markers(self) -> list[str]:
+    def tags(self) -> list[str]:
         """The tags that a reader of the answer must see."""
         of_reasoning = [THINK, END_THINK] if self.reasoning != "none" else []
         return of_reasoning + ([self.calls.opener, self.calls.closer] if self.tools else [])
 
-    def grammar(self, structured_outputs: Mapping[str, Any] | None, control_tokens: Mapping[str, int]) -> str | None:
+    def grammar(self, structured_outputs: Mapping[str, Any] | None, tag_ids: Mapping[str, int]) -> str | None:
         """Returns the grammar's source, or None if anything may be written. Reasoning is never constrained."""
         if not structured_outputs and not (self.tools and self.tools.needs_grammar):
             return None
-        lark = Lark(control_tokens)
+        lark = Lark(tag_ids)
         answer = self._answer_rule(lark, structured_outputs)
         if self.reasoning == "none":
             return lark.source(answer)
         rest = f"{lark.text_through(END_THINK)} {literal(AFTER_REASONING)}"
-        reasoning = rest if self.reasoning == "begun" else f"({lark.marker(THINK)} {rest})?"
+        reasoning = rest if self.reasoning == "begun" else f"({lark.tag(THINK)} {rest})?"
         return lark.source(f"{reasoning} {lark.rule(answer)}")
 
     def _answer_rule(self, lark: Lark, structured_outputs: Mapping[str, Any] | None) -> str:
@@ -47,7 +47,7 @@ class AnswerLayout:
             return structured.rule(lark, structured_outputs)
         opener = self.calls.opener
         rest = self.calls.rule(lark, self.tools.argument_rules(lark), allows_several=self.tools.allows_several)
-        calls = f"{lark.marker(opener)} {rest}"
+        calls = f"{lark.tag(opener)} {rest}"
         if self.tools.is_required:
             return calls
         if structured_outputs:

@@ -38,11 +38,11 @@ class ToolUse:
             case "none":
                 return None
             case "auto":
-                return cls(functions, False, parallel) if functions else None
+                return cls(functions, is_required=False, allows_several=parallel) if functions else None
             case "required" if functions:
-                return cls(functions, True, parallel)
+                return cls(functions, is_required=True, allows_several=parallel)
             case {"type": "function", "function": {"name": str(name)}} if name in functions:
-                return cls({name: functions[name]}, True, False)
+                return cls({name: functions[name]}, is_required=True, allows_several=False)
             case "required" | {"type": "function", "function": {"name": str()}}:
                 raise WrongToolChoice(f"tool_choice {choice!r:.200} needs such a function in tools; add it there")
         raise WrongToolChoice(
