@@ -43,14 +43,14 @@ def test_fixture(name):
             assert draft.tokens[0].tolist() == want["tokens"].tolist()
             close(draft.hidden[0], want["hidden"])
             close(draft.logits[0][:, columns], want["logits"])
-            assert draft.logits.isfinite().sum() == want["logits"].numel()
+            assert draft.logits.isfinite().sum() == want["logits"].isfinite().sum()
             assert (draft.confidence is None) == ("confidence" not in want)
             if "confidence" in want:
                 close(draft.confidence[0], want["confidence"])
 
 
-def test_all_nine_fixtures_are_here():
-    assert len(NAMES) == 9
+def test_every_fixture_is_here():
+    assert len(NAMES) == 13
 
 
 def test_layer_ids_name_the_states_that_the_features_came_from():
@@ -153,7 +153,7 @@ def test_noise_is_fresh_in_each_call_unless_coupled():
 
 
 def test_every_published_config_is_understood_or_refused_by_name(shared, tmp_path):
-    refused = {"DeepSeek-V4-Flash-0731": "DeepSeek-V4", "z-lab_Qwen3.8-27B-DFlash2": "DFlash2"}
+    refused = {"DeepSeek-V4-Flash-0731": "DeepSeek-V4"}
     for path in (shared / "configs").glob("*.json"):
         (tmp_path / "config.json").write_bytes(path.read_bytes())
         # A config that is understood gets as far as its weights.

@@ -158,11 +158,11 @@ def copy_with_damage(source, folder, data):
 
 
 @fuzz
-@given(st.sampled_from(["qwen3-rnn", "gemma4-markov", "speculators-dspark", "zlab-dflash"]), st.data())
+@given(st.sampled_from(["qwen3-rnn", "gemma4-markov", "speculators-dspark", "zlab-dflash", "zlab-dflash2"]), st.data())
 def test_a_damaged_drafter(tmp_path, attempt, name, data):
     copy_with_damage(FIXTURES / name, tmp_path, data)
     width = load_file(FIXTURES / name / "expected.safetensors")["round0.features"].shape[1]
-    target = FIXTURES / name / "target" if name == "zlab-dflash" else None
+    target = FIXTURES / name / "target" if name.startswith("zlab") else None
     if drafter := attempt(dspark.Drafter.load, tmp_path, target=target):
         drafter.extend([0], np.ones((1, width), np.float32), [1])
         assert drafter.propose([0], [1]).tokens.shape == (1, drafter.num_drafts)
