@@ -22,7 +22,9 @@ REFUSED = {
     ("gemma4-markov", "speculators"): "Gemma layers",
     ("speculators-dspark", "deepspec"): "sliding windows",
     ("speculators-dspark-skip-anchor", "deepspec"): "first row proposes nothing",
+    ("speculators-dflash", "deepspec"): "first row proposes nothing",
     ("zlab-dflash", "deepspec"): "first row proposes nothing",
+    **{(name, form): "DFlash2" for name in NAMES if "dflash2" in name for form in ("deepspec", "speculators")},
 }
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from toys import greedy
+from toys import FIXTURES, greedy
 
 import dspark
 from dspark._training import answers, fit, run
@@ -55,6 +55,11 @@ def test_the_papers_preset_and_going_on_from_it(model, prompts, tmp_path):
     assert first == second and (first["num_hidden_layers"], first["markov_rank"]) == (5, 256)
     before, after = (load_file(tmp_path / name / "model.safetensors")["fc.weight"].float() for name in "ab")
     assert 0 < (after - before).norm() < 0.1 * before.norm()
+
+
+def test_going_on_from_dflash2_is_refused_by_name(model, prompts, tmp_path):
+    with pytest.raises(dspark.errors.Unsupported, match="DFlash2 drafter, which dspark runs but cannot train"):
+        dspark.train(model, out=tmp_path / "out", prompts=prompts, init=FIXTURES / "zlab-dflash2", **FOREVER)
 
 
 @pytest.mark.parametrize("max_disk_bytes", [10**9, 120_000], ids=["one chunk", "several"])

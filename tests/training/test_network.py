@@ -27,7 +27,7 @@ DESIGNS = {
     **{f"paper {head}": Design("paper", head=head, layers=2) for head in ("vanilla", "gated", "rnn", "none")},
     "paper with copying": Design("paper", layers=1, rank=8, draft_vocab=30, copying=True),
 }
-PUBLISHED = sorted(folder.name for folder in FIXTURES.iterdir())
+PUBLISHED = sorted(folder.name for folder in FIXTURES.iterdir() if "dflash2" not in folder.name)
 
 
 def tables_of(folder):
@@ -51,7 +51,7 @@ def made(model, design):
 
 def published(name):
     folder = FIXTURES / name
-    target, init = folder / "target" if name == "zlab-dflash" else None, load_file(folder / "model.safetensors")
+    target, init = folder / "target" if (folder / "target").exists() else None, load_file(folder / "model.safetensors")
     plan = recipe.Plan(json.loads((folder / "config.json").read_text()), recipe.AnswerStatistics(None, None))
     net, _ = weights.build(plan, tables_of(target) if target else [None] * 2, init, paper=True, seed=0, device=CPU)
     return net, plan, init, target

@@ -15,7 +15,7 @@ _DRAFTER_KEYS = {
     *("mask_token_id", "target_layer_ids", "num_target_layers", "num_anchors", "markov_rank", "markov_head_type"),
     *("enable_confidence_head", "confidence_head_with_markov", "transformers_version", "confidence_head_alpha"),
     *("projector_type", "is_causal", "causal", "use_swa", "swa_window_size", "input_embedding_scale", "shift_label"),
-    *("output_multiplier", "final_logit_softcapping"),
+    *("output_multiplier", "final_logit_softcapping", "rope_is_neox_style", "is_neox_style"),
 }
 """The keys of a flat config that do not describe its layers."""
 
@@ -24,6 +24,7 @@ def losses(form: str, source: Json, spec: DrafterSpec) -> list[str]:
     """Returns what the format lacks and the drafter can do without. It refuses what would make a wrong drafter."""
     ours = source.get("dspark") or {}
     held_by_neither = {
+        "DFlash2's convolutions and candidate selector": spec.is_dflash2,
         "a drafter of another width than its model": spec.hidden != spec.target_hidden,
         "causal attention in full layers": spec.is_causal,
         "input_embedding_scale": not spec.is_gemma and spec.embedding_scale != 1,
@@ -83,7 +84,8 @@ def write(form: str, source: Json, spec: DrafterSpec, sizes: Mapping[str, int], 
         layers |= _attention(spec, slides=form == "speculators" and bool(spec.window))
     if form == "deepspec":
         heads["architectures"] = ["Gemma4DSparkModel" if spec.is_gemma else "Qwen3DSparkModel"]
-        kept = {key: source[key] for key in ("num_target_layers", "num_anchors") if key in source}
+        records = {"num_target_layers": spec.target_layers, "num_anchors": source.get("num_anchors")}
+        kept = {key: value for key, value in records.items() if value is not None}
         return layers | heads | kept | {"target_layer_ids": spec.layer_ids}
     method = {"proposal_type": "greedy", "speculative_tokens": spec.num_drafts}
     return heads | {

@@ -54,11 +54,25 @@ def make_stock(
         tensors[W1] = linear(tensors["embed_tokens.weight"].float(), weight, bias).index_add_(0, tokens, own)
         _widen(tensors, spec, tensors[W1].shape[1])
 
+    if spec.rope_is_interleaved:
+        _separate_rotary_pairs(tensors, spec)
+
     if len(tokens) < spec.vocab and whole:
         _mask_other_tokens(tensors, spec, tokens, lent_head)
     elif len(tokens) < spec.vocab:
         tensors |= {"d2t": offsets, "t2d": torch.zeros(spec.vocab, dtype=torch.bool).index_fill_(0, tokens, True)}
     return {name: tensor.contiguous() for name, tensor in tensors.items()}
+
+
+def _separate_rotary_pairs(tensors: dict[str, Tensor], spec: DrafterSpec) -> None:
+    """Moves the even entries of each query and key head to its first half, as the stock formats pair them.
+
+    Queries and keys move alike, so their products stay the same.
+    """
+    for name, tensor in tensors.items():
+        if any(f".{part}." in name for part in ("q_proj", "k_proj", "q_norm", "k_norm")):
+            pairs = torch.unflatten(tensor, 0, (-1, spec.head_dim // 2, 2))
+            tensors[name] = pairs.transpose(1, 2).flatten(0, 2)
 
 
 def _mask_other_tokens(tensors: dict[str, Tensor], spec: DrafterSpec, tokens: Tensor, head: Tensor | None) -> None:

@@ -123,6 +123,10 @@ class DrafterSpec:
     window_moves: bool
     attends_ahead: bool
     always_greedy: bool
+    rope_is_interleaved: bool = False
+    """Whether the checkpoint rotates adjacent entries of a head together, and not those half a head apart."""
+    is_dflash2: bool = False
+    """Whether it has DFlash2's convolutions and candidate selector."""
 
     @classmethod
     def read(cls, folder: Path) -> "DrafterSpec":

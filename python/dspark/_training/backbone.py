@@ -85,7 +85,7 @@ class Attention(nn.Module):
 
     def forward(self, blocks: Tensor, context: Tensor, where: PackedPositions, rotations: Rotations) -> Tensor:
         scale = 1.0 if self.spec.is_gemma else self.spec.head_dim**-0.5
-        queries = rotate(self.q_norm(self._split(self.q_proj(blocks))), rotations.blocks) * scale
+        queries = self._rotate(self.q_norm(self._split(self.q_proj(blocks))), rotations.blocks) * scale
         parts = (
             *map(where.sequences, (queries, *self._keys_values(blocks, rotations.blocks))),
             *(where.sequences(x, is_context=True) for x in self._keys_values(context, rotations.context)),
@@ -108,7 +108,13 @@ class Attention(nn.Module):
         values = keys if self.v_proj is None else self._split(self.v_proj(x))
         if self.spec.is_gemma:
             values = functional.rms_norm(values.float(), [self.spec.head_dim], eps=self.spec.eps)
-        return rotate(self.k_norm(keys), rotation), values
+        return self._rotate(self.k_norm(keys), rotation), values
+
+    def _rotate(self, x: Tensor, rotation: Rotation) -> Tensor:
+        """Interleaved pairs are first moved half a head apart. That changes no product of a query and a key."""
+        if self.spec.rope_is_interleaved:
+            x = torch.cat([x[..., 0::2], x[..., 1::2]], -1)
+        return rotate(x, rotation)
 
     def _attend(self, anchors: Tensor, q: Tensor, k: Tensor, v: Tensor, context_k: Tensor, context_v: Tensor) -> Tensor:
         """Attends within the sequences. A block sees itself, and its sequence's context before its anchor."""

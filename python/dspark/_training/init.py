@@ -16,7 +16,7 @@ from dspark._support.files import read_json
 from dspark._training import transfer
 from dspark._training.options import TrainOptions
 from dspark._training.run import InitialDrafter, Run
-from dspark.errors import InvalidArgument
+from dspark.errors import InvalidArgument, Unsupported
 
 _BUNDLED = "bundled"
 """This stands in for a digest, so that a run resumes after an upgrade that brings another bundled drafter."""
@@ -45,7 +45,10 @@ def _load_new(
     folder: Path, digest: str, options: TrainOptions, loading: LoadOptions, model: LoadedModel
 ) -> InitialDrafter:
     """Loads the drafter for a new run. One from another size is checked now, and moved once there are answers."""
-    if not transfer.is_needed(drafters.DrafterSpec.read(folder), model):
+    spec = drafters.DrafterSpec.read(folder)
+    if spec.is_dflash2:
+        raise Unsupported("init is a DFlash2 drafter, which dspark runs but cannot train; choose another, or none")
+    if not transfer.is_needed(spec, model):
         if options.init_model is not None:
             raise InvalidArgument("init already fits the model's sizes, so it needs no other; leave out init_model")
         return _load(folder, digest, model)
