@@ -30,7 +30,10 @@ def qwen(tiny_folder, tmp_path):
         ("models--Qwen--Qwen3-1.7B", "Qwen/Qwen3-1.7B"),
         ("Meta Llama 3.1 8B Instruct", "meta-llama/Llama-3.1-8B-Instruct"),
         ("Qwen2.5-Coder-7B", "Qwen/Qwen2.5-Coder-7B-Instruct"),
-        ("Qwen3.5-4B", None),
+        ("Qwen3.5-4B", "Qwen/Qwen3.5-4B"),
+        ("LFM2.5-1.2B-Instruct-Q4_K_M.gguf", "LiquidAI/LFM2.5-1.2B-Instruct"),
+        ("LFM2-2.6B", None),
+        ("Qwen3.5-2B", None),
         ("Qwen3-0.6B", None),
         ("Qwen3-40B", None),
     ],
@@ -47,11 +50,31 @@ def test_sizes_count_for_more_than_a_name():
     assert all(recognize([known.id], known.sizes) == known for known in KNOWN_MODELS)
 
 
+@pytest.mark.parametrize(
+    ("name", "sizes", "expected"),
+    [
+        ("gemma-3-12b-it-Q4_0.gguf", Sizes(3840, 48, 262_144), "google/gemma-3-12b-it"),
+        ("model.gguf", Sizes(3840, 48, 262_144), "google/gemma-4-12B-it"),
+        ("Qwen3.8-27B-Q4_K_M.gguf", Sizes(5120, 64, 248_320), "Qwen/Qwen3.8-27B"),
+        ("Qwen3-Coder-30B-A3B", Sizes(2048, 48, 151_936), "Qwen/Qwen3-Coder-30B-A3B-Instruct"),
+        ("LFM2-1.2B-RAG", Sizes(2048, 16, 65_536), "LiquidAI/LFM2-1.2B"),
+    ],
+)
+def test_the_name_decides_between_models_of_the_same_sizes(name, sizes, expected):
+    assert recognize([name], sizes).id == expected
+
+
 def test_the_table_agrees_with_the_published_configs(shared):
     for file in shared.glob("configs/dspark_*.json"):
         config, target = json.loads(file.read_text()), known_models.target_of(f"deepseek-ai/{file.stem}")
         (known,) = [known for known in KNOWN_MODELS if known.id == target]
         assert known.sizes == (config["hidden_size"], config["num_target_layers"], config["vocab_size"])
+
+
+def test_the_table_agrees_with_the_published_dflash2_config(shared):
+    config = json.loads((shared / "configs" / "z-lab_Qwen3.8-27B-DFlash2.json").read_text())
+    known = recognize([known_models.target_of("z-lab/Qwen3.8-27B-DFlash2")], UNKNOWN)
+    assert known.sizes == (config["hidden_size"], config["num_target_layers"], config["vocab_size"])
 
 
 def test_the_published_drafter_comes_first_and_its_download_is_announced(qwen, tiny_folder, local_hub, capsys):

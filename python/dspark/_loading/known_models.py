@@ -42,13 +42,30 @@ def _z_lab(name: str) -> Repository:
     return Repository(f"z-lab/{name}", "no licence is known for the weights; their code is MIT")
 
 
+def _red_hat(name: str) -> Repository:
+    return Repository(f"RedHatAI/{name}", "no licence is known for the weights; their code is Apache-2.0")
+
+
+def _liquid(name: str, sizes: Sizes) -> KnownModel:
+    return KnownModel(f"LiquidAI/{name}", sizes, published=Repository(f"LiquidAI/{name}-DSpark", _LFM))
+
+
 _APACHE = "Apache-2.0"
+_GEMMA = "Gemma Terms of Use"
+_LFM = "LFM Open License v1.0"
 _LLAMA = "Llama 3.2 Community License"
 _SMOLLM2 = Repository("HuggingFaceTB/SmolLM2-135M-Instruct", _APACHE)
 _QWEN3 = Repository("Qwen/Qwen3-0.6B", _APACHE)
 _QWEN2_5 = Repository("Qwen/Qwen2.5-0.5B-Instruct", _APACHE)
 _QWEN2_5_CODER = Repository("Qwen/Qwen2.5-Coder-0.5B-Instruct", _APACHE)
 _LLAMA_3 = Repository("meta-llama/Llama-3.2-1B-Instruct", _LLAMA)
+_GEMMA_3_270M = Repository("google/gemma-3-270m-it", _GEMMA)
+_GEMMA_3_1B = Repository("google/gemma-3-1b-it", _GEMMA)
+_GEMMA_3_VOCABS = (262_208, 262_144)
+"""llama.cpp's converter drops the embedding's padding, after which Gemma 3 12B has the sizes of Gemma 4 12B."""
+_QWEN3_30B = Sizes(2048, 48, 151_936)
+_QWEN3_5_27B = Sizes(5120, 64, 248_320)
+_QWEN3_5_35B = Sizes(2048, 40, 248_320)
 _QWEN2_5_SIZES = {
     "3B": Sizes(2048, 36, 151_936),
     "7B": Sizes(3584, 28, 152_064),
@@ -69,9 +86,17 @@ KNOWN_MODELS = [
     KnownModel("Qwen/Qwen3-8B", Sizes(4096, 36, 151_936), published=_deepseek("qwen3_8b"), smaller=_QWEN3),
     KnownModel("Qwen/Qwen3-14B", Sizes(5120, 40, 151_936), published=_deepseek("qwen3_14b"), smaller=_QWEN3),
     KnownModel("Qwen/Qwen3-32B", Sizes(5120, 64, 151_936), smaller=_QWEN3),
+    KnownModel("Qwen/Qwen3-30B-A3B", _QWEN3_30B, smaller=_QWEN3, community=_red_hat("Qwen3-30B-A3B-speculator.dflash")),
     KnownModel(
-        "Qwen/Qwen3-Coder-30B-A3B-Instruct", Sizes(2048, 48, 151_936), community=_z_lab("Qwen3-Coder-30B-A3B-DFlash")
+        "Qwen/Qwen3-Coder-30B-A3B-Instruct", _QWEN3_30B, smaller=_QWEN3, community=_z_lab("Qwen3-Coder-30B-A3B-DFlash")
     ),
+    KnownModel("Qwen/Qwen3.5-4B", Sizes(2560, 32, 248_320), community=_z_lab("Qwen3.5-4B-DFlash")),
+    KnownModel("Qwen/Qwen3.5-9B", Sizes(4096, 32, 248_320), community=Repository("z-lab/Qwen3.5-9B-DFlash", _APACHE)),
+    KnownModel("Qwen/Qwen3.5-27B", _QWEN3_5_27B, community=_z_lab("Qwen3.5-27B-DFlash")),
+    KnownModel("Qwen/Qwen3.6-27B", _QWEN3_5_27B, community=_z_lab("Qwen3.6-27B-DFlash")),
+    KnownModel("Qwen/Qwen3.8-27B", _QWEN3_5_27B, community=_z_lab("Qwen3.8-27B-DFlash2")),
+    KnownModel("Qwen/Qwen3.5-35B-A3B", _QWEN3_5_35B, community=_z_lab("Qwen3.5-35B-A3B-DFlash")),
+    KnownModel("Qwen/Qwen3.6-35B-A3B", _QWEN3_5_35B, community=_red_hat("Qwen3.6-35B-A3B-speculator.dspark")),
     *(KnownModel(f"Qwen/Qwen2.5-{size}-Instruct", sizes, smaller=_QWEN2_5) for size, sizes in _QWEN2_5_SIZES.items()),
     KnownModel("Qwen/Qwen2.5-72B-Instruct", Sizes(8192, 80, 152_064), smaller=_QWEN2_5),
     *(
@@ -108,6 +133,22 @@ KNOWN_MODELS = [
         community=Repository("rasyosef/gemma-4-E4B-it-dspark", _APACHE),
     ),
     KnownModel(
+        "google/gemma-4-26B-A4B-it",
+        Sizes(2816, 30, 262_144),
+        community=Repository("z-lab/gemma-4-26B-A4B-it-DFlash", _APACHE),
+    ),
+    KnownModel(
+        "google/gemma-4-31B-it", Sizes(5376, 60, 262_144), community=_red_hat("gemma-4-31B-it-speculator.dflash")
+    ),
+    *(KnownModel("google/gemma-3-4b-it", Sizes(2560, 34, vocab), smaller=_GEMMA_3_270M) for vocab in _GEMMA_3_VOCABS),
+    *(KnownModel("google/gemma-3-12b-it", Sizes(3840, 48, vocab), smaller=_GEMMA_3_1B) for vocab in _GEMMA_3_VOCABS),
+    *(KnownModel("google/gemma-3-27b-it", Sizes(5376, 62, vocab), smaller=_GEMMA_3_1B) for vocab in _GEMMA_3_VOCABS),
+    _liquid("LFM2.5-1.2B-Instruct", Sizes(2048, 16, 65_536)),
+    _liquid("LFM2.5-2.6B", Sizes(2048, 30, 128_000)),
+    _liquid("LFM2.5-8B-A1B", Sizes(2048, 24, 128_000)),
+    # It has the sizes of LFM2.5-1.2B, and is listed so that it is not given that model's drafter.
+    KnownModel("LiquidAI/LFM2-1.2B", Sizes(2048, 16, 65_536)),
+    KnownModel(
         "openbmb/MiniCPM5-2B", Sizes(2048, 42, 130_560), published=Repository("openbmb/MiniCPM5-2B-DSpark", _APACHE)
     ),
     KnownModel(
@@ -123,6 +164,7 @@ def recognize(names: Iterable[str], sizes: Sizes) -> KnownModel | None:
     """Returns the known model that a model is, or was made from.
 
     Sizes count for more than names do, since files are renamed freely and a fine-tune keeps the sizes of its base.
+    Among known models of the same sizes, the name decides, and failing that the first is taken.
     """
     same_sizes = [known for known in KNOWN_MODELS if known.sizes == sizes]
     named = (known for name in names for known in same_sizes or KNOWN_MODELS if _mentions(name, known))
