@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use dspark_core::backend::{PAGE, Rows};
-use dspark_core::model::{Segment, Target, TargetInfo, TargetOutput};
+use dspark_core::model::{Segment, StateSize, Target, TargetInfo, TargetOutput};
 use pyo3::prelude::*;
 
 use crate::device::PyBackend;
@@ -32,12 +32,14 @@ struct SegmentRecord<'a> {
 
 pub fn describe(object: &Bound<PyAny>) -> Result<TargetInfo> {
     let size = |name: &str| object.getattr(name)?.extract::<usize>();
+    let request_bytes = object.getattr_opt("request_bytes")?.map_or(Ok(0), |bytes| bytes.extract())?;
     Ok(TargetInfo {
         vocab: size("vocab_size")?,
         hidden: size("hidden_size")?,
         layers: size("num_layers")?,
         max_positions: size("max_positions")?,
         page_bytes: size("token_bytes")? * PAGE,
+        state: StateSize { running_bytes: request_bytes, ..StateSize::default() },
         paged: false,
     })
 }

@@ -105,6 +105,7 @@ impl PySequentialHead {
             Some((MarkovKind::Vanilla, rank)) => ("'vanilla'", rank),
             Some((MarkovKind::Gated, rank)) => ("'gated'", rank),
             Some((MarkovKind::Rnn, rank)) => ("'rnn'", rank),
+            Some((MarkovKind::Selector { .. }, rank)) => ("'selector'", rank),
         };
         let [confidence, copying] =
             [config.confidence.is_some(), config.copy_head.is_some()].map(|has| if has { "True" } else { "False" });

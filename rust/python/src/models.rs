@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use dspark_core::backend::cpu::{Cpu, has_kernel};
-use dspark_core::backend::{CopyIndex, Dtype, PAGE, Quantization};
+use dspark_core::backend::{Activation, CopyIndex, Dtype, PAGE, Quantization};
 use dspark_core::checkpoint::{DrafterConfig, Gguf};
 use dspark_core::draft::{Ablations, MODEL_DRAFTS, Network, check_fit};
 use dspark_core::model::{Model, NativeTarget, Tables, Target, TargetInfo, WeightCount};
@@ -171,7 +171,10 @@ impl PyTables {
         let head = head.map(|head| Array::new("the target's head", head, &["V", "d"])).transpose()?;
         with_backend!(&device.backend, |backend| backend.load(py, || {
             let head = head.as_ref().map(|head| head.rows().map(|rows| rows.to_host())).transpose()?;
-            Ok(Self(SharedWeights::new(backend, Tables::new(backend, &embedding.rows()?.to_host(), head.as_ref())?)))
+            Ok(Self(SharedWeights::new(
+                backend,
+                Tables::new(backend, &embedding.rows()?.to_host(), head.as_ref(), Activation::Plain)?,
+            )))
         }))
     }
 

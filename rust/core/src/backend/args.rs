@@ -24,6 +24,16 @@ impl Activation {
     }
 }
 
+/// The function of a gate that [`Backend::gate`] applies.
+#[derive(Clone, Copy, Debug)]
+pub enum GateFunction {
+    Identity,
+    Sigmoid,
+    Silu,
+    /// This is the tanh approximation.
+    Gelu,
+}
+
 /// The dimensions of a KV store.
 #[derive(Clone, Copy, Debug)]
 pub struct KvShape {
@@ -67,18 +77,43 @@ pub struct BatchLayout<B: Backend> {
 /// One layer's attention in one pass.
 pub struct AttentionArgs<'a, B: Backend> {
     pub layout: &'a BatchLayout<B>,
-    /// The result of [`Backend::rotary`].
+    /// The result of [`Backend::rotary`]. If it is narrower than a head, only the head's leading columns are rotated.
     pub rotary: &'a Tensor<B>,
     pub layer: usize,
     /// This is 0 for rows that only add keys and values.
     pub query_heads: usize,
+    /// Whether the rows have keys and values. Without them, they attend to those that another layer has stored.
+    pub has_kv: bool,
     pub sliding: bool,
     pub scale: f32,
-    /// The weights of the per-head norms of queries and of keys.
-    pub norms: Option<&'a [B::Buffer<f32>; 2]>,
+    pub query_growth: Option<QueryGrowth>,
+    /// The weights of the per-head norms.
+    pub query_norm: Option<&'a B::Buffer<f32>>,
+    pub key_norm: Option<&'a B::Buffer<f32>>,
     /// Whether values get a per-head norm without weights.
     pub normalize_values: bool,
     pub eps: f32,
+}
+
+/// Sharpens attention in long texts: queries are multiplied by `1 + rate · ln(1 + ⌊position / period⌋)`.
+#[derive(Clone, Copy, Debug)]
+pub struct QueryGrowth {
+    pub rate: f32,
+    pub period: u32,
+}
+
+/// A causal convolution within each block of rows, whose weights vary by row:
+///
+/// ```text
+/// out[k][c] = Σ (base[t][c] + offsets[k][t][c / group_size]) · x[k − t][c]
+/// ```
+///
+/// over the taps `t` for which row `k − t` is in the block of row `k`.
+#[derive(Clone, Copy, Debug)]
+pub struct BlockConvolutionShape {
+    pub block_size: usize,
+    pub taps: usize,
+    pub group_size: usize,
 }
 
 /// A draft's place within its block: it is number `index`, counted from 0, of `width` drafts.

@@ -63,13 +63,13 @@ impl HostMatrix {
         values
     }
 
-    /// Returns a matrix whose row `index` is this one's row `source(index)`.
-    pub fn reorder_rows(&self, source: impl Fn(usize) -> usize) -> Self {
-        let mut reordered = Self::zeros(self.encoding, self.rows, self.cols);
-        for (index, row) in reordered.bytes_mut().chunks_exact_mut(self.row_bytes()).enumerate() {
+    /// Returns a matrix of `rows` rows, whose row `index` is this one's row `source(index)`.
+    pub fn select_rows(&self, rows: usize, source: impl Fn(usize) -> usize) -> Self {
+        let mut selected = Self::zeros(self.encoding, rows, self.cols);
+        for (index, row) in selected.bytes_mut().chunks_exact_mut(self.row_bytes()).enumerate() {
             row.copy_from_slice(self.row(source(index)));
         }
-        reordered
+        selected
     }
 
     /// Rounds the matrix to `quantization`, if there is one and it [suits](Quantization::suits) the matrix.

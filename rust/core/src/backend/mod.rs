@@ -3,9 +3,9 @@
 //! A backend value stands for a device. Operations are queued in order and take their
 //! per-request inputs from device buffers, so only those that return values to the host wait for the device.
 //!
-//! `args.rs` has the operations' arguments, [`cpu`] and [`cuda`] implement them, and [`sampling`] turns logits into
-//! tokens. Nothing here knows about configs, layers or the round. In shapes, R counts requests and V is the size of
-//! the vocabulary.
+//! `args.rs`, `recurrent.rs` and `experts.rs` have the operations' arguments, [`cpu`] and [`cuda`] implement them, and
+//! [`sampling`] turns logits into tokens. Nothing here knows about configs, layers or the round. In shapes, R counts
+//! requests and V is the size of the vocabulary.
 //!
 //! - A new weight format is a new [`Encoding`] of a [`HostMatrix`], which [`Backend::pack`] lays out for its device, and
 //!   a kernel for its products in `cpu/matrix/`. Layers only ever hold the opaque [`Backend::Matrix`].
@@ -17,14 +17,18 @@ mod copy_index;
 pub mod cpu;
 pub mod cuda;
 mod encoding;
+mod experts;
 mod host;
+mod recurrent;
 pub mod sampling;
 mod tensor;
 
 pub use args::*;
 pub use copy_index::CopyIndex;
 pub use encoding::{Encoding, Quantization};
+pub use experts::{Choice, Routing, RoutingRule, Scoring};
 pub use host::{HostMatrix, with_loading_threads};
+pub use recurrent::*;
 pub use tensor::{Dtype, Rows, Tensor};
 
 use bytemuck::Pod;
@@ -46,8 +50,12 @@ pub trait Backend: Clone + Send + Sync + 'static {
     type Buffer<T: Pod + Send + Sync>: Default + Send + Sync;
     /// A linear layer's weights and bias, in the device's preferred layout.
     type Matrix: Send + Sync;
-    /// The keys and values of every layer of one model, addressed by page.
+    /// One matrix for each expert of a layer.
+    type Experts: Send + Sync;
+    /// The keys and values of layers that have one shape, addressed by page.
     type KvStore: Send + Sync;
+    /// The recurrent states of one model, addressed by slot.
+    type StateStore: Send + Sync;
     /// A batch's texts, in the form that the device's copy lookup reads.
     type Texts: Default + Send + Sync;
 
@@ -88,6 +96,9 @@ pub trait Backend: Clone + Send + Sync + 'static {
     fn norm(&self, x: &Tensor<Self>, weight: &Self::Buffer<f32>, eps: f32, out: &mut Tensor<Self>) -> Result<()>;
     /// Computes `x = scale · (x + y)`.
     fn add_scaled(&self, x: &mut Tensor<Self>, y: &Tensor<Self>, scale: f32) -> Result<()>;
+    /// Computes `out = function(gates) ⊙ values`. If `gates` has one column, that serves for all.
+    fn gate(&self, function: GateFunction, gates: Rows<Self>, values: Rows<Self>, out: &mut Tensor<Self>)
+    -> Result<()>;
 
     /// Makes an empty KV store.
     fn kv_store(&self, shape: KvShape) -> Self::KvStore;
@@ -101,7 +112,7 @@ pub trait Backend: Clone + Send + Sync + 'static {
         scale: f32,
         out: &mut Tensor<Self>,
     ) -> Result<()>;
-    /// Normalises and rotates rows of `[queries; keys; values]` in place, and stores the keys and values.
+    /// Normalises and rotates rows that start with `[queries; keys; values]` in place, and stores the keys and values.
     fn store_kv(&self, qkv: &mut Tensor<Self>, args: &AttentionArgs<Self>, store: &mut Self::KvStore) -> Result<()>;
     /// Computes the attention of the queries at the start of each row over the cells that are visible to the row.
     fn attend(
@@ -112,8 +123,64 @@ pub trait Backend: Clone + Send + Sync + 'static {
         out: &mut Tensor<Self>,
     ) -> Result<()>;
 
-    /// Applies the gated Markov head's gate: `z = σ(gate) ⊙ embedded`.
-    fn gate(&self, gate: &Tensor<Self>, embedded: &Tensor<Self>, z: &mut Tensor<Self>) -> Result<()>;
+    /// Makes an empty store, each of whose slots will hold `slot_len` floats.
+    fn state_store(&self, slot_len: usize) -> Self::StateStore;
+    /// Makes slots `0..slots` usable, keeping those that exist.
+    fn grow_states(&self, store: &mut Self::StateStore, slots: usize) -> Result<()>;
+    /// Convolves each sequence's rows of `x`. The rows of `out` that belong to no sequence are unspecified.
+    fn convolve(
+        &self,
+        x: Rows<Self>,
+        convolution: &Convolution<Self>,
+        args: &StateArgs<Self>,
+        store: &mut Self::StateStore,
+        out: &mut Tensor<Self>,
+    ) -> Result<()>;
+    /// Applies a gated delta rule in the same way. `qkv` has rows of `[queries; keys; values]`, and `gates` has rows of
+    /// `[z; b; a]`, as [`DeltaShape`] names them.
+    fn apply_delta_rule(
+        &self,
+        qkv: Rows<Self>,
+        gates: Rows<Self>,
+        rule: &DeltaRule<Self>,
+        args: &StateArgs<Self>,
+        store: &mut Self::StateStore,
+        out: &mut Tensor<Self>,
+    ) -> Result<()>;
+
+    /// Collects matrices that have one shape, one activation and no bias.
+    fn experts(&self, matrices: Vec<Self::Matrix>) -> Result<Self::Experts>;
+    /// Makes each row's choices from its router's logits.
+    fn route(&self, logits: Rows<Self>, routing: &Routing<Self>, choices: &mut Self::Buffer<Choice>) -> Result<()>;
+    /// Writes a row for each choice: the product of its expert with its row of `x`, which has a row for each choice
+    /// or for each row that chose. With many choices, a GPU is waited for.
+    fn linear_experts(
+        &self,
+        x: Rows<Self>,
+        experts: &Self::Experts,
+        choices: &Self::Buffer<Choice>,
+        out: &mut Tensor<Self>,
+    ) -> Result<()>;
+    /// Sets each row of `out` to the weighted sum of the `outputs` of its `top_k` choices, in their order.
+    fn mix_experts(
+        &self,
+        outputs: &Tensor<Self>,
+        choices: &Self::Buffer<Choice>,
+        top_k: usize,
+        out: &mut Tensor<Self>,
+    ) -> Result<()>;
+
+    /// Applies DFlash2's convolution, whose shape names these arguments.
+    fn convolve_blocks(
+        &self,
+        x: Rows<Self>,
+        shape: BlockConvolutionShape,
+        base: &Self::Buffer<f32>,
+        offsets: Rows<Self>,
+        out: &mut Tensor<Self>,
+    ) -> Result<()>;
+    /// Sets each row's logits to −∞, but for the `count` largest of its first `live`. The first of equal ones wins.
+    fn keep_largest(&self, logits: &mut Tensor<Self>, live: usize, count: usize) -> Result<()>;
     /// Takes one step of the RNN head. Each row of `joint` is `[keep gate; new state; output]`, before activations.
     fn recur(&self, joint: &Tensor<Self>, state: &mut Tensor<Self>, z: &mut Tensor<Self>) -> Result<()>;
     /// Takes each request's text, or `None` where it does not copy, for the lookups of one block.

@@ -75,6 +75,12 @@ impl<B: Backend> Tensor<B> {
         Ok(())
     }
 
+    /// Reads the same values as rows of `cols`.
+    pub fn regroup(&mut self, cols: usize) {
+        assert!((self.rows * self.cols).is_multiple_of(cols));
+        (self.rows, self.cols) = (self.rows * self.cols / cols, cols);
+    }
+
     /// Replaces the contents with rows of `cols` values.
     pub fn upload(&mut self, backend: &B, values: &[f32], cols: usize) -> Result<()> {
         assert_eq!(self.dtype, Dtype::F32);
@@ -160,6 +166,11 @@ impl<B> Rows<'_, B> {
     pub fn slice(self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.rows);
         Self { start: self.address(range.start), rows: range.len(), ..self }
+    }
+
+    pub fn columns(self, range: Range<usize>) -> Self {
+        assert!(range.start <= range.end && range.end <= self.cols);
+        Self { start: self.start.wrapping_add(range.start * self.dtype.size()), cols: range.len(), ..self }
     }
 
     /// Selects row `index` of each group of `period` rows.

@@ -51,8 +51,12 @@ impl Json {
         self.fields.insert(key.to_owned(), value);
     }
 
+    pub fn remove(&mut self, key: &str) {
+        self.fields.remove(key);
+    }
+
     /// Fills in the keys that the file lacks. A key that is null stays so.
-    pub fn set_defaults(&mut self, defaults: &[(&str, usize)]) {
+    pub fn set_defaults<T: Copy + Into<Value>>(&mut self, defaults: &[(&str, T)]) {
         for &(key, value) in defaults {
             self.fields.entry(key).or_insert(value.into());
         }

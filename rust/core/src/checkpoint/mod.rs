@@ -4,7 +4,7 @@
 //! says what every layer computes, so that no module above this one knows a model's family. [`Weights`] hands out a
 //! checkpoint's tensors by name.
 //!
-//! - A new model family needs its `model_type` in `target.rs`, and a reader in `decoder.rs` that builds its spec.
+//! - A new model family needs a reader in `families/` that builds its spec, and a translation in `gguf/`.
 //! - A new layer type is a variant of [`MixerSpec`] or [`FeedForwardSpec`] in `spec.rs`, which `model/layer/` runs.
 //! - A new file format is a reader beside `safetensors.rs` and `gguf/` that gives the same specs and named tensors. A
 //!   new encoding of the numbers also needs a kernel in `backend/`.
@@ -12,20 +12,21 @@
 
 mod decoder;
 mod drafter;
+mod families;
 mod gguf;
 mod json;
+mod names;
 mod rope;
 mod safetensors;
 mod spec;
-mod target;
 mod weights;
 
 pub use drafter::{ConfidenceConfig, DrafterConfig, MarkovConfig, MarkovKind};
+pub use families::TargetConfig;
 pub use gguf::Gguf;
 pub use json::{Json, check_replaceable, check_version, write_json};
 pub use rope::Rope;
 pub use spec::{
-    AttentionSpec, FeedForwardSpec, GatedMlpSpec, LayerSpec, MixerSpec, ModelSpec, NormSpec, SharedAttentionSpec,
+    AttentionSpec, ExpertsSpec, FeedForwardSpec, GatedMlpSpec, KvCacheSpec, LayerSpec, MixerSpec, ModelSpec, NormSpec,
 };
-pub use target::TargetConfig;
-pub use weights::Weights;
+pub use weights::{Conversion, Weights};

@@ -20,9 +20,7 @@ impl Rope {
     ///
     /// Also returns how many positions the model is meant for, which scaling may stretch.
     pub(super) fn read(config: &Json, head_dim: usize) -> Result<(Self, usize)> {
-        let given = [config.optional_child("rope_scaling")?, config.optional_child("rope_parameters")?];
-        let given = given.into_iter().flatten().find(|settings| !settings.is_empty());
-        let mut settings = given.unwrap_or_else(|| config.clone());
+        let mut settings = Self::settings(config)?;
         if settings.has("full_attention") {
             settings = settings.child("full_attention")?;
         }
@@ -80,6 +78,26 @@ impl Rope {
         );
         let rope = Self { frequencies: frequencies.into_iter().map(|x| x as f32).collect(), scale: scale as f32 };
         Ok((rope, declared.max(stretched as usize).min(MAX_SIZE)))
+    }
+
+    /// Returns the object that holds a config's rotary settings.
+    pub(super) fn settings(config: &Json) -> Result<Json> {
+        let given = [config.optional_child("rope_scaling")?, config.optional_child("rope_parameters")?];
+        Ok(given.into_iter().flatten().find(|settings| !settings.is_empty()).unwrap_or_else(|| config.clone()))
+    }
+
+    /// Takes `partial_rotary_factor` out of a config, wherever it stands, for a caller that applies it or ignores it.
+    pub(super) fn take_partial_factor(config: &mut Json, default: f64) -> Result<f64> {
+        const KEY: &str = "partial_rotary_factor";
+        let factor = Self::settings(config)?.or(KEY, config.or(KEY, default)?)?;
+        config.remove(KEY);
+        for holder in ["rope_scaling", "rope_parameters"] {
+            if let Some(mut settings) = config.optional_child(holder)? {
+                settings.remove(KEY);
+                config.set(holder, settings.fields().clone().into());
+            }
+        }
+        Ok(factor)
     }
 }
 

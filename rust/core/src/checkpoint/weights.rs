@@ -23,16 +23,29 @@ pub(super) enum Format {
 }
 
 /// Where a tensor is stored. Its file has been checked to be long enough.
+#[derive(Clone)]
 pub(super) struct Entry {
     pub file: PathBuf,
     pub offset: u64,
     pub shape: Vec<usize>,
     pub elements: Elements,
-    /// The size of a head, if the two rows of each rotary pair are neighbours. They are read half a head apart.
-    pub interleaved_head: Option<usize>,
+    pub conversion: Option<Conversion>,
+}
+
+/// What is done to a tensor as it is read.
+#[derive(Clone, Copy)]
+pub enum Conversion {
+    /// The two rows of each rotary pair are neighbours in the file. They are put half a head apart.
+    SeparatePairs {
+        head_dim: usize,
+    },
+    AddOne,
+    /// Each value `x` becomes `−exp(x)`.
+    NegatedExp,
 }
 
 /// What a tensor is made of.
+#[derive(Clone)]
 pub(super) enum Elements {
     Numbers(Encoding),
     /// They have 64 bits.
@@ -47,20 +60,26 @@ pub struct Weights {
     path: PathBuf,
     format: Format,
     entries: BTreeMap<String, Entry>,
+    /// Gives the name that a tensor has in the file, for a message.
+    stored_name: Box<dyn Fn(&str) -> String + Send + Sync>,
 }
 
 impl Weights {
     pub(super) fn new(path: &Path, format: Format, entries: BTreeMap<String, Entry>) -> Self {
-        Self { path: path.to_owned(), format, entries }
+        Self { path: path.to_owned(), format, entries, stored_name: Box::new(str::to_owned) }
     }
 
     /// Opens a model's tensors, which are in a GGUF file or in a folder of safetensors files.
     pub fn open_model(path: &Path) -> Result<Self> {
-        if path.is_dir() { Self::open(path) } else { Ok(gguf::Gguf::open(path)?.into_weights(None)) }
+        if path.is_dir() { Self::open(path) } else { Ok(gguf::Gguf::open(path)?.into_weights()) }
     }
 
     pub fn has(&self, name: &str) -> bool {
         self.entries.contains_key(name)
+    }
+
+    pub(super) fn names(&self) -> impl Iterator<Item = &str> {
+        self.entries.keys().map(String::as_str)
     }
 
     /// Returns the shortest name that ends with `suffix`.
@@ -79,12 +98,17 @@ impl Weights {
 
     pub fn matrix(&mut self, name: &str, rows: usize, cols: usize) -> Result<HostMatrix> {
         let (entry, matrix) = self.numbers(name, &[rows, cols])?;
-        Ok(entry.separate_pairs(matrix))
+        Ok(entry.convert(matrix))
     }
 
     pub fn vector(&mut self, name: &str, len: usize) -> Result<Vec<f32>> {
-        let (entry, row) = self.numbers(name, &[len])?;
-        Ok(entry.separate_pairs(HostMatrix::from_f32(row.to_f32(), 1)).to_f32())
+        self.floats(name, &[len])
+    }
+
+    /// Reads a small tensor of any shape.
+    pub fn floats(&mut self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        let (entry, matrix) = self.numbers(name, shape)?;
+        Ok(entry.convert(HostMatrix::from_f32(matrix.to_f32(), 1)).to_f32())
     }
 
     pub fn integers(&mut self, name: &str, len: usize) -> Result<Vec<i64>> {
@@ -107,9 +131,68 @@ impl Weights {
         self.entries.extend(moved.into_iter().map(|(name, entry)| (name[prefix.len()..].to_owned(), entry)));
     }
 
+    /// Adds `suffix` to a tensor's name, unless there is no such tensor or the longer name is taken.
+    pub fn add_suffix(&mut self, name: &str, suffix: &str) {
+        let longer = format!("{name}{suffix}");
+        let entry = if self.has(&longer) { None } else { self.entries.remove(name) };
+        self.entries.extend(entry.map(|entry| (longer, entry)));
+    }
+
     /// Passes over the tensors whose names end with `suffix`.
     pub fn ignore(&mut self, suffix: &str) {
-        self.entries.retain(|name, _| !name.ends_with(suffix));
+        self.ignore_all(|name| name.ends_with(suffix));
+    }
+
+    pub(super) fn ignore_all(&mut self, is_chosen: impl Fn(&str) -> bool) {
+        self.entries.retain(|name, _| !is_chosen(name));
+    }
+
+    /// Has the chosen tensors converted when they are read.
+    pub fn convert(&mut self, is_chosen: impl Fn(&str) -> bool, conversion: Conversion) {
+        for (_, entry) in self.entries.iter_mut().filter(|(name, _)| is_chosen(name)) {
+            entry.conversion = Some(conversion);
+        }
+    }
+
+    /// Gives each tensor the name that `ours` returns, or passes it over for `None`. `stored` is the way back.
+    pub(super) fn rename(
+        &mut self,
+        ours: impl Fn(&str) -> Option<String>,
+        stored: impl Fn(&str) -> String + Send + Sync + 'static,
+    ) {
+        for (name, entry) in std::mem::take(&mut self.entries) {
+            let Some(new_name) = ours(&name) else { continue };
+            // Of two tensors that would share a name, one is left for `finish` to report.
+            self.entries.insert(if self.has(&new_name) { format!("{name} (a duplicate)") } else { new_name }, entry);
+        }
+        self.stored_name = Box::new(stored);
+    }
+
+    /// Replaces a tensor, if it is there, by consecutive parts with these names and numbers of rows. The rows of a
+    /// vector are its elements, and those of a stack of matrices run on from one matrix to the next.
+    pub(super) fn split(&mut self, name: &str, parts: Vec<(String, usize)>) -> Result<()> {
+        let Some(Entry { elements: Elements::Numbers(encoding), shape, .. }) = self.entries.get(name).cloned() else {
+            return Ok(());
+        };
+        let (rows, row_shape) = shape.split_at(if shape.len() == 1 { 1 } else { shape.len().saturating_sub(1) });
+        let (row_len, expected) =
+            (row_shape.iter().product::<usize>(), parts.iter().map(|(_, rows)| rows).sum::<usize>());
+        let is_whole = rows.iter().try_fold(1, |all: usize, &size| all.checked_mul(size)) == Some(expected)
+            && row_len.is_multiple_of(encoding.block_len());
+        ensure!(
+            is_whole && !parts.iter().any(|(name, _)| self.has(name)),
+            Checkpoint,
+            "tensor {} in {} has shape {shape:?}, but {} implies {expected} rows that no other tensor holds",
+            self.stored_name(name),
+            self.path.display(),
+            self.format.config()
+        );
+        let mut rest = self.entries.remove(name).expect("it was just found");
+        for (name, rows) in parts {
+            self.entries.insert(name, Entry { shape: [&[rows], row_shape].concat(), ..rest.clone() });
+            rest.offset += (rows * encoding.bytes(row_len)) as u64;
+        }
+        Ok(())
     }
 
     /// Fails if a tensor is left, since the config then does not describe these weights.
@@ -136,6 +219,9 @@ impl Weights {
             return Err(Error::Unsupported(format!("tensor {name} in {file} is {found}; expected F32, F16 or BF16")));
         };
         let (&cols, outer) = shape.split_last().expect("a vector or a matrix");
+        if !cols.is_multiple_of(encoding.block_len()) {
+            return Err(damaged(&entry.file, format!("its tensor {} has no valid shape", self.stored_name(name))));
+        }
         let mut matrix = HostMatrix::zeros(encoding, outer.iter().product(), cols);
         entry.read(matrix.bytes_mut())?;
         Ok((entry, matrix))
@@ -147,20 +233,18 @@ impl Weights {
             Error::Checkpoint(format!("{path} lacks the tensor {stored_name}; {}", self.format.remedy()))
         })?;
         let found = &entry.shape;
+        // Formats differ in which axes of length 1 they keep.
+        let longer_axes = |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|&size| size != 1));
         ensure!(
-            found == shape,
+            longer_axes(found) == longer_axes(shape),
             Checkpoint,
             "tensor {stored_name} in {path} has shape {found:?}, but {config} implies {shape:?}"
         );
         Ok(entry)
     }
 
-    /// Returns the name that a tensor has in the file, for a message.
     fn stored_name(&self, name: &str) -> String {
-        match self.format {
-            Format::Safetensors => name.escape_debug().to_string(),
-            Format::Gguf => gguf::stored_name(name).escape_debug().to_string(),
-        }
+        (self.stored_name)(name).escape_debug().to_string()
     }
 }
 
@@ -202,10 +286,19 @@ impl Entry {
         to.par_chunks_mut(READ_BYTES).enumerate().try_for_each(read).map_err(|e| damaged(&self.file, e))
     }
 
-    /// Puts the rows of each head in the order of transformers: the first of every rotary pair, and then the second.
-    fn separate_pairs(&self, matrix: HostMatrix) -> HostMatrix {
-        let Some(head) = self.interleaved_head else { return matrix };
-        matrix.reorder_rows(|row| row / head * head + 2 * (row % (head / 2)) + row % head / (head / 2))
+    fn convert(&self, matrix: HostMatrix) -> HostMatrix {
+        let map = |function: fn(f32) -> f32| {
+            HostMatrix::from_f32(matrix.to_f32().into_iter().map(function).collect(), matrix.cols)
+        };
+        match self.conversion {
+            None => matrix,
+            Some(Conversion::SeparatePairs { head_dim }) => matrix.select_rows(matrix.rows, |row| {
+                let (head, place, pairs) = (row / head_dim, row % head_dim, head_dim / 2);
+                head * head_dim + 2 * (place % pairs) + place / pairs
+            }),
+            Some(Conversion::AddOne) => map(|x| x + 1.0),
+            Some(Conversion::NegatedExp) => map(|x| -x.exp()),
+        }
     }
 }
 

@@ -8,8 +8,8 @@ use super::{Context, Draft, set_texts};
 use crate::Result;
 use crate::backend::sampling::{Filters, Sampling};
 use crate::backend::{
-    Activation, Backend, COPY_FEATURES, Copies, Depth, DrawArgs, HostMatrix, MarkovBias, Rows, Scores, Tensor,
-    Vocabulary,
+    Activation, Backend, COPY_FEATURES, Copies, Depth, DrawArgs, GateFunction, HostMatrix, MarkovBias, Rows, Scores,
+    Tensor, Vocabulary,
 };
 use crate::checkpoint::{ConfidenceConfig, DrafterConfig, MarkovConfig, MarkovKind};
 use crate::model::Loader;
@@ -58,6 +58,11 @@ enum MarkovUpdate<B: Backend> {
     Vanilla,
     Gated(B::Matrix),
     Rnn(B::Matrix),
+    /// The embedding is multiplied by a projection, and only that many of the backbone's likeliest tokens may be drawn.
+    Selector {
+        projection: B::Matrix,
+        candidates: usize,
+    },
 }
 
 /// The head's activations, whose memory is kept from block to block.
@@ -69,7 +74,7 @@ pub struct HeadScratch<B: Backend> {
     pub(super) previous: B::Buffer<u32>,
     pub(super) texts: B::Texts,
     copies: Copies<B>,
-    /// The backbone's logits at one depth, under the grammars.
+    /// The backbone's logits at one depth, under the grammars and the selector.
     masked: Tensor<B>,
     tensors: HeadTensors<Tensor<B>>,
 }
@@ -114,20 +119,34 @@ impl<B: Backend> SequentialHead<B> {
         let (hidden, rank) = (config.spec.hidden, config.markov.map_or(0, |markov| markov.rank));
         let mut markov = None;
         if let Some(MarkovConfig { kind, rank }) = config.markov {
+            let [w1_name, w2_name] = match kind {
+                MarkovKind::Selector { .. } => ["predecessor", "successor"].map(|role| {
+                    let name = format!("candidate_selector.{role}_codebook");
+                    // The published checkpoints leave out the ending.
+                    loader.weights.add_suffix(&name, ".weight");
+                    name
+                }),
+                _ => ["markov_head.markov_w1", "markov_head.markov_w2"].map(String::from),
+            };
             let w1 = match config.compact_markov {
                 true => expand_w1(loader, config, rank, embedding, tokens)?,
-                false => loader.linear("markov_head.markov_w1", [config.spec.vocab, rank], false, Activation::Plain)?,
+                false => loader.linear(&w1_name, [config.spec.vocab, rank], false, Activation::Plain)?,
             };
             let w1 =
                 if ablations.sequential { average_rows(loader.backend, &w1, tokens, config.spec.vocab)? } else { w1 };
-            let mut linear =
-                |name, shape, bias| loader.linear(&format!("markov_head.{name}"), shape, bias, Activation::Plain);
+            let mut linear = |name: &str, shape, bias| loader.linear(name, shape, bias, Activation::Plain);
             let update = match kind {
                 MarkovKind::Vanilla => MarkovUpdate::Vanilla,
-                MarkovKind::Gated => MarkovUpdate::Gated(linear("gate_proj", [rank, hidden + rank], true)?),
-                MarkovKind::Rnn => MarkovUpdate::Rnn(linear("joint_proj", [3 * rank, 2 * rank + hidden], true)?),
+                MarkovKind::Gated => MarkovUpdate::Gated(linear("markov_head.gate_proj", [rank, hidden + rank], true)?),
+                MarkovKind::Rnn => {
+                    MarkovUpdate::Rnn(linear("markov_head.joint_proj", [3 * rank, 2 * rank + hidden], true)?)
+                }
+                MarkovKind::Selector { candidates } => {
+                    let projection = linear("candidate_selector.hidden_projection", [rank, hidden], false)?;
+                    MarkovUpdate::Selector { projection, candidates }
+                }
             };
-            markov = Some(Markov { rank, w1, w2: linear("markov_w2", [tokens.len(), rank], false)?, update });
+            markov = Some(Markov { rank, w1, w2: linear(&w2_name, [tokens.len(), rank], false)?, update });
         }
         let confidence = config.confidence.map(|ConfidenceConfig { reads_markov }| -> Result<_> {
             let inputs = hidden + if reads_markov { rank } else { 0 };
@@ -215,14 +234,19 @@ impl<B: Backend> SequentialHead<B> {
                 markov.step(backend, out.hidden.view().every(unused, self.block_size), previous, t)?;
             }
         }
+        let candidates = match &self.markov {
+            Some(Markov { update: MarkovUpdate::Selector { candidates, .. }, .. }) => Some(*candidates),
+            _ => None,
+        };
         for (index, logits) in out.logits.iter_mut().enumerate().take(*depths) {
             let depth = Depth { index, width };
             let hidden = out.hidden.view().every(self.first_draft_row + index, self.block_size);
             let mut base = base.every(self.first_draft_row + index, base_rows);
             let guide = Guide::at(backend, contexts, &out.draft_tokens, depth)?;
-            if let Some(guide) = &guide {
+            if guide.is_some() || candidates.is_some() {
                 backend.concat(&[base], masked)?;
-                guide.mask(backend, &self.vocabulary, masked)?;
+                guide.iter().try_for_each(|guide| guide.mask(backend, &self.vocabulary, masked))?;
+                candidates.map_or(Ok(()), |count| backend.keep_largest(masked, self.vocabulary.live, count))?;
                 base = masked.view();
             }
             if let Some(markov) = &self.markov {
@@ -266,7 +290,7 @@ impl<B: Backend> SequentialHead<B> {
 }
 
 impl<B: Backend> Markov<B> {
-    /// Embeds the previous token. `w2` turns that into the bias, or `z` in a gated or RNN head.
+    /// Embeds the previous token. `w2` turns that into the bias, or `z` in any head but the vanilla one.
     fn step(
         &self,
         backend: &B,
@@ -280,7 +304,11 @@ impl<B: Backend> Markov<B> {
             MarkovUpdate::Gated(gate) => {
                 backend.concat(&[hidden, t.embedded.view()], &mut t.joined)?;
                 backend.linear(t.joined.view(), gate, &mut t.projected)?;
-                backend.gate(&t.projected, &t.embedded, &mut t.z)
+                backend.gate(GateFunction::Sigmoid, t.projected.view(), t.embedded.view(), &mut t.z)
+            }
+            MarkovUpdate::Selector { projection, .. } => {
+                backend.linear(hidden, projection, &mut t.projected)?;
+                backend.gate(GateFunction::Identity, t.projected.view(), t.embedded.view(), &mut t.z)
             }
             MarkovUpdate::Rnn(joint) => {
                 backend.concat(&[t.state.view(), t.embedded.view(), hidden], &mut t.joined)?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::{Ablations, Context, Draft, Drafter, DrafterInfo, Extension, HeadScratch, SequentialHead};
 use crate::backend::cuda::BlockSpec;
 use crate::backend::{Activation, Backend, Dtype, Quantization, Rows, Tensor};
-use crate::checkpoint::{DrafterConfig, Weights};
+use crate::checkpoint::{Conversion, DrafterConfig, Weights};
 use crate::model::{ContextSource, Layer, LayoutBuilder, Loader, Pass, Tables};
 use crate::survival::Calibration;
 use crate::{Error, Result, ensure};
@@ -49,6 +49,11 @@ impl<B: Backend> Network<B> {
         let mut loader = Loader::new(backend, Weights::open(folder)?, quantization);
         // SpecForge's earlier checkpoints keep their heads in this module.
         loader.weights.strip_prefix("logit_head.");
+        if config.rope_is_interleaved {
+            let is_rotated =
+                |name: &str| [".q_proj.", ".k_proj.", ".q_norm.", ".k_norm."].iter().any(|part| name.contains(part));
+            loader.weights.convert(is_rotated, Conversion::SeparatePairs { head_dim: spec.caches[0].head_dim });
+        }
         let tokens = read_vocabulary(&mut loader.weights, &config, folder)?;
         let lender = |name: &str| {
             let folder = folder.display();
@@ -137,7 +142,7 @@ fn borrow_head<B: Backend>(
         Some(quantization) => {
             backend.pack(&[&target.quantize_head(backend, tokens, quantization)?], None, activation).map(Arc::new)
         }
-        None if tokens.len() == target.vocab && activation == Activation::Plain => Ok(target.head.clone()),
+        None if tokens.len() == target.vocab && activation == target.head_activation => Ok(target.head.clone()),
         None => backend.select(&target.head, tokens, activation).map(Arc::new),
     }
 }
@@ -263,12 +268,12 @@ impl<B: Backend> Drafter<B> for NetworkDrafter<B> {
             is_stepwise: false,
             block_size: config.block_size,
             max_positions: config.spec.max_positions,
-            page_bytes: config.spec.kv_shape(self.kv_dtype).page_bytes(),
+            page_bytes: config.spec.kv_shape(0, self.kv_dtype).page_bytes(),
         }
     }
 
     fn allocate_pages(&mut self, pages: usize) -> Result<()> {
-        self.pass.grow(pages)
+        self.pass.caches[0].grow(&self.pass.backend, pages)
     }
 
     fn extend(&mut self, features: Rows<B>, extensions: &[Extension]) -> Result<()> {
@@ -280,7 +285,7 @@ impl<B: Backend> Drafter<B> for NetworkDrafter<B> {
                 rows.push(row as u32);
             }
         }
-        self.pass.set_layout(&layout)?;
+        self.pass.caches[0].set_layout(&self.pass.backend, &layout)?;
         self.pass.backend.upload(&rows, &mut self.ids)?;
         self.store_context(features, rows.len())
     }
@@ -292,7 +297,7 @@ impl<B: Backend> Drafter<B> for NetworkDrafter<B> {
             tokens.push(context.anchor);
             tokens.extend(std::iter::repeat_n(config.mask_token, config.block_size - 1));
         }
-        self.pass.set_layout(&layout)?;
+        self.pass.caches[0].set_layout(&self.pass.backend, &layout)?;
         self.pass.backend.upload(&tokens, &mut self.ids)?;
         self.network.head.begin(&self.pass.backend, contexts, &mut self.scratch, out)?;
         self.draft_blocks(contexts, out)

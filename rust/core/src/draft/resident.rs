@@ -25,8 +25,8 @@ impl ResidentDrafter {
         ensure!(bytes >= page_bytes, Invalid, "kv_cache_bytes must be at least {page_bytes}, one page; got {bytes}");
         let spec = network.block_spec();
         let pages = (bytes / page_bytes).min(slots * spec.max_pages());
-        let contexts = Contexts::new(cuda, spec, slots, pages, &mut drafter.pass.layout)?;
-        drafter.pass.grow(pages)?;
+        let contexts = Contexts::new(cuda, spec, slots, pages, &mut drafter.pass.caches[0].layout)?;
+        drafter.allocate_pages(pages)?;
         Ok(Self { drafter, contexts })
     }
 
@@ -36,7 +36,7 @@ impl ResidentDrafter {
         if appends.requests == 0 {
             return Ok(());
         }
-        let rows = self.contexts.extend(&pass.backend, appends, features.rows(), &mut pass.layout, ids)?;
+        let rows = self.contexts.extend(&pass.backend, appends, features.rows(), &mut pass.caches[0].layout, ids)?;
         self.drafter.store_context(features, rows)
     }
 
@@ -53,7 +53,7 @@ impl ResidentDrafter {
         *filters = requests.filters();
         let (vocab, always_greedy) = (config.spec.vocab, config.always_greedy);
         let begin = HeadInputs { anchors, vocab, always_greedy, sampling: &mut out.sampling, previous };
-        let inputs = BlockInputs { layout: &mut pass.layout, ids, texts };
+        let inputs = BlockInputs { layout: &mut pass.caches[0].layout, ids, texts };
         self.contexts.open_blocks(&pass.backend, requests, slots, begin, inputs)?;
         self.drafter.draft_blocks(&[], out)
     }

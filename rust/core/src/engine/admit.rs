@@ -80,7 +80,11 @@ impl<B: Backend> Engine<B> {
             if request.finish.is_some() || !is_chosen(request.caller) {
                 continue;
             }
-            let known = if request.is_decoding() { 1 } else { request.uncached().min(spare_rows) };
+            let known = if request.is_decoding() {
+                1
+            } else {
+                request.uncached().min(spare_rows).min(self.states.rows_before_snapshot(request))
+            };
             if !request.is_decoding() {
                 spare_rows -= known;
             }
@@ -136,28 +140,33 @@ impl<B: Backend> Engine<B> {
     }
 
     fn try_start(&mut self, id: u64, may_preempt: bool) -> Attempt {
-        let request = self.waiting.get_mut(id);
+        let request = self.waiting.get(id);
         if !self.running.is_empty() && (request.must_run_alone || self.running.iter().any(|other| other.must_run_alone))
         {
             return Attempt::NoRoom;
         }
         let mut pages = self.pool.adopt(request.options.cache_salt, request.reusable_prefix());
-        let tokens = request.tokens.len();
+        let (tokens, shared_pages) = (request.tokens.len(), pages.len() as u32);
+        let usable = pages.iter().rposition(|&page| self.states.can_start_after(self.pool.prefix(page)));
+        self.pool.release(&mut pages.split_off(usable.map_or(0, |last| last + 1)));
         let (cached, missing) = (pages.len() * PAGE, tokens.div_ceil(PAGE) - pages.len());
         // A page is left for each running request, or the newcomer would soon be preempted again.
-        let has_room = self.running.len() < self.max_batch && missing + self.running.len() <= self.pool.available();
+        let has_room = self.running.len() < self.max_batch
+            && missing + self.running.len() <= self.pool.available()
+            && self.states.has_room_for(self.running.iter().chain([request]));
         let reserved = if has_room { self.reserve(&mut pages, tokens) } else { Err(NoRoom::default()) };
         // With nothing running there is nobody to wait for, so the request must start or fail.
         if reserved.is_ok() || self.running.is_empty() {
             let request = self.waiting.start(id);
-            self.running.push(Request { pages, cached, times_overtaken: 0, ..request });
+            self.running.push(Request { pages, shared_pages, cached, times_overtaken: 0, ..request });
+            self.start_state();
             self.usage.reused_tokens += cached;
             let Err(no_room) = reserved else { return Attempt::Started };
             self.fail_for_room(0, no_room);
             return Attempt::Failed;
         }
-        let victim =
-            self.victim().filter(|victim| may_preempt && victim.has_siblings && self.could_fit(&pages, missing));
+        let could_fit = || self.could_fit(self.waiting.get(id), &pages, missing);
+        let victim = self.victim().filter(|victim| may_preempt && victim.has_siblings && could_fit());
         self.pool.release(&mut pages);
         let Some(victim) = victim else { return Attempt::NoRoom };
         self.preempt(victim.index);
@@ -166,11 +175,12 @@ impl<B: Backend> Engine<B> {
 
     /// Returns whether a request that has these pages and lacks `missing` more would fit, if each caller kept only its
     /// oldest request. Otherwise preempting would throw work away for nothing.
-    fn could_fit(&self, pages: &[u32], missing: usize) -> bool {
+    fn could_fit(&self, request: &Request, pages: &[u32], missing: usize) -> bool {
         let mut callers = HashSet::new();
-        let oldest = self.running.iter().filter(|request| callers.insert(request.caller));
-        let held: HashSet<_> = oldest.flat_map(|request| &request.pages).chain(pages).collect();
+        let oldest: Vec<_> = self.running.iter().filter(|request| callers.insert(request.caller)).collect();
+        let held: HashSet<_> = oldest.iter().flat_map(|request| &request.pages).chain(pages).collect();
         held.len() + missing + callers.len() <= self.pool.in_use() + self.pool.available()
+            && self.states.has_room_for(oldest.into_iter().chain([request]))
     }
 
     fn running_counts(&self) -> HashMap<CallerId, usize> {

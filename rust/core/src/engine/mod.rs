@@ -4,6 +4,7 @@
 //! and no thread. [`SharedEngine`] gives it a thread, and a queue for each of many callers.
 
 mod admit;
+mod budget;
 mod config;
 mod delta;
 mod options;
@@ -13,6 +14,7 @@ mod request;
 mod round;
 mod shared;
 mod simulate;
+mod states;
 mod stopwatch;
 #[cfg(test)]
 mod tests;
@@ -37,6 +39,8 @@ use crate::schedule::{CostTable, Planner, Policy};
 use crate::survival::Calibration;
 use crate::verify::Verifier;
 use crate::{Error, Result, ensure};
+use budget::Budget;
+use states::StateCache;
 use stopwatch::Stopwatch;
 use waiting::WaitQueue;
 
@@ -48,6 +52,7 @@ pub struct Engine<B: Backend> {
     planner: Planner,
     verifier: Verifier<B>,
     pool: PagePool,
+    states: StateCache,
     factory: Arc<RequestFactory>,
     waiting: WaitQueue,
     /// The requests that hold pages, in the order that they started.
@@ -80,7 +85,7 @@ impl<B: Backend> Engine<B> {
         let layer_ids = drafter_info.as_ref().map_or(&config.layer_ids, |info| &info.layer_ids).clone();
         check_layers(&layer_ids, target.info().layers)?;
         ensure!(config.max_batch > 0 && config.prefill_rows > 0, Invalid, "max_batch must be at least 1");
-        let (pool, context) = config.size_cache(&*target, drafter_info.as_ref())?;
+        let Budget { pool, states, context } = Budget::new(&config, &*target, drafter_info.as_ref())?;
 
         let width = drafter_info.as_ref().map_or(1, |info| info.num_drafts);
         let calibration = config.calibration.unwrap_or_else(|| Calibration::identity(width));
@@ -111,6 +116,7 @@ impl<B: Backend> Engine<B> {
             planner,
             verifier: Verifier::new(backend),
             pool,
+            states,
             factory: Arc::new(factory),
             waiting: WaitQueue::default(),
             running: Vec::new(),
@@ -158,6 +164,7 @@ impl<B: Backend> Engine<B> {
             waiting: self.waiting.len(),
             pages_in_use: self.pool.in_use(),
             max_pages: self.pool.capacity(),
+            state_bytes: self.states.bytes_in_use(&self.running),
             ..self.usage
         }
     }

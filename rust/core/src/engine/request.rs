@@ -53,6 +53,8 @@ pub struct Request {
     pub(super) end_tokens: Arc<[u32]>,
     pub(super) cached: usize,
     pub(super) pages: Vec<u32>,
+    /// How many pages of its prompt were cached when it started, whether or not the target's state let it use them.
+    pub(super) shared_pages: u32,
     /// Whether the drafter failed to take in some of the cached tokens. The request then gets no drafts.
     pub(super) drafter_is_behind: bool,
     /// Whether it ran out of memory beside other requests. It is then tried alone before it is given up.
@@ -104,6 +106,7 @@ impl RequestFactory {
             options,
             cached: 0,
             pages: Vec::new(),
+            shared_pages: 0,
             drafter_is_behind: false,
             must_run_alone: false,
             times_overtaken: 0,

@@ -96,6 +96,7 @@ impl<B: Backend> Target<B> for ReplayTarget<B> {
             layers: 1,
             max_positions: 1 << 24,
             page_bytes: 1,
+            state: Default::default(),
             paged: false,
         }
     }

@@ -47,6 +47,10 @@ impl WaitQueue {
         line.requests.values().next()
     }
 
+    pub fn get(&self, id: u64) -> &Request {
+        &self.lines[&self.owners[&id]].requests[&id]
+    }
+
     pub fn get_mut(&mut self, id: u64) -> &mut Request {
         let line = self.owners.get(&id).and_then(|caller| self.lines.get_mut(caller));
         line.and_then(|line| line.requests.get_mut(&id)).expect("the request is waiting")

@@ -14,7 +14,7 @@ pub struct Loader<'a, B: Backend> {
     pub(super) counts: Vec<WeightCount>,
 }
 
-/// The number of a model's weights that have one encoding. Only matrices count.
+/// The number of a model's weights that have one encoding. Only the large matrices count.
 #[derive(Clone, Copy)]
 pub struct WeightCount {
     pub encoding: Encoding,
@@ -29,6 +29,12 @@ pub(super) struct Projection {
 }
 
 impl Projection {
+    /// Returns a projection of `rows` outputs, whose output `index` is this one's output `source(index)`.
+    pub fn select_rows(&self, rows: usize, source: impl Fn(usize) -> usize) -> Self {
+        let bias = self.bias.as_ref().map(|bias| (0..rows).map(|row| bias[source(row)]).collect());
+        Self { weight: self.weight.select_rows(rows, source), bias }
+    }
+
     /// Packs several projections of the same input as one, whose output is theirs side by side.
     pub fn fuse<B: Backend>(backend: &B, parts: &[&Self], activation: Activation) -> Result<B::Matrix> {
         let weights: Vec<_> = parts.iter().map(|part| &part.weight).collect();
@@ -60,8 +66,18 @@ impl<'a, B: Backend> Loader<'a, B> {
         })
     }
 
+    /// Reads a small projection whose errors would weigh heavily, such as a router, and so does not round it.
+    pub(super) fn exact_projection(&mut self, name: &str, [rows, cols]: [usize; 2]) -> Result<Projection> {
+        Ok(Projection { weight: self.weights.matrix(&format!("{name}.weight"), rows, cols)?, bias: None })
+    }
+
+    /// Reads an embedding or a head. Errors in a head go straight into the logits, so neither has fewer than 8 bits.
+    pub(super) fn table(&mut self, name: &str, shape: [usize; 2]) -> Result<HostMatrix> {
+        self.matrix(name, shape, self.quantization.map(|_| Quantization::Q8_0))
+    }
+
     /// Reads a matrix, and rounds it to `quantization` where that can be done.
-    pub(super) fn matrix(
+    fn matrix(
         &mut self,
         name: &str,
         [rows, cols]: [usize; 2],

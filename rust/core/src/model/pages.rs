@@ -136,6 +136,11 @@ impl PagePool {
         pages
     }
 
+    /// Returns the name of the prefix that ends with a published page. Equal prefixes have one name while any is cached.
+    pub fn prefix(&self, page: u32) -> u64 {
+        self.pages[page as usize].prefix
+    }
+
     /// Offers others the full pages among `pages`, which hold `tokens` and will not be written again.
     pub fn publish(&mut self, salt: u64, pages: &[u32], tokens: &[u32]) {
         if self.max_idle == 0 {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::Result;
-use crate::backend::{Backend, BatchLayout, Dtype, PAGE, RowPlacement, Tensor};
+use crate::backend::{Backend, BatchLayout, Choice, Dtype, PAGE, RowPlacement, StateSequence, Tensor};
 use crate::checkpoint::ModelSpec;
 
 /// Builds a [`BatchLayout`] on the host, sequence by sequence.
@@ -37,19 +37,20 @@ impl LayoutBuilder {
             visible,
         });
     }
+
+    /// Adds a sequence whose rows attend to all before them, or in sliding layers to the last `window`. Its first page
+    /// starts at the position `origin`.
+    pub fn add_causal_sequence(&mut self, pages: &[u32], origin: usize, positions: Range<usize>, window: usize) {
+        self.start_sequence(pages, positions.end - origin);
+        for position in positions {
+            let end = position - origin + 1;
+            self.add_row(position, end - 1, 0..end, end.saturating_sub(window)..end);
+        }
+    }
 }
 
-/// One model's KV store, and activations whose memory is kept from pass to pass.
-pub struct Pass<B: Backend> {
-    pub backend: B,
-    /// The residual stream.
-    pub x: Tensor<B>,
-    /// The input of the current branch.
-    pub normed: Tensor<B>,
-    /// The f32 result of a product: queries, keys and values, or a branch's output before its post-norm.
-    pub(super) projected: Tensor<B>,
-    /// The input of the current branch's output projection.
-    pub(super) inner: Tensor<B>,
+/// The keys and values of the layers that share a [`crate::checkpoint::KvCacheSpec`], and where a pass's rows go.
+pub struct KvCache<B: Backend> {
     pub layout: BatchLayout<B>,
     pub(super) rotary: Tensor<B>,
     pub(super) store: B::KvStore,
@@ -57,35 +58,98 @@ pub struct Pass<B: Backend> {
     rope_scale: f32,
 }
 
+impl<B: Backend> KvCache<B> {
+    /// Sends the layout to the device, and makes sure that its pages exist.
+    pub fn set_layout(&mut self, backend: &B, builder: &LayoutBuilder) -> Result<()> {
+        self.grow(backend, builder.pages.iter().max().map_or(0, |&last| last as usize + 1))?;
+        backend.upload(&builder.places, &mut self.layout.places)?;
+        backend.upload(&builder.pages, &mut self.layout.pages)
+    }
+
+    pub fn grow(&mut self, backend: &B, pages: usize) -> Result<()> {
+        backend.grow(&mut self.store, pages)
+    }
+}
+
+/// The recurrent layers' states, and what they need to take in drafts that prove right.
+pub(super) struct Recurrence<B: Backend> {
+    pub store: B::StateStore,
+    pub sequences: B::Buffer<StateSequence>,
+    /// The pass's rows that are drafts, and how many they are.
+    pub draft_rows: B::Buffer<u32>,
+    pub draft_count: usize,
+    /// For each layer, those rows of its input projection.
+    pub draft_inputs: Vec<Tensor<B>>,
+}
+
+impl<B: Backend> Recurrence<B> {
+    /// Sends the sequences to the device, and makes sure that their slots exist.
+    pub fn set_sequences(&mut self, backend: &B, sequences: &[StateSequence]) -> Result<()> {
+        backend.grow_states(&mut self.store, sequences.iter().map(|each| each.to as usize + 1).max().unwrap_or(0))?;
+        backend.upload(sequences, &mut self.sequences)
+    }
+}
+
+/// One model's caches, and activations whose memory is kept from pass to pass.
+pub struct Pass<B: Backend> {
+    pub backend: B,
+    /// The residual stream.
+    pub x: Tensor<B>,
+    /// The input of the current branch.
+    pub normed: Tensor<B>,
+    /// The f32 result of a product, such as queries, keys and values, or a branch's output before it is added.
+    pub(super) projected: Tensor<B>,
+    /// The input of the current branch's output projection.
+    pub(super) inner: Tensor<B>,
+    /// These hold what a branch needs between any two of its operations, in f32 and as an operand.
+    pub(super) spare: Tensor<B>,
+    pub(super) spare_operand: Tensor<B>,
+    pub(super) choices: B::Buffer<Choice>,
+    /// What the current branch's rows add to the weights of its block convolutions.
+    pub(super) convolution_offsets: Tensor<B>,
+    /// Every layer's own input, side by side, in a model that has those.
+    pub(super) layer_inputs: Tensor<B>,
+    pub caches: Vec<KvCache<B>>,
+    pub(super) recurrence: Recurrence<B>,
+}
+
 impl<B: Backend> Pass<B> {
     pub fn new(backend: &B, spec: &ModelSpec, kv_dtype: Dtype) -> Result<Self> {
+        let caches = spec.caches.iter().enumerate().map(|(index, cache)| {
+            Ok(KvCache {
+                layout: BatchLayout::default(),
+                rotary: Tensor::default(),
+                store: backend.kv_store(spec.kv_shape(index, kv_dtype)),
+                frequencies: backend.buffer(&cache.rope.frequencies)?,
+                rope_scale: cache.rope.scale,
+            })
+        });
         Ok(Self {
             backend: backend.clone(),
             x: Tensor::default(),
             normed: Tensor::operand(backend),
             projected: Tensor::default(),
             inner: Tensor::operand(backend),
-            layout: BatchLayout::default(),
-            rotary: Tensor::default(),
-            store: backend.kv_store(spec.kv_shape(kv_dtype)),
-            frequencies: backend.buffer(&spec.attention.rope.frequencies)?,
-            rope_scale: spec.attention.rope.scale,
+            spare: Tensor::default(),
+            spare_operand: Tensor::operand(backend),
+            choices: Default::default(),
+            convolution_offsets: Tensor::default(),
+            layer_inputs: Tensor::default(),
+            caches: caches.collect::<Result<_>>()?,
+            recurrence: Recurrence {
+                store: backend.state_store(spec.state_before(spec.layers.len())),
+                sequences: Default::default(),
+                draft_rows: Default::default(),
+                draft_count: 0,
+                draft_inputs: spec.layers.iter().map(|_| Tensor::default()).collect(),
+            },
         })
     }
 
-    /// Sends the layout to the device, and makes sure that its pages exist.
-    pub fn set_layout(&mut self, builder: &LayoutBuilder) -> Result<()> {
-        self.grow(builder.pages.iter().max().map_or(0, |&last| last as usize + 1))?;
-        self.backend.upload(&builder.places, &mut self.layout.places)?;
-        self.backend.upload(&builder.pages, &mut self.layout.pages)
-    }
-
-    pub fn grow(&mut self, pages: usize) -> Result<()> {
-        self.backend.grow(&mut self.store, pages)
-    }
-
-    /// Starts a pass over the rows in `layout`.
+    /// Starts a pass over the rows in the caches' layouts.
     pub fn begin(&mut self) -> Result<()> {
-        self.backend.rotary(&self.layout, &self.frequencies, self.rope_scale, &mut self.rotary)
+        self.caches.iter_mut().try_for_each(|cache| {
+            self.backend.rotary(&cache.layout, &cache.frequencies, cache.rope_scale, &mut cache.rotary)
+        })
     }
 }

@@ -17,6 +17,8 @@ pub struct Tables<B: Backend> {
     embedding_encoding: Encoding,
     /// The same for the head.
     pub head_encoding: Encoding,
+    /// What the head's product applies to the logits. It does not touch rows that are looked up or selected.
+    pub head_activation: Activation,
 }
 
 /// A few of a target's weights, by which to tell it from others of its shape.
@@ -34,7 +36,12 @@ impl<B: Backend> Clone for Tables<B> {
 }
 
 impl<B: Backend> Tables<B> {
-    pub fn new(backend: &B, embedding: &HostMatrix, head: Option<&HostMatrix>) -> Result<Self> {
+    pub fn new(
+        backend: &B,
+        embedding: &HostMatrix,
+        head: Option<&HostMatrix>,
+        head_activation: Activation,
+    ) -> Result<Self> {
         let (vocab, hidden) = (embedding.rows, embedding.cols);
         ensure!(vocab * hidden > 0, Invalid, "the target's embedding is empty");
         ensure!(
@@ -43,10 +50,10 @@ impl<B: Backend> Tables<B> {
             "the target's head and embedding differ in shape, so a drafter cannot borrow them"
         );
         let (embedding_encoding, head_encoding) = (embedding.encoding, head.unwrap_or(embedding).encoding);
-        let pack = |matrix| backend.pack(&[matrix], None, Activation::Plain).map(Arc::new);
+        let pack = |matrix| backend.pack(&[matrix], None, head_activation).map(Arc::new);
         let embedding = pack(embedding)?;
         let head = head.map_or(Ok(embedding.clone()), pack)?;
-        Ok(Self { embedding, head, vocab, hidden, embedding_encoding, head_encoding })
+        Ok(Self { embedding, head, vocab, hidden, embedding_encoding, head_encoding, head_activation })
     }
 
     /// Reads just these tensors from a model's folder or GGUF file, whatever its architecture.
@@ -63,7 +70,7 @@ impl<B: Backend> Tables<B> {
         };
         let embedding = weights.matrix(&name, vocab, hidden)?;
         let head = weights.find("lm_head.weight").map(|name| weights.matrix(&name, vocab, hidden)).transpose()?;
-        Self::new(backend, &embedding, head.as_ref())
+        Self::new(backend, &embedding, head.as_ref(), Activation::Plain)
     }
 
     /// Returns the start of one embedding.

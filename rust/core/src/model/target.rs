@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::backend::{Backend, Rows, Tensor};
+use crate::backend::{Backend, PAGE, Rows, Tensor};
 use crate::{Result, ensure};
 
 /// A target's sizes and limits.
@@ -14,8 +14,33 @@ pub struct TargetInfo {
     pub max_positions: usize,
     /// The memory that a page of tokens takes in its KV cache.
     pub page_bytes: usize,
-    /// Whether it keeps its cache in the engine's pages, so that requests can share a prefix.
+    pub state: StateSize,
+    /// Whether it keeps its cache in the engine's pages and takes snapshots of its state, so that requests can share a
+    /// prefix.
     pub paged: bool,
+}
+
+/// The memory that a target holds for a request outside the engine's pages: recurrent state, and sliding windows.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StateSize {
+    /// The recurrent state of a running request, and that in a snapshot.
+    pub running_bytes: usize,
+    pub snapshot_bytes: usize,
+    /// How many tokens the sliding layers see, and the memory of a page of those layers.
+    pub window: usize,
+    pub window_page_bytes: usize,
+}
+
+impl StateSize {
+    pub fn is_zero(&self) -> bool {
+        self.running_bytes + self.window_page_bytes == 0
+    }
+
+    /// Returns the most that the windows of a text of up to `tokens` take, in a pass in which it has that many rows.
+    pub fn window_bytes(&self, tokens: usize, rows: usize) -> usize {
+        // The window may start and end within a page.
+        tokens.div_ceil(PAGE).min(self.window.saturating_add(rows).div_ceil(PAGE) + 1) * self.window_page_bytes
+    }
 }
 
 /// One request's rows in a forward pass.
@@ -25,6 +50,8 @@ pub struct Segment<'a> {
     /// The position of the first token, which is also how many tokens the request has kept so far.
     pub start: usize,
     pub tokens: Vec<u32>,
+    /// How many of the last tokens are drafts, which may be rejected.
+    pub drafts: usize,
     /// How many of the last rows need logits.
     pub logit_rows: usize,
 }
@@ -34,6 +61,15 @@ pub struct Segment<'a> {
 pub struct KeptRows {
     pub request: u64,
     /// How many rows stay, counted from the start of the segment.
+    pub rows: usize,
+    pub snapshot: Option<Snapshot>,
+}
+
+/// Asks a target to save a request's state, so that other requests can start from it.
+#[derive(Clone, Copy, Debug)]
+pub struct Snapshot {
+    pub id: u64,
+    /// The state is the one after this many of the kept rows. They include all that are no drafts, and end a page.
     pub rows: usize,
 }
 
@@ -66,11 +102,21 @@ pub trait Target<B: Backend>: Send {
     /// The rows are provisional until `keep`. If this fails, or no `keep` follows, the same positions are run again.
     fn forward(&mut self, segments: &[Segment], layer_ids: &[i32]) -> Result<Arc<dyn TargetOutput<B>>>;
 
-    /// Settles the last pass, with an entry for each of its segments. A model with recurrent state rolls it back
-    /// here. Keys and values need nothing, because the next pass overwrites those of rejected drafts.
-    fn keep(&mut self, _kept: &[KeptRows]) {}
+    /// Settles the last pass, with an entry for each of its segments, by bringing each state to its last kept row. Keys
+    /// and values need nothing, because the next pass overwrites those of rejected drafts.
+    ///
+    /// If this fails, those requests are released, and their snapshots are dropped.
+    fn keep(&mut self, _kept: &[KeptRows]) -> Result<()> {
+        Ok(())
+    }
 
-    /// Drops what is held for a request outside the engine's pages. A preempted request starts again from position 0.
+    /// Gives a request that starts after a cached prefix the state that was saved at the end of that prefix.
+    fn restore(&mut self, _request: u64, _snapshot: u64) {}
+
+    /// Frees a snapshot, if it exists.
+    fn drop_snapshot(&mut self, _snapshot: u64) {}
+
+    /// Drops what is held for a request outside the engine's pages. A preempted request starts again from a cached prefix.
     fn release(&mut self, _request: u64) -> Result<()> {
         Ok(())
     }

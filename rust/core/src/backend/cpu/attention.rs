@@ -8,12 +8,12 @@ use super::simd::{Isa, dispatch, lanes};
 use super::tile::{Element, Inputs, Prefetch, accumulate, even_runs, with_element, with_rows};
 use super::{Cpu, vector};
 use crate::Result;
-use crate::backend::{AttentionArgs, Dtype, KvShape, LARGEST_VALUE, PAGE, RowPlacement, Tensor};
+use crate::backend::{AttentionArgs, Dtype, KvShape, LARGEST_VALUE, PAGE, QueryGrowth, RowPlacement, Tensor};
 
 /// For each layer and head, a page holds panels of keys (a column for each token) and then panels of values
 /// (a line for each token), so that both halves of attention are the tile kernel.
 pub struct KvStore {
-    shape: KvShape,
+    pub(super) shape: KvShape,
     lanes: usize,
     arena: Arena,
     pages: Vec<Block>,
@@ -92,28 +92,34 @@ struct CellAddress {
 
 pub(super) fn store_kv(cpu: &Cpu, qkv: &mut Tensor<Cpu>, args: &AttentionArgs<Cpu>, store: &mut KvStore) {
     let KvShape { heads, head_dim: dim, dtype, .. } = store.shape;
-    let (width, work) = (qkv.cols(), 2 * qkv.data.len());
-    assert!(width == (args.query_heads + 2 * heads) * dim && qkv.rows() == args.layout.places.len());
+    let heads = if args.has_kv { heads } else { 0 };
+    let (width, work, rotated) = (qkv.cols(), 2 * qkv.data.len(), args.rotary.cols());
+    assert!(width >= (args.query_heads + 2 * heads) * dim && rotated <= dim && qkv.rows() == args.layout.places.len());
     cpu.pool.rows(&mut qkv.data, width, work, |row, values| {
-        let (cos, sin) = args.rotary.data[row * dim..][..dim].split_at(dim / 2);
-        for (head, x) in values.chunks_exact_mut(dim).enumerate() {
+        let (cos, sin) = args.rotary.data[row * rotated..][..rotated].split_at(rotated / 2);
+        for (head, x) in values.chunks_exact_mut(dim).take(args.query_heads + 2 * heads).enumerate() {
             if head >= args.query_heads + heads {
                 if args.normalize_values {
                     vector::normalize(cpu.level, x, None, args.eps);
                 }
                 continue;
             }
-            if let Some(norms) = args.norms {
-                vector::normalize(cpu.level, x, Some(&norms[usize::from(head >= args.query_heads)]), args.eps);
+            let is_query = head < args.query_heads;
+            if let Some(norm) = if is_query { args.query_norm } else { args.key_norm } {
+                vector::normalize(cpu.level, x, Some(norm), args.eps);
             }
-            let (low, high) = x.split_at_mut(dim / 2);
+            if let Some(QueryGrowth { rate, period }) = args.query_growth.filter(|_| is_query) {
+                let factor = 1.0 + rate * ((args.layout.places[row].position / period) as f32).ln_1p();
+                x.iter_mut().for_each(|x| *x *= factor);
+            }
+            let (low, high) = x[..rotated].split_at_mut(rotated / 2);
             for ((a, b), (cos, sin)) in low.iter_mut().zip(high).zip(cos.iter().zip(sin)) {
                 (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
             }
         }
     });
     // A key is spread over `dim` cache lines, so this waits on memory, and even one row is worth sharing out.
-    let tasks = (qkv.rows() * heads * dim / 1024).clamp(1, heads.min(cpu.pool.threads()));
+    let tasks = (qkv.rows() * heads * dim / 1024).max(1).min(heads.min(cpu.pool.threads()));
     cpu.pool.run(tasks, &|task| {
         with_element!(dtype, |E| vector::vectorized(
             cpu.level,

@@ -8,8 +8,8 @@ use crate::Result;
 use crate::backend::sampling::sigmoid;
 use crate::backend::sampling::{self, Distribution, Purpose, Rule};
 use crate::backend::{
-    Backend, COPY_FEATURES, Copies, CopyIndex, CopyText, Depth, DraftToken, DrawArgs, LOG_FLOOR, MAX_MATCH, Match,
-    NO_TOKEN, Scores, Tensor, Vocabulary,
+    Backend, BlockConvolutionShape, COPY_FEATURES, Copies, CopyIndex, CopyText, Depth, DraftToken, DrawArgs, LOG_FLOOR,
+    MAX_MATCH, Match, NO_TOKEN, Rows, Scores, Tensor, Vocabulary,
 };
 
 impl Vocabulary<Cpu> {
@@ -184,4 +184,36 @@ fn draw_one(level: Level, args: &DrawArgs<Cpu>, request: usize, row: &mut [f32])
         None => {}
     }
     draft
+}
+
+/// Computes one row of a convolution within blocks, given that row's offsets.
+pub(super) fn convolve_row(
+    x: Rows<Cpu>,
+    row: usize,
+    BlockConvolutionShape { block_size, taps, group_size }: BlockConvolutionShape,
+    base: &[f32],
+    offsets: &[f32],
+    out: &mut [f32],
+) {
+    out.fill(0.0);
+    let weights = base.chunks_exact(out.len()).zip(offsets.chunks_exact(out.len() / group_size));
+    for (tap, (base, offsets)) in weights.take(taps.min(1 + row % block_size)).enumerate() {
+        let groups = out.chunks_exact_mut(group_size).zip(base.chunks_exact(group_size));
+        for (((out, base), x), offset) in groups.zip(x.floats(row - tap).chunks_exact(group_size)).zip(offsets) {
+            out.iter_mut().zip(base).zip(x).for_each(|((out, base), x)| *out += (base + offset) * x);
+        }
+    }
+}
+
+/// Sets all of a row's logits to −∞, but for the `count` largest of the first `live`.
+pub(super) fn keep_largest(level: Level, logits: &mut [f32], live: usize, count: usize) {
+    let mut largest: Vec<(usize, f32)> = Vec::new();
+    let (mut start, mut floor) = (0, f32::MIN);
+    while let Some(column) = vector::next_at_least(level, &logits[..live], start, floor) {
+        largest.insert(largest.partition_point(|&(_, logit)| logit >= logits[column]), (column, logits[column]));
+        largest.truncate(count);
+        (start, floor) = (column + 1, largest.get(count - 1).map_or(floor, |&(_, least)| least.next_up()));
+    }
+    logits.fill(f32::NEG_INFINITY);
+    largest.into_iter().for_each(|(column, logit)| logits[column] = logit);
 }

@@ -1,4 +1,4 @@
-//! Long-lived memory for weights and KV pages, carved in order from regions on huge pages.
+//! Long-lived memory for weights, KV pages and recurrent states, carved in order from regions on huge pages.
 
 use std::sync::{Arc, Weak};
 
@@ -69,6 +69,17 @@ impl Block {
     pub fn as_slice<T: Pod>(&self) -> &[T] {
         // SAFETY: the range lies in the live mapping, and the arena gave it to this block alone.
         bytemuck::cast_slice(unsafe { std::slice::from_raw_parts(self.region.as_ptr().add(self.offset), self.len) })
+    }
+
+    /// Returns `len` elements from `start` on, while other tasks may be writing to the rest of the block.
+    ///
+    /// # Safety
+    /// No live mutable slice overlaps this one.
+    pub unsafe fn part<T: Pod>(&self, start: usize, len: usize) -> &[T] {
+        let (start, len) = (start * size_of::<T>(), len * size_of::<T>());
+        assert!(start + len <= self.len);
+        // SAFETY: the range lies in this block, as just checked, and the caller promises that nobody writes it.
+        bytemuck::cast_slice(unsafe { std::slice::from_raw_parts(self.region.as_ptr().add(self.offset + start), len) })
     }
 
     /// Returns `len` elements from `start` on, for one of several tasks that write to the block at once.

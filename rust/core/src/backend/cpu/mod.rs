@@ -2,15 +2,18 @@
 //! threads run.
 //!
 //! `tile.rs` is the inner loop that `matrix/` and `attention.rs` share, `simd.rs` chooses the instruction set, and
-//! `pool.rs` runs the threads. `drafting.rs` draws drafts, and `verify.rs` accepts or rejects them. A new weight format
-//! needs its packing and its product in `matrix/`, and must keep each row's sums independent of the batch.
+//! `pool.rs` runs the threads. `recurrent.rs` and `experts.rs` serve the layers of those kinds. `drafting.rs` draws
+//! drafts, and `verify.rs` accepts or rejects them. A new weight format needs its packing and its product in `matrix/`,
+//! and must keep each row's sums independent of the batch.
 
 mod attention;
 mod drafting;
+mod experts;
 mod limits;
 mod matrix;
 mod memory;
 mod pool;
+mod recurrent;
 mod simd;
 #[cfg(test)]
 mod tests;
@@ -26,8 +29,9 @@ pub use matrix::has_kernel;
 pub use simd::Level;
 
 use super::{
-    Activation, AttentionArgs, Backend, BatchLayout, Copies, CopyText, Depth, DraftCheck, DraftToken, Drafts, DrawArgs,
-    Dtype, HostMatrix, KvShape, LogprobRequest, Logprobs, Rows, Scores, Tensor, Vocabulary,
+    Activation, AttentionArgs, Backend, BatchLayout, BlockConvolutionShape, Choice, Convolution, Copies, CopyText,
+    DeltaRule, Depth, DraftCheck, DraftToken, Drafts, DrawArgs, Dtype, GateFunction, HostMatrix, KvShape,
+    LogprobRequest, Logprobs, Routing, Rows, Scores, StateArgs, Tensor, Vocabulary,
 };
 use crate::backend::sampling::sigmoid;
 use crate::backend::sampling::{self, Filters};
@@ -84,13 +88,20 @@ impl<'a> Rows<'a, Cpu> {
         unsafe { std::slice::from_raw_parts(self.address(row), self.cols() * self.dtype().size()) }
     }
 
+    /// Returns a row of a view that is known to be f32.
+    #[inline(always)]
+    fn floats(&self, row: usize) -> &'a [f32] {
+        assert_eq!(self.dtype(), Dtype::F32);
+        bytemuck::cast_slice(self.bytes(row))
+    }
+
     /// Returns a row as f32. A row of another type is widened into `spare`.
     pub fn row<'b>(&self, row: usize, spare: &'b mut Vec<f32>) -> &'b [f32]
     where
         'a: 'b,
     {
         if self.dtype() == Dtype::F32 {
-            return bytemuck::cast_slice(self.bytes(row));
+            return self.floats(row);
         }
         spare.resize(self.cols(), 0.0);
         self.dtype().widen(self.bytes(row), spare);
@@ -116,7 +127,9 @@ impl<'a> Rows<'a, Cpu> {
 impl Backend for Cpu {
     type Buffer<T: Pod + Send + Sync> = Vec<T>;
     type Matrix = matrix::Matrix;
+    type Experts = Vec<matrix::Matrix>;
     type KvStore = attention::KvStore;
+    type StateStore = recurrent::StateStore;
     type Texts = Vec<Option<drafting::IndexedText>>;
 
     fn operand_dtype(&self) -> Dtype {
@@ -198,6 +211,25 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn gate(
+        &self,
+        function: GateFunction,
+        gates: Rows<Self>,
+        values: Rows<Self>,
+        out: &mut Tensor<Self>,
+    ) -> Result<()> {
+        assert!(gates.rows() == values.rows() && [1, values.cols()].contains(&gates.cols()));
+        out.reshape(self, values.rows(), values.cols())?;
+        let work = out.data.len();
+        self.pool.rows(&mut out.data, values.cols(), work, |row, to| {
+            let repeated = (gates.cols() == 1).then(|| gates.floats(row).repeat(to.len()));
+            let gates = repeated.as_deref().unwrap_or(gates.floats(row));
+            to.copy_from_slice(values.floats(row));
+            simd::dispatch!(self.level, |s| vector::multiply_by_gates(s, function, gates, to));
+        });
+        Ok(())
+    }
+
     fn kv_store(&self, shape: KvShape) -> Self::KvStore {
         Self::KvStore::new(shape, self.level.shape().0)
     }
@@ -237,16 +269,101 @@ impl Backend for Cpu {
         store: &Self::KvStore,
         out: &mut Tensor<Self>,
     ) -> Result<()> {
-        out.reshape(self, qkv.rows(), args.query_heads * args.rotary.cols())?;
+        out.reshape(self, qkv.rows(), args.query_heads * store.shape.head_dim)?;
         attention::attend(self, qkv, args, store, &mut out.data);
         Ok(())
     }
 
-    fn gate(&self, gate: &Tensor<Self>, embedded: &Tensor<Self>, z: &mut Tensor<Self>) -> Result<()> {
-        z.reshape(self, gate.rows(), gate.cols())?;
-        for ((z, gate), embedded) in z.data.iter_mut().zip(&gate.data).zip(&embedded.data) {
-            *z = sigmoid(*gate) * embedded;
-        }
+    fn state_store(&self, slot_len: usize) -> Self::StateStore {
+        Self::StateStore::new(slot_len)
+    }
+
+    fn grow_states(&self, store: &mut Self::StateStore, slots: usize) -> Result<()> {
+        store.grow(slots)
+    }
+
+    fn convolve(
+        &self,
+        x: Rows<Self>,
+        convolution: &Convolution<Self>,
+        args: &StateArgs<Self>,
+        store: &mut Self::StateStore,
+        out: &mut Tensor<Self>,
+    ) -> Result<()> {
+        out.reshape(self, x.rows(), convolution.shape.channels)?;
+        recurrent::convolve(self, x, convolution, args, store, &mut out.data);
+        Ok(())
+    }
+
+    fn apply_delta_rule(
+        &self,
+        qkv: Rows<Self>,
+        gates: Rows<Self>,
+        rule: &DeltaRule<Self>,
+        args: &StateArgs<Self>,
+        store: &mut Self::StateStore,
+        out: &mut Tensor<Self>,
+    ) -> Result<()> {
+        out.reshape(self, qkv.rows(), rule.shape.value_width())?;
+        recurrent::apply_delta_rule(self, recurrent::DeltaRows { qkv, gates }, rule, args, store, &mut out.data);
+        Ok(())
+    }
+
+    fn experts(&self, matrices: Vec<Self::Matrix>) -> Result<Self::Experts> {
+        Ok(matrices)
+    }
+
+    fn route(&self, logits: Rows<Self>, routing: &Routing<Self>, choices: &mut Vec<Choice>) -> Result<()> {
+        let (top_k, work) = (routing.rule.top_k, 16 * logits.rows() * logits.cols());
+        self.resize(choices, logits.rows() * top_k)?;
+        self.pool.rows(choices, top_k, work, |row, choices| experts::route(logits.floats(row), routing, choices));
+        Ok(())
+    }
+
+    fn linear_experts(
+        &self,
+        x: Rows<Self>,
+        experts: &Self::Experts,
+        choices: &Vec<Choice>,
+        out: &mut Tensor<Self>,
+    ) -> Result<()> {
+        experts::multiply(self, x, experts, choices, out)
+    }
+
+    fn mix_experts(
+        &self,
+        outputs: &Tensor<Self>,
+        choices: &Vec<Choice>,
+        top_k: usize,
+        out: &mut Tensor<Self>,
+    ) -> Result<()> {
+        let cols = outputs.cols();
+        out.reshape(self, outputs.rows() / top_k, cols)?;
+        self.pool.rows(&mut out.data, cols, outputs.data.len() / 4, |row, sum| {
+            experts::mix(&outputs.data[row * top_k * cols..], &choices[row * top_k..][..top_k], sum);
+        });
+        Ok(())
+    }
+
+    fn convolve_blocks(
+        &self,
+        x: Rows<Self>,
+        shape: BlockConvolutionShape,
+        base: &Vec<f32>,
+        offsets: Rows<Self>,
+        out: &mut Tensor<Self>,
+    ) -> Result<()> {
+        out.reshape(self, x.rows(), x.cols())?;
+        let work = shape.taps * out.data.len();
+        self.pool.rows(&mut out.data, x.cols(), work, |row, to| {
+            drafting::convolve_row(x, row, shape, base, offsets.floats(row), to)
+        });
+        Ok(())
+    }
+
+    fn keep_largest(&self, logits: &mut Tensor<Self>, live: usize, count: usize) -> Result<()> {
+        let (cols, work) = (logits.cols(), logits.data.len());
+        self.pool.rows(&mut logits.data, cols, work, |_, row| drafting::keep_largest(self.level, row, live, count));
         Ok(())
     }
 

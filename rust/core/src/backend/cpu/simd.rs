@@ -271,6 +271,13 @@ pub(super) trait Isa: Simd {
         let capped = self.select_f32s(self.less_than_f32s(limit, negated), limit, negated);
         self.div_f32s(a, self.add_f32s(self.splat_f32s(1.0), self.exp(capped)))
     }
+
+    /// Computes the tanh approximation of GELU, by way of tanh(y) = 2σ(2y) − 1.
+    #[inline(always)]
+    fn gelu(self, x: Self::f32s) -> Self::f32s {
+        let cubic = self.madd(self.mul_f32s(x, x), self.mul_f32s(x, self.splat_f32s(0.044_715)), x);
+        self.times_sigmoid(x, self.mul_f32s(cubic, self.splat_f32s(2.0 * (2.0 / std::f32::consts::PI).sqrt())))
+    }
 }
 
 #[inline(always)]

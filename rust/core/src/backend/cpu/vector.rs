@@ -2,27 +2,56 @@
 
 use super::Level;
 use super::simd::{Isa, dispatch, lanes, lanes_mut, prefetch};
+use crate::backend::GateFunction;
 
 /// Values in each partial sum of [`weigh`].
 pub const BLOCK: usize = 256;
 
 /// Applies RMS normalisation in place.
 pub(super) fn normalize(level: Level, x: &mut [f32], weight: Option<&[f32]>, eps: f32) {
+    dispatch!(level, |s| normalize_with(s, x, weight, eps));
+}
+
+/// This is [`normalize`] for use within a kernel.
+#[inline(always)]
+pub(super) fn normalize_with<S: Isa>(s: S, x: &mut [f32], weight: Option<&[f32]>, eps: f32) {
+    let scale = (sum_of_squares(s, x) / x.len() as f32 + eps).sqrt().recip();
+    match weight {
+        Some(weight) => x.iter_mut().zip(weight).for_each(|(x, weight)| *x = *x * scale * weight),
+        None => x.iter_mut().for_each(|x| *x *= scale),
+    }
+}
+
+#[inline(always)]
+pub(super) fn sum_of_squares<S: Isa>(s: S, x: &[f32]) -> f32 {
+    let (whole, rest) = S::as_simd_f32s(x);
+    let mut squares = s.splat_f32s(0.0);
+    for value in whole {
+        squares = s.madd(*value, *value, squares);
+    }
+    s.reduce_sum_f32s(squares) + rest.iter().map(|x| x * x).sum::<f32>()
+}
+
+/// Multiplies each value by the function of its gate.
+#[inline(always)]
+pub(super) fn multiply_by_gates<S: Isa>(s: S, function: GateFunction, gates: &[f32], values: &mut [f32]) {
     #[inline(always)]
-    fn kernel<S: Isa>(s: S, x: &mut [f32], weight: Option<&[f32]>, eps: f32) {
-        let (whole, rest) = S::as_simd_f32s(x);
-        let mut squares = s.splat_f32s(0.0);
-        for value in whole {
-            squares = s.madd(*value, *value, squares);
-        }
-        let total = s.reduce_sum_f32s(squares) + rest.iter().map(|x| x * x).sum::<f32>();
-        let scale = (total / x.len() as f32 + eps).sqrt().recip();
-        match weight {
-            Some(weight) => x.iter_mut().zip(weight).for_each(|(x, weight)| *x = *x * scale * weight),
-            None => x.iter_mut().for_each(|x| *x *= scale),
+    fn one<S: Isa>(s: S, function: GateFunction, gate: S::f32s, value: S::f32s) -> S::f32s {
+        match function {
+            GateFunction::Identity => s.mul_f32s(value, gate),
+            GateFunction::Sigmoid => s.times_sigmoid(value, gate),
+            GateFunction::Silu => s.times_sigmoid(s.mul_f32s(value, gate), gate),
+            GateFunction::Gelu => s.mul_f32s(value, s.gelu(gate)),
         }
     }
-    dispatch!(level, |s| kernel(s, x, weight, eps));
+    let ((gates, last_gates), (values, last_values)) = (S::as_simd_f32s(gates), S::as_mut_simd_f32s(values));
+    for (gate, value) in gates.iter().zip(values) {
+        *value = one(s, function, *gate, *value);
+    }
+    if !last_values.is_empty() {
+        let last = one(s, function, s.partial_load_f32s(last_gates), s.partial_load_f32s(last_values));
+        last_values.copy_from_slice(&lanes::<S>(&last)[..last_values.len()]);
+    }
 }
 
 /// Asks for the memory one page on, where the processor's own prefetching stops.

@@ -3,11 +3,10 @@
 use super::Cuda;
 use super::memory::Buffer;
 use super::records::{Address, Kind, View, WARPS, records};
-use crate::backend::{AttentionArgs, Dtype, KvShape};
+use super::slabs::Slabs;
+use crate::backend::{AttentionArgs, Dtype, KvShape, QueryGrowth};
 use crate::{Result, ensure};
 
-/// The store grows by as much as it has, but by no more than this unless it must.
-const SLAB_BYTES: usize = 64 << 20;
 /// The most splits that `join_splits` takes.
 const MAX_SPLITS: usize = 32;
 /// The widest head that `attend_512` takes.
@@ -15,39 +14,27 @@ const MAX_HEAD_DIM: usize = 512;
 
 records! {
     Cache { pages: Address, tables: Address, places: Address, heads: u32, dim: u32, layer: u32, kind: u32 }
+    Heads {
+        query_norm: Address, key_norm: Address, queries: u32, keys: u32, normalize_values: u32, eps: f32,
+        growth_rate: f32, growth_period: u32,
+    }
     Attention { parts: Address, query_heads: u32, sliding: u32, splits: u32, scale: f32 }
 }
 
-/// Pages lie in slabs and are found through a table, so that growing copies no keys.
 pub struct KvStore {
-    shape: KvShape,
-    slabs: Vec<Buffer<u8>>,
-    pages: Vec<Address>,
-    table: Buffer<Address>,
+    pub(super) shape: KvShape,
+    pub(super) pages: Slabs,
 }
 
 impl KvStore {
     pub(super) fn new(shape: KvShape) -> Self {
-        Self { shape, slabs: Vec::new(), pages: Vec::new(), table: Buffer::default() }
-    }
-
-    pub(super) fn grow(&mut self, cuda: &Cuda, pages: usize) -> Result<()> {
-        if pages > self.pages.len() {
-            let bytes = KvShape { head_dim: self.shape.head_dim.next_multiple_of(4), ..self.shape }.page_bytes();
-            let count = (pages - self.pages.len()).max(self.pages.len().min(SLAB_BYTES / bytes));
-            let mut slab = Buffer::default();
-            self.pages.extend((slab.resize(cuda, count * bytes)?..).step_by(bytes).take(count));
-            self.slabs.push(slab);
-        }
-        if self.table.len() < self.pages.len() {
-            self.table.upload(cuda, &self.pages)?;
-        }
-        Ok(())
+        let padded = KvShape { head_dim: shape.head_dim.next_multiple_of(4), ..shape };
+        Self { shape, pages: Slabs::new(padded.page_bytes()) }
     }
 
     fn layer(&self, args: &AttentionArgs<Cuda>) -> Cache {
         Cache {
-            pages: self.table.address(),
+            pages: self.pages.table(),
             tables: args.layout.pages.address(),
             places: args.layout.places.address(),
             heads: self.shape.heads as u32,
@@ -58,25 +45,23 @@ impl KvStore {
     }
 
     pub(super) fn write(&mut self, cuda: &Cuda, qkv: View, args: &AttentionArgs<Cuda>) -> Result<()> {
-        let heads = args.query_heads + 2 * self.shape.heads;
-        assert!(qkv.cols as usize == heads * self.shape.head_dim && qkv.rows as usize == args.layout.places.len());
+        let kv_heads = if args.has_kv { self.shape.heads } else { 0 };
+        let heads = args.query_heads + 2 * kv_heads;
+        assert!(qkv.cols as usize >= heads * self.shape.head_dim && qkv.rows as usize == args.layout.places.len());
         assert_eq!(qkv.kind, Kind::F32.code());
-        let [query_norm, key_norm] = args.norms.map_or([0; 2], |norms| norms.each_ref().map(Buffer::address));
-        let (angles, cache, query_heads) = (args.rotary.record(), self.layer(args), args.query_heads as u32);
-        cuda.device.launch(
-            "store_kv",
-            (qkv.rows as usize * heads).div_ceil(WARPS),
-            &[
-                &qkv,
-                &angles,
-                &cache,
-                &query_heads,
-                &query_norm,
-                &key_norm,
-                &u32::from(args.normalize_values),
-                &args.eps,
-            ],
-        )
+        let QueryGrowth { rate, period } = args.query_growth.unwrap_or(QueryGrowth { rate: 0.0, period: 1 });
+        let record = Heads {
+            query_norm: args.query_norm.map_or(0, Buffer::address),
+            key_norm: args.key_norm.map_or(0, Buffer::address),
+            queries: args.query_heads as u32,
+            keys: kv_heads as u32,
+            normalize_values: args.normalize_values.into(),
+            eps: args.eps,
+            growth_rate: rate,
+            growth_period: period,
+        };
+        let blocks = (qkv.rows as usize * heads).div_ceil(WARPS);
+        cuda.device.launch("store_kv", blocks, &[&qkv, &args.rotary.record(), &self.layer(args), &record])
     }
 
     pub(super) fn attend(

@@ -10,10 +10,11 @@ use cudarc::nvrtc::sys::nvrtcResult;
 
 use super::libraries::Nvrtc;
 use super::records::{self, CHUNK, PAYLOAD_WORDS, STRIP, THREADS};
-use super::{attention, logprobs, matrix, planning, requests, sampling, slots};
+use super::{attention, experts, logprobs, matrix, planning, recurrent, requests, sampling, slots};
 use crate::backend::sampling::{GREEDY_BELOW, Sampling};
 use crate::backend::{
-    DraftCheck, DraftToken, LARGEST_VALUE, LOG_FLOOR, MAX_MATCH, Match, NO_TOKEN, PAGE, RowPlacement,
+    Choice, DraftCheck, DraftToken, LARGEST_VALUE, LOG_FLOOR, MAX_MATCH, Match, NO_STATE, NO_TOKEN, PAGE, RowPlacement,
+    StateSequence,
 };
 use crate::{Error, Replacement, Result, ensure};
 
@@ -29,6 +30,8 @@ const KERNELS: &str = files!(
     "products",
     "cache",
     "attention",
+    "recurrent",
+    "experts",
     "noise",
     "distribution",
     "drafting",
@@ -49,8 +52,10 @@ static SOURCE: LazyLock<String> = LazyLock::new(|| {
         };
     }
     use planning::MAX_CANDIDATES;
+    use recurrent::{MAX_DELTA_DIM, MAX_TAPS};
     [
         defines!("u": THREADS, CHUNK, STRIP, PAYLOAD_WORDS, PAGE, MAX_MATCH, NO_TOKEN, MAX_CANDIDATES),
+        defines!("u": NO_STATE, MAX_TAPS, MAX_DELTA_DIM),
         defines!("f": GREEDY_BELOW, LARGEST_VALUE, LOG_FLOOR),
         KERNELS.into(),
         sizes!([DraftCheck], [Match], [DraftToken], [RowPlacement], [Sampling], records::[View], records::[Values], matrix::[Epilogue]),
@@ -58,7 +63,8 @@ static SOURCE: LazyLock<String> = LazyLock::new(|| {
         sizes!(sampling::[Cut], sampling::[Search], sampling::[Drafts], sampling::[Rejection], requests::[Options]),
         sizes!(requests::[Start], requests::[Submission], slots::[Sequence], slots::[Slots], slots::[Span]),
         sizes!(slots::[Extension], slots::[Blocks], planning::[Candidates], planning::[Cost], planning::[History]),
-        sizes!(logprobs::[LogprobQuery], logprobs::[Logprob]),
+        sizes!(logprobs::[LogprobQuery], logprobs::[Logprob], attention::[Heads], [Choice], experts::[Router]),
+        sizes!([StateSequence], recurrent::[States], recurrent::[Taps], recurrent::[Delta]),
     ]
     .concat()
 });

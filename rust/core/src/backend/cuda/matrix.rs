@@ -81,9 +81,7 @@ impl Matrix {
         self.view.rows as usize / if self.activation.is_gated() { 2 } else { 1 }
     }
 
-    /// Writes the product to the leading columns of `out`, or adds it to them.
-    pub(super) fn multiply(&self, cuda: &Cuda, scratch: &mut Scratch, x: View, out: View, add: bool) -> Result<()> {
-        assert!(x.cols == self.view.cols && x.rows == out.rows && self.outputs() <= out.cols as usize);
+    pub(super) fn epilogue(&self, add: bool) -> Epilogue {
         let (activation, cap) = match self.activation {
             Activation::Plain => (0, 0.0),
             Activation::Silu => (1, 0.0),
@@ -91,7 +89,13 @@ impl Matrix {
             Activation::GatedSilu => (3, 0.0),
             Activation::GatedGelu => (4, 0.0),
         };
-        let epilogue = Epilogue { bias: self.bias.address(), activation, cap, add: add.into(), unused: 0 };
+        Epilogue { bias: self.bias.address(), activation, cap, add: add.into(), unused: 0 }
+    }
+
+    /// Writes the product to the leading columns of `out`, or adds it to them.
+    pub(super) fn multiply(&self, cuda: &Cuda, scratch: &mut Scratch, x: View, out: View, add: bool) -> Result<()> {
+        assert!(x.cols == self.view.cols && x.rows == out.rows && self.outputs() <= out.cols as usize);
+        let epilogue = self.epilogue(add);
         let (rows, sums) = (x.rows as usize, self.view.rows as usize);
         if sums <= THIN && !self.activation.is_gated() {
             return cuda.device.launch("multiply_thin", rows * sums, &[&x, &self.view, &epilogue, &out]);

@@ -8,14 +8,17 @@ mod attention;
 mod compile;
 mod device;
 mod driver;
+mod experts;
 mod libraries;
 mod logprobs;
 mod matrix;
 mod memory;
 mod planning;
 mod records;
+mod recurrent;
 mod requests;
 mod sampling;
+mod slabs;
 mod slots;
 
 use std::path::Path;
@@ -35,8 +38,9 @@ use self::device::Device;
 use self::matrix::Matrix;
 use self::records::{Address, STRIP, THREADS, View};
 use super::{
-    Activation, AttentionArgs, Backend, BatchLayout, COPY_FEATURES, Copies, CopyText, Depth, DraftCheck, DraftToken,
-    Drafts, DrawArgs, Dtype, HostMatrix, KvShape, LogprobRequest, Logprobs, Rows, Scores, Tensor, Vocabulary,
+    Activation, AttentionArgs, Backend, BatchLayout, BlockConvolutionShape, COPY_FEATURES, Choice, Convolution, Copies,
+    CopyText, DeltaRule, Depth, DraftCheck, DraftToken, Drafts, DrawArgs, Dtype, GateFunction, HostMatrix, KvShape,
+    LogprobRequest, Logprobs, Routing, Rows, Scores, StateArgs, Tensor, Vocabulary,
 };
 use crate::backend::sampling::Filters;
 use crate::{Error, Result, ensure};
@@ -53,6 +57,7 @@ pub struct Cuda {
 #[derive(Default)]
 struct Workspace {
     products: matrix::Scratch,
+    experts: experts::Scratch,
     splits: Buffer<[f32; 4]>,
     sampling: sampling::Scratch,
     logprobs: logprobs::Scratch,
@@ -111,7 +116,9 @@ impl Cuda {
 impl Backend for Cuda {
     type Buffer<T: Pod + Send + Sync> = Buffer<T>;
     type Matrix = Matrix;
+    type Experts = experts::Experts;
     type KvStore = attention::KvStore;
+    type StateStore = slabs::Slabs;
     type Texts = Texts;
 
     fn operand_dtype(&self) -> Dtype {
@@ -184,12 +191,25 @@ impl Backend for Cuda {
         self.device.launch("add_scaled", x.record().tiles(THREADS), &[&x.record(), &y.record(), &scale])
     }
 
+    fn gate(
+        &self,
+        function: GateFunction,
+        gates: Rows<Self>,
+        values: Rows<Self>,
+        out: &mut Tensor<Self>,
+    ) -> Result<()> {
+        assert!(gates.rows() == values.rows() && [1, values.cols()].contains(&gates.cols()));
+        out.reshape(self, values.rows(), values.cols())?;
+        let (gates, values, out) = (View::from(gates), View::from(values), out.record());
+        self.device.launch("gate", out.tiles(THREADS), &[&(function as u32), &gates, &values, &out])
+    }
+
     fn kv_store(&self, shape: KvShape) -> Self::KvStore {
         Self::KvStore::new(shape)
     }
 
     fn grow(&self, store: &mut Self::KvStore, pages: usize) -> Result<()> {
-        store.grow(self, pages)
+        store.pages.grow(self, pages)
     }
 
     fn rotary(
@@ -218,13 +238,95 @@ impl Backend for Cuda {
         store: &Self::KvStore,
         out: &mut Tensor<Self>,
     ) -> Result<()> {
-        out.reshape(self, qkv.rows(), args.query_heads * args.rotary.cols())?;
+        out.reshape(self, qkv.rows(), args.query_heads * store.shape.head_dim)?;
         store.attend(self, &mut self.workspace().splits, qkv.record(), args, out.record())
     }
 
-    fn gate(&self, gate: &Tensor<Self>, embedded: &Tensor<Self>, z: &mut Tensor<Self>) -> Result<()> {
-        z.reshape(self, gate.rows(), gate.cols())?;
-        self.device.launch("gate", z.record().tiles(THREADS), &[&gate.record(), &embedded.record(), &z.record()])
+    fn state_store(&self, slot_len: usize) -> Self::StateStore {
+        Self::StateStore::new(slot_len.max(1) * size_of::<f32>())
+    }
+
+    fn grow_states(&self, store: &mut Self::StateStore, slots: usize) -> Result<()> {
+        store.grow(self, slots)
+    }
+
+    fn convolve(
+        &self,
+        x: Rows<Self>,
+        convolution: &Convolution<Self>,
+        args: &StateArgs<Self>,
+        store: &mut Self::StateStore,
+        out: &mut Tensor<Self>,
+    ) -> Result<()> {
+        out.reshape(self, x.rows(), convolution.shape.channels)?;
+        recurrent::convolve(self, x.into(), convolution, args, store, out.record())
+    }
+
+    fn apply_delta_rule(
+        &self,
+        qkv: Rows<Self>,
+        gates: Rows<Self>,
+        rule: &DeltaRule<Self>,
+        args: &StateArgs<Self>,
+        store: &mut Self::StateStore,
+        out: &mut Tensor<Self>,
+    ) -> Result<()> {
+        out.reshape(self, qkv.rows(), rule.shape.value_width())?;
+        recurrent::apply_delta_rule(self, [qkv.into(), gates.into()], rule, args, store, out.record())
+    }
+
+    fn experts(&self, matrices: Vec<Matrix>) -> Result<Self::Experts> {
+        Self::Experts::new(self, matrices)
+    }
+
+    fn route(&self, logits: Rows<Self>, routing: &Routing<Self>, choices: &mut Buffer<Choice>) -> Result<()> {
+        experts::route(self, logits.into(), routing, choices)
+    }
+
+    fn linear_experts(
+        &self,
+        x: Rows<Self>,
+        experts: &Self::Experts,
+        choices: &Buffer<Choice>,
+        out: &mut Tensor<Self>,
+    ) -> Result<()> {
+        out.reshape(self, choices.len(), experts.outputs())?;
+        let workspace = &mut *self.workspace();
+        experts.multiply(self, (&mut workspace.experts, &mut workspace.products), x.into(), choices, out.record())
+    }
+
+    fn mix_experts(
+        &self,
+        outputs: &Tensor<Self>,
+        choices: &Buffer<Choice>,
+        top_k: usize,
+        out: &mut Tensor<Self>,
+    ) -> Result<()> {
+        out.reshape(self, outputs.rows() / top_k, outputs.cols())?;
+        let out = out.record();
+        self.device.launch("mix_experts", out.tiles(THREADS), &[&outputs.record(), &choices.address(), &out])
+    }
+
+    fn convolve_blocks(
+        &self,
+        x: Rows<Self>,
+        shape: BlockConvolutionShape,
+        base: &Buffer<f32>,
+        offsets: Rows<Self>,
+        out: &mut Tensor<Self>,
+    ) -> Result<()> {
+        out.reshape(self, x.rows(), x.cols())?;
+        let [block_size, taps, group_size] = [shape.block_size, shape.taps, shape.group_size].map(|size| size as u32);
+        let (x, offsets, out) = (View::from(x), View::from(offsets), out.record());
+        self.device.launch(
+            "convolve_blocks",
+            out.tiles(THREADS),
+            &[&x, &block_size, &taps, &group_size, &base.address(), &offsets, &out],
+        )
+    }
+
+    fn keep_largest(&self, logits: &mut Tensor<Self>, live: usize, count: usize) -> Result<()> {
+        self.device.launch("keep_largest", logits.rows(), &[&logits.record(), &(live as u32), &(count as u32)])
     }
 
     fn recur(&self, joint: &Tensor<Self>, state: &mut Tensor<Self>, z: &mut Tensor<Self>) -> Result<()> {

@@ -1,5 +1,7 @@
 //! How tensors are handed to kernels. These records, and those of the other files, have twins in `kernels/`.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 
 use super::Cuda;
@@ -41,6 +43,12 @@ impl View {
     /// Returns how many blocks cover it, with `size` columns each.
     pub fn tiles(self, size: usize) -> usize {
         self.rows as usize * (self.cols as usize).div_ceil(size)
+    }
+
+    /// Returns some rows of a view whose type is `dtype`.
+    pub fn slice(self, rows: &Range<usize>, dtype: Dtype) -> Self {
+        assert!(self.kind == Kind::Float(dtype).code() && rows.end <= self.rows as usize);
+        Self { data: self.data + (rows.start * dtype.size()) as u64 * self.stride, rows: rows.len() as u32, ..self }
     }
 
     /// Returns whether it has this type, and its rows can be read 16 bytes at a time.

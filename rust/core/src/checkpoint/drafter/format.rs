@@ -11,11 +11,25 @@ pub(super) enum Format {
     Qwen3,
     /// DeepSpec's `Gemma4DSparkModel`.
     Gemma4,
-    Speculators,
+    /// The speculators library's packaging of any of the three algorithms.
+    Speculators(Algorithm),
     /// z-lab's `DFlashDraftModel`.
     DFlash,
+    /// z-lab's `DFlash2DraftModel`.
+    DFlash2,
     /// DFlash's backbone with DSpark's heads.
     SpecForge,
+    /// Liquid AI's `Lfm2DSparkDraftModel`, which is SpecForge's with other defaults.
+    Lfm2,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Algorithm {
+    DSpark,
+    /// It has no heads, and always drafts greedily.
+    DFlash,
+    /// It adds convolutions to DFlash's layers, and a head that selects among the likeliest tokens.
+    DFlash2,
 }
 
 impl Format {
@@ -24,12 +38,16 @@ impl Format {
         let algorithm = config.optional::<String>("speculators_model_type")?;
         let projector = Keys::of(config)?.optional::<String>("projector_type")?;
         let what = match (algorithm.as_deref(), class.as_str(), projector.as_deref()) {
-            (Some("dspark"), ..) => return Ok(Self::Speculators),
+            (Some("dspark"), ..) => return Ok(Self::Speculators(Algorithm::DSpark)),
+            (Some("dflash"), ..) => return Ok(Self::Speculators(Algorithm::DFlash)),
+            (Some("dflash2"), ..) => return Ok(Self::Speculators(Algorithm::DFlash2)),
             (Some(algorithm), ..) => format!("a speculators {algorithm:?} drafter ({class})"),
             (_, _, Some(projector)) if projector != "dspark" => format!("a {class} with projector_type {projector:?}"),
             (_, "Gemma4DSparkModel", _) => return Ok(Self::Gemma4),
             (_, "Qwen3DSparkModel", _) if !config.has("dflash_config") => return Ok(Self::Qwen3),
             (_, "DFlashDraftModel", None) => return Ok(Self::DFlash),
+            (_, "DFlash2DraftModel", None) => return Ok(Self::DFlash2),
+            (_, "Lfm2DSparkDraftModel", _) => return Ok(Self::Lfm2),
             (_, "DSparkDraftModel" | "Qwen3DSparkModel" | "DFlashDraftModel", _) => return Ok(Self::SpecForge),
             (_, "DeepseekV4ForCausalLM", _) => {
                 "DeepSeek-V4, whose drafter is a mixture of experts inside the target".into()
@@ -38,14 +56,27 @@ impl Format {
             (_, class, _) => format!("a {class}"),
         };
         Err(Error::Unsupported(format!(
-            "{} describes {what}, which is no trained drafter that dspark reads. Use a DSpark drafter (in the DeepSpec, \
-             speculators or SpecForge format) or a z-lab DFlashDraftModel, or make one with `dspark train`",
+            "{} describes {what}, which is no trained drafter that dspark reads. Use a DSpark, DFlash or DFlash2 \
+             drafter (in the DeepSpec, speculators, SpecForge or z-lab format), or make one with `dspark train`",
             config.source
         )))
     }
 
     pub fn has_dflash_backbone(self) -> bool {
-        matches!(self, Self::DFlash | Self::SpecForge)
+        matches!(self, Self::DFlash | Self::DFlash2 | Self::SpecForge | Self::Lfm2)
+    }
+
+    pub fn is_speculators(self) -> bool {
+        matches!(self, Self::Speculators(_))
+    }
+
+    pub fn algorithm(self) -> Algorithm {
+        match self {
+            Self::Speculators(algorithm) => algorithm,
+            Self::DFlash => Algorithm::DFlash,
+            Self::DFlash2 => Algorithm::DFlash2,
+            Self::Qwen3 | Self::Gemma4 | Self::SpecForge | Self::Lfm2 => Algorithm::DSpark,
+        }
     }
 }
 
@@ -93,7 +124,15 @@ pub(super) fn migrate_version_1(config: &mut Json) -> Result<()> {
             }
         }
     }
-    for key in ["dflash_config", "projector_type", "use_swa", "input_embedding_scale", "output_multiplier"] {
+    for key in [
+        "dflash_config",
+        "projector_type",
+        "use_swa",
+        "input_embedding_scale",
+        "output_multiplier",
+        "rope_is_neox_style",
+        "is_neox_style",
+    ] {
         config.set(key, serde_json::Value::Null);
     }
     config.set("is_causal", false.into());

@@ -5,9 +5,10 @@ mod unknown;
 
 use std::path::Path;
 
-use self::format::{Format, Keys};
+use self::format::{Algorithm, Format, Keys};
 use super::decoder::DecoderConfig;
-use super::{FeedForwardSpec, Json, MixerSpec, ModelSpec, check_version};
+use super::{FeedForwardSpec, Json, ModelSpec, Rope, check_version};
+use crate::backend::BlockConvolutionShape;
 use crate::{Error, Result, ensure};
 
 /// The newest version of our additions to the DeepSpec format.
@@ -19,6 +20,10 @@ pub enum MarkovKind {
     Vanilla,
     Gated,
     Rnn,
+    /// DFlash2's selector, which biases only that many of the backbone's likeliest tokens, and rules out the rest.
+    Selector {
+        candidates: usize,
+    },
 }
 
 /// The Markov head, which biases each draft's logits by the token drawn before it.
@@ -66,6 +71,8 @@ pub struct DrafterConfig {
     /// Whether the window moves with each row, instead of staying where it is for the anchor.
     pub window_moves: bool,
     pub always_greedy: bool,
+    /// Whether the two columns of each rotary pair are neighbours in the checkpoint, and not half a head apart.
+    pub rope_is_interleaved: bool,
     /// Whether `markov_w1` is stored as a projection of the embedding, plus rows for the draft vocabulary.
     pub compact_markov: bool,
     /// The copy head's width.
@@ -88,8 +95,14 @@ impl DrafterConfig {
         }
         let format = Format::detect(&config)?;
         match format {
-            Format::DFlash => config.set_defaults(&[("block_size", 16), ("sliding_window", 4096)]),
-            Format::SpecForge => config.set_defaults(&[("sliding_window", 4096)]),
+            Format::DFlash | Format::DFlash2 => config.set_defaults(&[("block_size", 16), ("sliding_window", 4096)]),
+            Format::SpecForge | Format::Lfm2 => config.set_defaults(&[("sliding_window", 4096)]),
+            Format::Speculators(Algorithm::DFlash) => config.set_defaults(&[("block_size", 8)]),
+            Format::Speculators(Algorithm::DFlash2) => {
+                config.set_defaults(&[("block_size", 8), ("conv_kernel_size", 2), ("conv_group_size", 16)]);
+                config.set_defaults(&[("selector_rank", 256), ("selector_top_k", 16)]);
+                config.set_defaults(&[("sliding_window_non_causal", true)]);
+            }
             _ => {}
         }
         let keys = Keys::of(&config)?;
@@ -107,7 +120,9 @@ impl DrafterConfig {
             attends_ahead = true;
         }
         let block_size = keys.size("block_size")?;
-        let markov = read_markov(&keys)?;
+        let is_dflash2 = format.algorithm() == Algorithm::DFlash2;
+        let markov = if is_dflash2 { Some(read_selector(&keys)?) } else { read_markov(&keys)? };
+        let block_convolution = is_dflash2.then(|| read_convolution(&keys, block_size, decoder.hidden)).transpose()?;
         let has_confidence = keys.or("enable_confidence_head", keys.or("confidence_head_alpha", 0.0)? > 0.0)?;
         let confidence_reads_markov = keys.or("confidence_head_with_markov", format != Format::SpecForge)?;
         let family_scale = if format == Format::Gemma4 { (decoder.hidden as f32).sqrt() } else { 1.0 };
@@ -125,11 +140,14 @@ impl DrafterConfig {
                 .then_some(ConfidenceConfig { reads_markov: confidence_reads_markov && markov.is_some() }),
             embedding_scale: family_scale * keys.or("input_embedding_scale", 1.0)?,
             output_multiplier: keys.or("output_multiplier", 1.0)?,
-            softcap: keys.optional("final_logit_softcapping")?.filter(|&cap| cap > 0.0 || format != Format::DFlash),
+            softcap: keys
+                .optional("final_logit_softcapping")?
+                .filter(|&cap| cap > 0.0 || format.algorithm() == Algorithm::DSpark),
             is_causal: is_causal == Some(true),
             attends_ahead,
             window_moves: format.has_dflash_backbone(),
-            always_greedy: format == Format::DFlash,
+            always_greedy: format.algorithm() == Algorithm::DFlash,
+            rope_is_interleaved: !config.or("rope_is_neox_style", config.or("is_neox_style", true)?)?,
             compact_markov: false,
             copy_head: None,
             target_name: None,
@@ -137,8 +155,9 @@ impl DrafterConfig {
             target_sample_tolerance: 0.0,
             spec: decoder.into_spec(),
         };
+        drafter.spec.layers.iter_mut().for_each(|layer| layer.block_convolution = block_convolution);
         if !is_version_1 {
-            unknown::refuse_unknown_keys(&config, drafter.first_draft_row == 0)?;
+            unknown::refuse_unknown_keys(&config, drafter.first_draft_row == 0, is_dflash2)?;
             ensure!(
                 !folder.join("mask_embedding.pt").exists(),
                 Unsupported,
@@ -164,10 +183,21 @@ impl DrafterConfig {
     pub fn describe(&self) -> serde_json::Value {
         let spec = &self.spec;
         // A drafter's layers differ only in their windows.
-        let MixerSpec::Attention(attention) = spec.layers[0].mixer;
-        let FeedForwardSpec::GatedMlp(mlp) = spec.layers[0].feed_forward;
+        let (Some(attention), FeedForwardSpec::GatedMlp(mlp)) =
+            (spec.layers[0].attention(), spec.layers[0].feed_forward)
+        else {
+            unreachable!("a drafter's layers are attention and an MLP")
+        };
+        let head = self.markov.map(|markov| match markov.kind {
+            MarkovKind::Vanilla => "vanilla",
+            MarkovKind::Gated => "gated",
+            MarkovKind::Rnn => "rnn",
+            MarkovKind::Selector { .. } => "selector",
+        });
         let sliding: Vec<_> = spec.layers.iter().map(|layer| layer.window().is_some()).collect();
         serde_json::json!({
+            "is_dflash2": self.format.algorithm() == Algorithm::DFlash2,
+            "rope_is_interleaved": self.rope_is_interleaved,
             "is_gemma": self.format == Format::Gemma4,
             "keys_are_values": attention.keys_are_values,
             "vocab": spec.vocab,
@@ -177,13 +207,13 @@ impl DrafterConfig {
             "target_layers": self.target_layers,
             "intermediate": mlp.intermediate,
             "heads": attention.query_heads,
-            "kv_heads": spec.attention.kv_heads,
-            "head_dim": spec.attention.head_dim,
+            "kv_heads": spec.caches[0].kv_heads,
+            "head_dim": spec.caches[0].head_dim,
             "eps": spec.norm_eps,
             "attention_bias": attention.qkv_bias,
             "mlp_bias": mlp.bias,
-            "rope_frequencies": spec.attention.rope.frequencies,
-            "rope_scale": spec.attention.rope.scale,
+            "rope_frequencies": spec.caches[0].rope.frequencies,
+            "rope_scale": spec.caches[0].rope.scale,
             "embedding_scale": self.embedding_scale,
             "output_multiplier": self.output_multiplier,
             "softcap": self.softcap,
@@ -196,7 +226,7 @@ impl DrafterConfig {
             "block_size": self.block_size,
             "num_drafts": self.num_drafts(),
             "mask_token": self.mask_token,
-            "head": self.markov.map(|markov| format!("{:?}", markov.kind).to_lowercase()),
+            "head": head,
             "confidence_reads_markov": self.confidence.map(|confidence| confidence.reads_markov),
             "window": spec.window(),
             "sliding": sliding,
@@ -255,12 +285,25 @@ impl DrafterConfig {
 }
 
 fn read_decoder(config: &Json, format: Format) -> Result<DecoderConfig> {
-    let layers = if format == Format::Speculators { config.child("transformer_layer_config")? } else { config.clone() };
-    let source = &layers.source;
+    let mut layers = if format.is_speculators() { config.child("transformer_layer_config")? } else { config.clone() };
+    let source = layers.source.clone();
     ensure!(!layers.or("enable_moe_block", false)?, Unsupported, "{source}: enable_moe_block is not supported");
     let mut decoder = match format {
-        Format::Gemma4 => DecoderConfig::read_gemma4(&layers)?,
-        _ => DecoderConfig::read_qwen3(&layers)?,
+        Format::Gemma4 => {
+            let keys_are_values = layers.or("attention_k_eq_v", false)?;
+            let kv_heads = match keys_are_values {
+                true => layers.size("num_global_key_value_heads")?,
+                false => layers.size_or("num_key_value_heads", layers.size("num_attention_heads")?)?,
+            };
+            DecoderConfig::read_gemma4(&layers, "global_head_dim", kv_heads, keys_are_values)?
+        }
+        _ => {
+            // Of rotary settings by layer type, which come from a Gemma target, speculators takes the sliding ones.
+            let sliding = Rope::settings(&layers)?.optional("sliding_attention")?.filter(|_| format.is_speculators());
+            sliding.into_iter().for_each(|sliding| layers.set("rope_parameters", sliding));
+            layers.set_defaults(&[("max_position_embeddings", 32_768)]);
+            DecoderConfig::read_qwen3(&layers)?
+        }
     };
     // DeepSpec's code has no windows, whatever its config inherits from the target's.
     if matches!(format, Format::Qwen3 | Format::Gemma4) {
@@ -289,7 +332,7 @@ fn set_dflash_window(config: &Json, keys: &Keys, decoder: &mut DecoderConfig) ->
 }
 
 fn read_layer_ids(keys: &Keys, format: Format, layers: usize) -> Result<Vec<i32>> {
-    if format == Format::Speculators {
+    if format.is_speculators() {
         let ids: Vec<i32> = keys.required("aux_hidden_state_layer_ids")?;
         return Ok(ids.iter().map(|id| id.saturating_sub(1)).collect());
     }
@@ -311,7 +354,29 @@ fn samples_from_anchor(keys: &Keys, format: Format, block_size: usize) -> Result
     // speculators wrote both layouts before it had a key for them. The number of drafts tells them apart.
     let speculators = keys.optional::<serde_json::Value>("speculators_config")?.unwrap_or_default();
     let drafts = speculators["proposal_methods"][0]["speculative_tokens"].as_u64();
-    Ok(format != Format::DFlash && drafts != Some(block_size as u64 - 1))
+    Ok(format.algorithm() == Algorithm::DSpark && drafts != Some(block_size as u64 - 1))
+}
+
+fn read_selector(keys: &Keys) -> Result<MarkovConfig> {
+    let source = &keys.holding("markov_rank").source;
+    ensure!(
+        keys.or("markov_rank", 0)? == 0,
+        Unsupported,
+        "{source}: a DFlash2 drafter with a markov_rank is not supported"
+    );
+    let kind = MarkovKind::Selector { candidates: keys.size("selector_top_k")? };
+    Ok(MarkovConfig { kind, rank: keys.size("selector_rank")? })
+}
+
+fn read_convolution(keys: &Keys, block_size: usize, hidden: usize) -> Result<BlockConvolutionShape> {
+    let (taps, group_size) = (keys.size("conv_kernel_size")?, keys.size("conv_group_size")?);
+    ensure!(
+        hidden.is_multiple_of(group_size),
+        Checkpoint,
+        "{}: conv_group_size {group_size} does not divide hidden_size {hidden}",
+        keys.holding("conv_group_size").source
+    );
+    Ok(BlockConvolutionShape { block_size, taps, group_size })
 }
 
 fn read_markov(keys: &Keys) -> Result<Option<MarkovConfig>> {

@@ -36,7 +36,7 @@ const ON_BY_DEFAULT: &str = "is_neox_style rope_is_neox_style use_aux_hidden_sta
 
 /// Fails at the first key that is unknown and may change the arithmetic. `shifts_labels` is the value that
 /// SpecForge's `shift_label` may have, which is only a record of the block's layout.
-pub(super) fn refuse_unknown_keys(config: &Json, shifts_labels: bool) -> Result<()> {
+pub(super) fn refuse_unknown_keys(config: &Json, shifts_labels: bool, is_dflash2: bool) -> Result<()> {
     let (dflash, layers) =
         (config.optional_child("dflash_config")?, config.optional_child("transformer_layer_config")?);
     // All of `dflash_config` is about the drafter.
@@ -47,6 +47,8 @@ pub(super) fn refuse_unknown_keys(config: &Json, shifts_labels: bool) -> Result<
             let is_refused = match key {
                 "attention_mode" => value != "gqa" && value != "mha",
                 "shift_label" => value == true && !shifts_labels,
+                "conv_kernel_size" | "conv_group_size" | "selector_rank" | "selector_top_k" if is_dflash2 => false,
+                "rope_is_neox_style" | "is_neox_style" if std::ptr::eq(object, config) => false,
                 _ => may_matter(key, &value, is_about_drafter),
             };
             if is_refused {

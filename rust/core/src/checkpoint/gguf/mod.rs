@@ -1,44 +1,23 @@
 //! llama.cpp's GGUF files, whole or split. One file holds a model's config, its tokenizer and its tensors.
 //!
-//! `header.rs` reads and checks the header of one file, and `config.rs` translates the metadata into a config.
+//! `header.rs` reads and checks the header of one file. `config.rs` translates the metadata into a config, and
+//! `names.rs` and `target.rs` bring the tensors to transformers' names and layouts.
 
+mod architectures;
 mod config;
 mod header;
+mod names;
+mod settings;
+mod target;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use self::header::Header;
+use self::names::Names;
 use super::weights::{Entry, Format, damaged};
 use super::{Json, Weights};
 use crate::{Result, ensure};
-
-/// Whose names for tensors are meant. Its number is a column of the tables below.
-#[derive(Clone, Copy)]
-enum Naming {
-    Gguf = 0,
-    Transformers = 1,
-}
-
-/// What comes before a layer's number.
-const LAYER_PREFIX: [&str; 2] = ["blk.", "model.layers."];
-/// The parts of a model that are in no layer.
-const MODEL_PARTS: [[&str; 2]; 3] =
-    [["token_embd", "model.embed_tokens"], ["output_norm", "model.norm"], ["output", "lm_head"]];
-/// The parts of a layer.
-const LAYER_PARTS: [[&str; 2]; 11] = [
-    ["attn_norm", "input_layernorm"],
-    ["attn_q", "self_attn.q_proj"],
-    ["attn_k", "self_attn.k_proj"],
-    ["attn_v", "self_attn.v_proj"],
-    ["attn_q_norm", "self_attn.q_norm"],
-    ["attn_k_norm", "self_attn.k_norm"],
-    ["attn_output", "self_attn.o_proj"],
-    ["ffn_norm", "post_attention_layernorm"],
-    ["ffn_gate", "mlp.gate_proj"],
-    ["ffn_up", "mlp.up_proj"],
-    ["ffn_down", "mlp.down_proj"],
-];
 
 /// A model's metadata, and the places of its tensors.
 pub struct Gguf {
@@ -88,33 +67,13 @@ impl Gguf {
         Ok(whole)
     }
 
-    /// Returns the tensors. `interleaved_head` is the size of a head, if the converter has interleaved the rotary pairs
-    /// in the rows of the query and key projections.
-    pub(super) fn into_weights(self, interleaved_head: Option<usize>) -> Weights {
-        let entries = self.tensors.into_iter().map(|(name, entry)| {
-            let name = rename(&name, Naming::Gguf, Naming::Transformers).unwrap_or(name);
-            let is_rotated = name.contains(".q_proj.") || name.contains(".k_proj.");
-            (name, Entry { interleaved_head: interleaved_head.filter(|_| is_rotated), ..entry })
-        });
-        Weights::new(&self.path, Format::Gguf, entries.collect())
+    /// Returns the tensors, under the names that the layers ask for.
+    pub(super) fn into_weights(self) -> Weights {
+        let names = Names::of(&self.architecture().unwrap_or_default());
+        let mut weights = Weights::new(&self.path, Format::Gguf, self.tensors);
+        weights.rename(|stored| Some(names.ours(stored)), move |ours| names.stored(ours));
+        weights
     }
-}
-
-/// Returns GGUF's name for the tensor that transformers calls `name`.
-pub(super) fn stored_name(name: &str) -> String {
-    rename(name, Naming::Transformers, Naming::Gguf).unwrap_or_else(|| name.to_owned())
-}
-
-/// Translates a name such as `blk.3.attn_q.weight`, or returns `None` if the tables lack it.
-fn rename(name: &str, from: Naming, to: Naming) -> Option<String> {
-    let (from, to) = (from as usize, to as usize);
-    let (module, parameter) = name.rsplit_once('.')?;
-    let (prefix, part, table) = match module.strip_prefix(LAYER_PREFIX[from]).and_then(|rest| rest.split_once('.')) {
-        Some((layer, part)) => (format!("{}{layer}.", LAYER_PREFIX[to]), part, &LAYER_PARTS[..]),
-        None => (String::new(), module, &MODEL_PARTS[..]),
-    };
-    let names = table.iter().find(|names| names[from] == part)?;
-    Some(format!("{prefix}{}.{parameter}", names[to]))
 }
 
 /// Lists the files of a split model, given the one with this `number`, which counts from 0.

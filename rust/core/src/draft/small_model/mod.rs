@@ -38,6 +38,7 @@ impl<B: Backend> ModelDrafter<B> {
         kv_dtype: Dtype,
     ) -> Result<Self> {
         let info = model.info(kv_dtype);
+        assert!(info.state.is_zero(), "the model was loaded for drafting");
         if let Some(network) = &guesser {
             check_fit(&network.config, info, network.real_tokens)?;
         }
@@ -64,7 +65,7 @@ impl<B: Backend> ModelDrafter<B> {
         // The target's vocabulary may be padded further than this one.
         let vocab = self.model.info().vocab as u32;
         let tokens = tokens.iter().map(|&token| if token < vocab { token } else { 0 }).collect();
-        Segment { request: context.request, pages: context.pages, start: prefix.cells, tokens, logit_rows }
+        Segment { request: context.request, pages: context.pages, start: prefix.cells, tokens, drafts: 0, logit_rows }
     }
 
     fn run(&mut self, segments: &[Segment]) -> Result<Arc<dyn TargetOutput<B>>> {

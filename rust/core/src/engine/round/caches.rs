@@ -9,26 +9,37 @@ use crate::model::{KeptRows, TargetOutput};
 
 impl<B: Backend> Engine<B> {
     pub(super) fn update_caches(&mut self, kept: &[Kept], output: &dyn TargetOutput<B>) {
-        let rows = kept.iter().map(|kept| KeptRows { request: self.running[kept.index].id, rows: kept.rows.len() });
-        self.target.keep(&rows.collect::<Vec<_>>());
         self.extend_drafter(kept, output.features());
-        for Kept { index, rows } in kept {
-            let request = &mut self.running[*index];
-            request.cached += rows.len();
-            request.rows_reported = request.rows_reported.max(request.cached);
-            debug_assert!(request.cached < request.tokens.len());
-            // Pages hold the drafter's keys too, so others may share them only if the drafter has filled them.
-            if !request.drafter_is_behind {
-                self.pool.publish(request.options.cache_salt, &request.pages, &request.tokens[..request.cached]);
-            }
+        let mut settled: Vec<_> = kept.iter().map(|kept| self.settle(kept)).collect();
+        settled.iter_mut().for_each(|each| each.snapshot = each.snapshot.filter(|snapshot| self.still_wants(snapshot)));
+        if let Err(error) = catch_panic(|| self.target.keep(&settled)) {
+            settled.iter().filter_map(|each| each.snapshot).for_each(|snapshot| self.drop_snapshot(snapshot.id));
+            let unfinished = kept.iter().map(|kept| kept.index).filter(|&index| self.running[index].finish.is_none());
+            self.fail_all(unfinished.collect::<Vec<_>>(), error);
         }
+    }
+
+    /// Counts a request's kept rows as cached, and offers its full pages to others. Returns what the target must know.
+    fn settle(&mut self, Kept { index, rows, known }: &Kept) -> KeptRows {
+        let request = &mut self.running[*index];
+        let (id, start) = (request.id, request.cached);
+        request.cached += rows.len();
+        request.rows_reported = request.rows_reported.max(request.cached);
+        debug_assert!(request.cached < request.tokens.len());
+        // Pages hold the drafter's keys too, so others may share them only if the drafter has filled them.
+        let mut snapshot = None;
+        if !request.drafter_is_behind {
+            self.pool.publish(request.options.cache_salt, &request.pages, &request.tokens[..request.cached]);
+            snapshot = self.take_snapshot(*index, start, *known);
+        }
+        KeptRows { request: id, rows: rows.len(), snapshot }
     }
 
     /// Adds the kept rows to the drafter's contexts. If that fails, those requests go on without drafts.
     fn extend_drafter(&mut self, kept: &[Kept], features: Rows<B>) {
         let Some((drafter, info)) = &mut self.drafter else { return };
         let current: Vec<_> = kept.iter().filter(|kept| !self.running[kept.index].drafter_is_behind).collect();
-        let extensions = current.iter().map(|Kept { index, rows }| {
+        let extensions = current.iter().map(|Kept { index, rows, .. }| {
             let request = &self.running[*index];
             let count = rows.len().min(info.max_positions.saturating_sub(request.cached));
             Extension {

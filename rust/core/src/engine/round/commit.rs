@@ -15,6 +15,8 @@ pub(super) struct Kept {
     /// The request's index among the running ones.
     pub index: usize,
     pub rows: Range<usize>,
+    /// How many of its rows in the pass were no drafts.
+    pub known: usize,
 }
 
 /// The token that a row of logits gave.
@@ -45,7 +47,7 @@ impl<B: Backend> Engine<B> {
             logprobs.extend(request.logprob_requests(part, emitted).into_iter().map(|wanted| (index, wanted)));
             // A draft that ended the request is its last token, which is never cached.
             let rows = (part.member.known + accepted).min(request.uncached() - usize::from(part.member.emits));
-            kept.push(Kept { index, rows: part.first_row..part.first_row + rows });
+            kept.push(Kept { index, rows: part.first_row..part.first_row + rows, known: part.member.known });
         }
         self.hand_out_logprobs(&logprobs, output.logits());
         self.hand_out_features(&kept, output.features());
@@ -113,14 +115,14 @@ impl<B: Backend> Engine<B> {
             Ok(values) => values,
             Err(error) => return self.fail_all(wanted.iter().map(|kept| kept.index), error),
         };
-        for Kept { index, rows } in wanted {
+        for Kept { index, rows, .. } in wanted {
             let request = &mut self.running[*index];
             let first_new = (rows.start + request.rows_reported - request.cached).min(rows.end);
             request.pending.features.extend(&values[first_new * features.cols()..rows.end * features.cols()]);
         }
     }
 
-    fn fail_all(&mut self, indices: impl IntoIterator<Item = usize>, error: Error) {
+    pub(super) fn fail_all(&mut self, indices: impl IntoIterator<Item = usize>, error: Error) {
         let failure = Culprit::Target.failed_with(error);
         indices.into_iter().for_each(|index| self.running[index].fail(failure.clone()));
     }

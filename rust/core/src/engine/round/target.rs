@@ -50,6 +50,7 @@ impl Request {
             pages: &self.pages,
             start: self.cached,
             tokens: known.chain(part.drafts[..part.length].iter().map(|draft| draft.token)).collect(),
+            drafts: part.length,
             logit_rows: part.scoring_logits.len() + part.emitting_logits.len(),
         }
     }

@@ -108,11 +108,8 @@ fn activate<S: Isa>(s: S, activation: Activation, x: S::f32s) -> S::f32s {
     match activation {
         Activation::Plain => x,
         Activation::Silu | Activation::GatedSilu => s.times_sigmoid(x, x),
-        // Both of these use tanh(y) = 2σ(2y) − 1.
-        Activation::GatedGelu => {
-            let cubic = s.madd(s.mul_f32s(x, x), s.mul_f32s(x, s.splat_f32s(0.044_715)), x);
-            s.times_sigmoid(x, s.mul_f32s(cubic, s.splat_f32s(2.0 * (2.0 / std::f32::consts::PI).sqrt())))
-        }
+        Activation::GatedGelu => s.gelu(x),
+        // This uses tanh(y) = 2σ(2y) − 1.
         Activation::Softcap(cap) => {
             let raised = s.times_sigmoid(s.splat_f32s(2.0 * cap), s.mul_f32s(x, s.splat_f32s(2.0 / cap)));
             s.sub_f32s(raised, s.splat_f32s(cap))

@@ -182,7 +182,10 @@ fn attention(cpu: &Cpu, shape: KvShape, heads: usize, window: usize, qkv: &[f32]
             query_heads: heads,
             sliding: false,
             scale: 0.7,
-            norms: None,
+            has_kv: true,
+            query_growth: None,
+            query_norm: None,
+            key_norm: None,
             normalize_values: false,
             eps: 0.0,
         };

@@ -44,22 +44,30 @@ KERNEL rotary(const RowPlacement* places, const float* frequencies, float scale,
     }
 }
 
+// The heads in a row, and what is done to them. There are as many heads of values as of keys.
+struct Heads {
+    const float *query_norm, *key_norm;
+    u32 queries, keys, normalize_values;
+    float eps, growth_rate;
+    u32 growth_period;
+};
+
 // Applies the per-head norms and the rotation, and writes to the cache. A warp takes one head of one row.
-KERNEL store_kv(View qkv, View angles, Cache cache, u32 query_heads, const float* query_norm, const float* key_norm,
-                u32 normalize_values, float eps) {
-    u32 heads = query_heads + 2 * cache.heads, unit = blockIdx.x * WARPS + WARP, half = cache.dim / 2;
+KERNEL store_kv(View qkv, View angles, Cache cache, Heads args) {
+    u32 query_heads = args.queries, heads = query_heads + 2 * args.keys, unit = blockIdx.x * WARPS + WARP, half = angles.cols / 2;
     u32 row = unit / heads, head = unit % heads;
     if (row >= qkv.rows) return;
     bool is_query = head < query_heads, is_value = head >= query_heads + cache.heads;
     float* x = (float*)qkv.data + row * qkv.stride + head * cache.dim;
-    const float* weight = is_value ? nullptr : is_query ? query_norm : key_norm;
+    const float* weight = is_value ? nullptr : is_query ? args.query_norm : args.key_norm;
     float scale = 1;
-    if (is_value ? normalize_values : weight != nullptr) {
+    if (is_value ? args.normalize_values : weight != nullptr) {
         float squares = 0;
         for (u32 column = LANE; column < cache.dim; column += 32) squares += x[column] * x[column];
-        scale = rsqrtf(warp_reduce(squares, Sum()) / cache.dim + eps);
+        scale = rsqrtf(warp_reduce(squares, Sum()) / cache.dim + args.eps);
         __syncwarp();
     }
+    if (is_query) scale *= 1.0f + args.growth_rate * log1pf((float)(cache.places[row].position / args.growth_period));
 
     u32 cell = cache.places[row].cell, token = cell % PAGE, padded = 4 * fours_of(cache);
     if (!is_query && cell == NO_CELL) return;
@@ -85,5 +93,6 @@ KERNEL store_kv(View qkv, View angles, Cache cache, u32 query_heads, const float
         write(pair, a * cosine - b * sine);
         write(half + pair, b * cosine + a * sine);
     }
+    for (u32 column = 2 * half + LANE; column < cache.dim; column += 32) write(column, x[column] * scale * (weight ? weight[column] : 1.0f));
     if (!is_query && cache.dim + LANE < padded) write(cache.dim + LANE, 0.0f);
 }

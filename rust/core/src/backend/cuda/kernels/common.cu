@@ -49,7 +49,14 @@ template <class T> INLINE T least(T a, T b) { return b < a ? b : a; }
 template <class T> INLINE T most(T a, T b) { return a < b ? b : a; }
 INLINE u32 div_ceil(u32 a, u32 b) { return (a + b - 1) / b; }
 INLINE float sigmoid(float x) { return 1.0f / (1.0f + expf(-x)); }
+INLINE float gelu(float x) { return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x)); }
 INLINE bool is_finite(float x) { return fabsf(x) < INF; }
+
+// Returns an integer that orders as `value` does, NaN included, and as `tiebreak` does where values are equal.
+INLINE u64 rank_of(float value, u32 tiebreak) {
+    u32 bits = __float_as_uint(value);
+    return (u64)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | tiebreak;
+}
 
 INLINE float from_bf16(u32 bits) { return __uint_as_float(bits << 16); }
 

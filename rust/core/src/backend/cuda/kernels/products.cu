@@ -15,7 +15,7 @@ INLINE float activate(const Epilogue& epilogue, float x) {
     switch (epilogue.activation) {
         case PLAIN: return x;
         case SOFTCAP: return epilogue.cap * tanhf(x / epilogue.cap);
-        case GATED_GELU: return x * sigmoid(1.5957691216f * (x + 0.044715f * x * x * x));
+        case GATED_GELU: return gelu(x);
         default: return x * sigmoid(x);
     }
 }

@@ -47,11 +47,49 @@ KERNEL add_scaled(View x, View y, float scale) {
     if (column < tile.end) store(x, tile.row, column, scale * (load(x, tile.row, column) + load(y, tile.row, column)));
 }
 
-KERNEL gate(View gates, View embedded, View z) {
-    Tile tile = tile_of(z.cols, THREADS);
+enum GateFunction : u32 { IDENTITY_GATE, SIGMOID_GATE, SILU_GATE, GELU_GATE };
+
+KERNEL gate(u32 function, View gates, View values, View out) {
+    Tile tile = tile_of(out.cols, THREADS);
     u32 column = own_column(tile, 0);
     if (column >= tile.end) return;
-    store(z, tile.row, column, sigmoid(load(gates, tile.row, column)) * load(embedded, tile.row, column));
+    float x = load(gates, tile.row, gates.cols == 1 ? 0 : column);
+    float factor = function == IDENTITY_GATE ? x : function == SIGMOID_GATE ? sigmoid(x) : function == SILU_GATE ? x * sigmoid(x) : gelu(x);
+    store(out, tile.row, column, factor * load(values, tile.row, column));
+}
+
+KERNEL convolve_blocks(View x, u32 block_size, u32 taps, u32 group_size, const float* base, View offsets, View out) {
+    Tile tile = tile_of(out.cols, THREADS);
+    u32 column = own_column(tile, 0);
+    if (column >= tile.end) return;
+    float sum = 0;
+    for (u32 tap = 0; tap < taps && tap <= tile.row % block_size; tap++) {
+        u32 place = tap * out.cols + column;
+        sum += (base[place] + load(offsets, tile.row, place / group_size)) * load(x, tile.row - tap, column);
+    }
+    store(out, tile.row, column, sum);
+}
+
+// A block takes a row, and each thread knows the best of its own columns. Once that has been taken, the whole block
+// looks for that thread's next best.
+KERNEL keep_largest(View logits, u32 live, u32 count) {
+    auto rank = [&](u32 column) { return rank_of(load(logits, blockIdx.x, column), logits.cols - column); };
+    u64 own = 0, last = 0;
+#pragma unroll 8
+    for (u32 column = threadIdx.x; column < live; column += THREADS) own = most(own, rank(column));
+    for (u32 taken = 0; taken < least(count, live); taken++) {
+        last = block_reduce(own, Most());
+        u32 owner = (logits.cols - (u32)last) % THREADS;
+        u64 next = 0;
+        for (u32 column = owner + threadIdx.x * THREADS; column < live; column += THREADS * THREADS) {
+            if (rank(column) < last) next = most(next, rank(column));
+        }
+        next = block_reduce(next, Most());
+        if (threadIdx.x == owner) own = next;
+    }
+    for (u32 column = threadIdx.x; column < logits.cols; column += THREADS) {
+        if (column >= live || rank(column) < last) store(logits, blockIdx.x, column, -INF);
+    }
 }
 
 KERNEL recur(View joint, View state, View z) {
