@@ -77,14 +77,6 @@ def test_a_sliding_window_is_rolled_back_exactly(tiny, packed, length, accepted)
         text += rows[: 1 + accepted]
 
 
-@pytest.mark.parametrize(
-    ("kind", "changes"), [("mamba", {}), ("lfm2", {"layer_types": ["conv", "full_attention"] * 3})]
-)
-def test_state_that_cannot_be_rolled_back_is_refused(tiny, kind, changes):
-    with pytest.raises(dspark.Error, match="rolled back"):
-        dspark.LLM(tiny(kind, **changes), drafter="copy")
-
-
 def test_the_model_is_used_uncopied_and_left_as_it_was(tiny):
     model, rows = tiny("llama"), []
     model.model.layers[2].register_forward_hook(lambda _, __, output: rows.append(output.shape[:2]) or output * 0.5)

@@ -43,6 +43,14 @@ def choose(drafter: Any, model: LoadedModel) -> LoadedDrafter | None:
     """Loads the drafter that `LLM`'s `drafter` argument stands for. Returns None for plain decoding."""
     if drafter is None or drafter == "none":
         return None
+    if drafter == "auto" and model.no_drafts_reason:
+        warnings.warn(
+            f"{model.name} decodes plainly, with no drafts, since {model.no_drafts_reason}; to do without this "
+            "warning, choose the drafter 'none'",
+            stacklevel=4,
+        )
+        return None
+    model.require_drafts("choose the drafter 'none' to decode plainly")
     if drafter == "copy":
         return COPYING
     if drafter == "auto":
@@ -67,6 +75,8 @@ def choose(drafter: Any, model: LoadedModel) -> LoadedDrafter | None:
 
 def choices(model: LoadedModel) -> list[Choice]:
     """Returns what could draft for a model, best first. Nothing is downloaded."""
+    if model.no_drafts_reason:
+        return []
     found = []
     try:
         model.check_drafter(drafters.BUNDLED)

@@ -9,7 +9,7 @@ from dspark import _core
 from dspark._support.checks import INT_MAX, integer
 from dspark._support.targets import Target
 from dspark._text.tokenizer import Tokenizer
-from dspark.errors import InvalidArgument
+from dspark.errors import InvalidArgument, Unsupported
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +37,16 @@ class LoadedModel:
     def real_tokens(self) -> int | None:
         """The tokenizer's size, if there is one. The target's vocabulary may be padded beyond it."""
         return len(self.tokenizer.pieces) if self.tokenizer else None
+
+    @property
+    def no_drafts_reason(self) -> str | None:
+        """Why the target can only decode plainly, or None if it can verify drafts."""
+        return getattr(self.target, "no_drafts_reason", None)
+
+    def require_drafts(self, remedy: str) -> None:
+        """Fails, with that advice, if the target can only decode plainly."""
+        if self.no_drafts_reason:
+            raise Unsupported(f"{self.name} cannot use a drafter, since {self.no_drafts_reason}; {remedy}")
 
     def describe_precision(self) -> str:
         """Returns the types that the model runs in, for a message."""

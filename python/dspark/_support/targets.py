@@ -21,7 +21,11 @@ class Segment(NamedTuple):
 class Target(Protocol):
     """A model that the engine calls back into.
 
-    If it has a `context_limit_reason`, that says why `max_positions` is below the model's own limit.
+    It may have three more attributes:
+
+    - `context_limit_reason` says why `max_positions` is below the model's own limit.
+    - `no_drafts_reason` says why a rejected draft cannot be taken back. Such a target gets no drafter.
+    - `request_bytes` is the memory that a request takes whatever its length, such as that of its recurrent state.
     """
 
     vocab_size: int

@@ -14,6 +14,7 @@ _CHANGE_LAYERS = (
 )
 """These methods change what a layer does to each token, whatever else is in the pass."""
 _ADD_VIRTUAL_TOKENS = "CARTRIDGE CPT P_TUNING PREFIX_TUNING PROMPT_TUNING"
+_FILL_A_CACHE = ("CARTRIDGE", "PREFIX_TUNING")
 
 SUPPORTED = frozenset([*_CHANGE_LAYERS.split(), *_ADD_VIRTUAL_TOKENS.split()])
 REFUSED = {
@@ -63,6 +64,8 @@ class VirtualTokens:
         self._model = weakref.proxy(peft_model)
         self.most: int = max(config.num_virtual_tokens for config in configs(peft_model).values())
         """This is the number of virtual tokens under the adapter that has the most."""
+        self.fill_a_cache = any(method(config) in _FILL_A_CACHE for config in configs(peft_model).values())
+        """Whether an adapter's tokens are keys and values, and not embeddings."""
 
     @classmethod
     def of(cls, model: torch.nn.Module) -> "VirtualTokens | None":

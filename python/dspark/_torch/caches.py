@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DummyLayer, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+LONGEST_ROLLBACK = 1 + 64
+"""The most rows that a round can take back: an anchor, and the longest block of drafts. Long copies are shorter."""
+
 
 def holds_only_keys_and_values(cache: DynamicCache) -> bool:
     """Says whether a cache has no state but keys and values.
@@ -19,7 +22,7 @@ def holds_only_keys_and_values(cache: DynamicCache) -> bool:
 
 
 class RewindableCache(DynamicCache):
-    """Shows the model what `like` would show it, but keeps what leaves a window, so that any rewind is exact."""
+    """Shows the model what `like` would show it, but keeps what has just left a window, for a rewind to restore."""
 
     def __init__(self, like: Any) -> None:
         super().__init__()
@@ -34,11 +37,18 @@ class RewindableCache(DynamicCache):
                 keys, values = (torch.nn.functional.pad(each, lost) for each in (layer.keys, layer.values))
                 self.update(keys, values, index)
 
-    def rewind(self, length: int) -> None:
+    def rewind(self, length: int) -> bool:
+        """Keeps the first `length` tokens. Returns False if that needs keys that a window has dropped."""
+        windows = [layer for layer in self.layers if isinstance(layer, _WindowLayer)]
+        if any(layer.first_seen_from(length) < layer.dropped for layer in windows):
+            return False
         # Each layer is cut on its own, since an interrupted pass leaves their lengths unequal.
         for layer in self.layers:
             if isinstance(layer, DynamicLayer) and (excess := layer.get_seq_length() - length) > 0:
                 layer.crop(-excess)
+        for layer in windows:
+            layer.drop_before(layer.first_seen_from(length - LONGEST_ROLLBACK))
+        return True
 
 
 class _WindowLayer(DynamicLayer):
@@ -47,14 +57,26 @@ class _WindowLayer(DynamicLayer):
     def __init__(self, window: int) -> None:
         super().__init__()
         self.sliding_window = window
+        self.dropped = 0
+        """How many of the first tokens it no longer holds."""
+
+    def first_seen_from(self, position: int) -> int:
+        return max(0, position + 1 - self.sliding_window)
+
+    def drop_before(self, position: int) -> None:
+        if (count := position - self.dropped) > 0 and self.keys is not None and self.values is not None:
+            self.keys, self.values, self.dropped = self.keys[..., count:, :], self.values[..., count:, :], position
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        _, first = self.get_mask_sizes(key_states.shape[-2])
+        first = self.first_seen_from(self.get_seq_length()) - self.dropped
         keys, values = super().update(key_states, value_states)
         return keys[..., first:, :], values[..., first:, :]
 
+    def get_seq_length(self) -> int:
+        return self.dropped + super().get_seq_length()
+
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        first = max(0, self.get_seq_length() + 1 - self.sliding_window)
+        first = self.first_seen_from(self.get_seq_length())
         return self.get_seq_length() - first + query_length, first
 
 

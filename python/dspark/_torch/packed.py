@@ -12,7 +12,7 @@ from transformers.masking_utils import causal_mask_function
 
 from dspark._support.targets import Segment
 from dspark._torch.caches import NoCache
-from dspark._torch.runner import Output, Runner
+from dspark._torch.runner import Output, Pass, Runner
 from dspark.errors import Error
 
 _NAME = "dspark_packed"
@@ -32,12 +32,34 @@ class _Mask:
     """Whether it is a causal sliding window and nothing more."""
 
 
+@dataclass(frozen=True)
+class _Buffer:
+    """One layer's keys and values for one request, each [1, heads, cells, head size], with room for more."""
+
+    keys: Tensor
+    values: Tensor
+    first: int
+    """The position of the first cell. Earlier ones have left the layer's window."""
+
+    @property
+    def end(self) -> int:
+        return self.first + self.keys.shape[2]
+
+    def between(self, start: int, end: int) -> tuple[Tensor, Tensor]:
+        cells = slice(start - self.first, end - self.first)
+        return self.keys[:, :, cells], self.values[:, :, cells]
+
+    def write(self, start: int, keys: Tensor, values: Tensor) -> None:
+        for cells, new in zip(self.between(start, start + keys.shape[2]), (keys, values), strict=True):
+            cells.copy_(new)
+
+
 class PackedAttention:
     """Keeps each request's keys and values, and attends within each request."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
-        self._caches: dict[int, dict[int, tuple[Tensor, Tensor]]] = {}
+        self._caches: dict[int, dict[int, _Buffer]] = {}
         self._segments: Sequence[Segment] = ()
         self._masks: dict[tuple[int, int | None], Tensor] = {}
         self.layer_windows: list[int | None] = []
@@ -64,7 +86,7 @@ class PackedAttention:
             _active.attention = self
             for config in configs:
                 config._attn_implementation_internal = _NAME
-            output = self._runner.run(tokens, positions, wanted, layer_ids, NoCache())
+            output = self._runner.run(Pass(tokens, positions, wanted, layer_ids), NoCache())
         finally:
             _active.attention = None
             for config, original in zip(configs, originals, strict=True):
@@ -82,15 +104,14 @@ class PackedAttention:
         for index, (request, start, tokens, _) in enumerate(self._segments):
             rows = slice(row, row := row + len(tokens))
             first = max(0, start + 1 - window) if window else 0
-            keys, values = self._store(request, layer, start, key[:, :, rows], value[:, :, rows])
+            keys, values = self._store(request, layer, first, start, key[:, :, rows], value[:, :, rows])
             if len(tokens) > 1 and (index, window) not in self._masks:
                 self._masks[index, window] = _bias(first, start, len(tokens), window, query)
-            seen = slice(first, start + len(tokens))
             outputs.append(
                 torch.nn.functional.scaled_dot_product_attention(
                     query[:, :, rows],
-                    keys[:, :, seen],
-                    values[:, :, seen],
+                    keys,
+                    values,
                     self._masks.get((index, window)),
                     scale=scale,
                     enable_gqa=query.shape[1] != key.shape[1],
@@ -98,17 +119,25 @@ class PackedAttention:
             )
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, 2)).transpose(1, 2).contiguous()
 
-    def _store(self, request: int, layer: int, start: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    def _store(
+        self, request: int, layer: int, first: int, start: int, key: Tensor, value: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Adds keys and values at `start`, and returns all from `first` on.
+
+        A full buffer is replaced by one that begins at `first`. That loses nothing that a rollback needs, since the
+        engine never goes back beyond the start of a pass, except to the start of the text.
+        """
         cache, end = self._caches.setdefault(request, {}), start + key.shape[2]
-        held = cache.get(layer)
-        if held is None or held[0].shape[2] < end:
-            size = end + max(32, end // 4)
-            grown = [new.new_empty(1, new.shape[1], size, new.shape[3]) for new in (key, value)]
-            for to, old in zip(grown, held or (), strict=False):
-                to[:, :, :start] = old[:, :, :start]
-            held = cache[layer] = (grown[0], grown[1])
-        held[0][:, :, start:end], held[1][:, :, start:end] = key, value
-        return held
+        held = cache.get(layer) if start else None
+        if held is None or held.end < end:
+            size = end - first + max(32, (end - first) // 4)
+            keys, values = (new.new_empty(1, new.shape[1], size, new.shape[3]) for new in (key, value))
+            fresh = _Buffer(keys, values, first)
+            if held is not None:
+                fresh.write(first, *held.between(first, start))
+            held = cache[layer] = fresh
+        held.write(start, key, value)
+        return held.between(first, end)
 
 
 def _bias(first: int, start: int, count: int, window: int | None, like: Tensor) -> Tensor:

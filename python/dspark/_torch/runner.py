@@ -9,17 +9,36 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel
+from transformers import PreTrainedModel
 
 from dspark._support.locks import fork_safe_lock
 from dspark._torch.adapters import VirtualTokens
-from dspark._torch.caches import RewindableCache
 from dspark._torch.description import Description
 from dspark._torch.rotary import DynamicFrequencies
 from dspark.errors import Unsupported
 
 _BORROWED = fork_safe_lock()
 """A pass borrows the model's config and hooks, so passes take turns."""
+_CACHE_ARGUMENTS = ("cache", "past_key_values", "state")
+
+
+class Pass(NamedTuple):
+    """The inputs of one pass, which has a row for each position."""
+
+    tokens: Sequence[int]
+    positions: Sequence[int]
+    wanted: Sequence[int]
+    """The rows that need logits."""
+    layer_ids: Sequence[int] = ()
+    """The layers whose outputs are the features."""
+    embeddings: Tensor | None = None
+    """These replace the tokens."""
+    padding: int = 0
+    """How many of the first rows the attention mask marks as padding."""
+
+    @property
+    def end(self) -> int:
+        return self.positions[-1] + 1
 
 
 class Output(NamedTuple):
@@ -43,7 +62,10 @@ class Runner:
         unwrapped = (weakref.proxy(module) for module in self.model.modules() if isinstance(module, PreTrainedModel))
         self.inner: Any = next(unwrapped, self.model)
         self.accepts = set(inspect.signature(self.inner.forward).parameters)
-        self.cache_argument = next((name for name in ("cache", "past_key_values") if name in self.accepts), None)
+        self.cache_argument = next((name for name in _CACHE_ARGUMENTS if name in self.accepts), None)
+        takes_dynamic_cache = getattr(self.inner, "_supports_default_dynamic_cache", lambda: True)()
+        self.makes_own_cache = not takes_dynamic_cache or bool(getattr(self.inner, "_is_stateful", False))
+        """Whether the model is given no cache for its first pass, and returns one."""
         self.virtual_tokens = VirtualTokens.of(self.model)
         self._frequencies = DynamicFrequencies(self.model)
         modules = itertools.chain(self.inner.get_decoder().modules(), self.inner.modules())
@@ -69,32 +91,40 @@ class Runner:
             undo.callback(self._frequencies.reset)
             yield
 
-    def run(
-        self,
-        tokens: Sequence[int],
-        positions: Sequence[int],
-        wanted: Sequence[int],
-        layer_ids: Sequence[int],
-        cache: Any,
-        embeddings: Tensor | None = None,
-    ) -> Output:
-        """Runs one row for each position. `wanted` are the rows that need logits; `embeddings` replace `tokens`."""
+    def run(self, rows: Pass, cache: Any) -> Output:
+        return self.run_for_cache(rows, cache)[0]
+
+    def run_for_cache(self, rows: Pass, cache: Any) -> tuple[Output, Any]:
+        """Runs a pass, and also returns the cache that the model hands back, or None."""
+        tokens, positions, wanted, embeddings = rows.tokens, rows.positions, rows.wanted, rows.embeddings
         numbers = torch.tensor([*tokens, *positions, *wanted], device=self.model.device)
         input_ids, position_ids, kept = torch.split(numbers, [len(tokens), len(positions), len(wanted)])
         optional = {"position_ids": position_ids[None], "cache_position": position_ids, "logits_to_keep": kept}
         inputs = {name: value for name, value in optional.items() if name in self.accepts}
         inputs |= {"input_ids": input_ids[None]} if embeddings is None else {"inputs_embeds": embeddings}
         inputs[str(self.cache_argument)] = cache
+        if rows.padding:
+            inputs["attention_mask"] = (torch.arange(len(positions), device=numbers.device) >= rows.padding)[
+                None
+            ].long()
         # PEFT's wrapper would put the virtual tokens before every pass, and not only before the first.
         model = self.inner if self.virtual_tokens else self.model
         self._frequencies.reset()
-        with self._reading(layer_ids) as states:
-            logits = model(**inputs, use_cache=True, return_dict=True).logits[0]
-        features = [state.reshape(len(positions), -1).to(logits.device) for state in states]
-        return Output(
+        with self._reading(rows.layer_ids) as states:
+            result = model(**inputs, use_cache=True, return_dict=True)
+        logits = result.logits[0]
+        features = [self._as_features(state, len(positions)).to(logits.device) for state in states]
+        output = Output(
             logits if "logits_to_keep" in inputs else logits[kept.to(logits.device)],
             torch.cat(features, -1) if features else logits.new_empty(len(positions), 0),
         )
+        return output, getattr(result, str(self.cache_argument), None)
+
+    def _as_features(self, state: Tensor, rows: int) -> Tensor:
+        """Returns [rows, d]. The streams of hyper-connections, as in DeepSeek-V4, are averaged."""
+        state = state.reshape(rows, -1)
+        streams, remainder = divmod(state.shape[1], self.hidden_size)
+        return state.reshape(rows, streams, -1).mean(1) if streams > 1 and not remainder else state
 
     @contextmanager
     def _reading(self, layer_ids: Sequence[int]) -> Iterator[list[Tensor]]:
@@ -127,26 +157,3 @@ class Runner:
                     hook = self._decoder.register_forward_hook(read_final)
                 hooks.enter_context(hook)
             yield states
-
-
-class CachedText:
-    """One request's passes through the model's own attention, with a cache of its own."""
-
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
-        virtual = runner.virtual_tokens.current() if runner.virtual_tokens else None
-        self._embeddings = virtual if isinstance(virtual, Tensor) else None
-        is_prefix = virtual is not None and self._embeddings is None
-        self._cache = RewindableCache(virtual if is_prefix else DynamicCache(config=runner.config))
-        self.offset: int = self._cache.get_seq_length() if self._embeddings is None else self._embeddings.shape[1]
-        """How many virtual tokens stand before the text."""
-
-    def run(self, start: int, tokens: list[int], logits: int, layer_ids: Sequence[int]) -> Output:
-        """Forgets the text from `start` on, and runs `tokens`. The last `logits` of them get logits."""
-        first, end, embeddings = self.offset + start, self.offset + start + len(tokens), None
-        if start == 0 and self._embeddings is not None and self._runner.virtual_tokens:
-            first, embeddings = 0, self._runner.virtual_tokens.before(self._embeddings, tokens)
-        self._cache.rewind(first)
-        wanted = range(end - first - logits, end - first)
-        output = self._runner.run(tokens, range(first, end), wanted, layer_ids, self._cache, embeddings)
-        return Output(output.logits, output.features[-len(tokens) :])

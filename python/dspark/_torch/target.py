@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-from transformers import DynamicCache
 
 from dspark._support.targets import Segment
 from dspark._torch import adapters, trials
-from dspark._torch.caches import holds_only_keys_and_values
 from dspark._torch.description import Description, readable
+from dspark._torch.findings import Findings
 from dspark._torch.packed import PackedAttention
 from dspark._torch.replay import PassRule, Replay
-from dspark._torch.runner import CachedText, Output, Runner
+from dspark._torch.runner import Output, Runner
+from dspark._torch.text import CachedText
 from dspark.errors import Unsupported
 
 _REMEMBERED_PROMPTS = 1 << 16
@@ -36,6 +36,10 @@ class TorchTarget(Description):
             self.context_limit_reason = f"the adapter's virtual tokens take {virtual.most} of the model's positions"
             self.max_positions -= virtual.most
         self.findings = self._examine()
+        self.no_drafts_reason = self.findings.no_drafts_reason
+        self.request_bytes = 0
+        if footprint := self.findings.footprint:
+            self.token_bytes, self.request_bytes = footprint.token_bytes, footprint.request_bytes
         self._packed = PackedAttention(self.runner) if self.findings.can_pack else None
         self._texts: dict[int, CachedText] = {}
         self._replays: dict[int, Replay] = {}
@@ -66,21 +70,17 @@ class TorchTarget(Description):
         if self._packed:
             self._packed.release(request)
 
-    def _examine(self) -> trials.Findings:
+    def _examine(self) -> Findings:
         kind = self.config.model_type
         if self.model.config.is_encoder_decoder:
             raise Unsupported(f"{kind} is an encoder-decoder model; dspark runs causal language models")
-        is_stateful = getattr(self.runner.inner, "_is_stateful", False) or not self.runner.cache_argument
-        if is_stateful or not holds_only_keys_and_values(DynamicCache(config=self.config)):
-            raise Unsupported(
-                f"a {kind} model keeps recurrent, convolutional or compressed state, which cannot be "
-                "rolled back after a rejected draft; use a model whose cache holds only keys and values"
-            )
+        if not self.runner.cache_argument:
+            raise Unsupported(f"this {kind} model takes no cache that dspark can keep for it; use its own generate")
         try:
             return trials.examine(self.runner, self.max_positions)
         except (AssertionError, AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
             raise Unsupported(
-                f"this {kind} model does not run on token ids and a cache of keys and values alone "
+                f"this {kind} model does not run on token ids and a cache alone "
                 f"({type(error).__name__}: {error}); use its own generate"
             ) from error
 
@@ -105,7 +105,7 @@ class TorchTarget(Description):
         request, start, tokens, logit_rows = segment
         end = start + len(tokens)
         if request not in self._replays:
-            self._replays[request] = Replay(self.runner, rule)
+            self._replays[request] = Replay(self.runner, rule, self.findings.new_state)
         self._replays[request].record(start, tokens)
         if logit_rows:  # The first row that needs logits is the prompt's last.
             self._prompt_lengths.setdefault(request, end - logit_rows + 1)
@@ -123,7 +123,7 @@ class TorchTarget(Description):
             return self._packed.run(segments, layer_ids)
         for segment in segments:
             if segment.start == 0:
-                self._texts[segment.request] = CachedText(self.runner)
+                self._texts[segment.request] = CachedText(self.runner, self.findings.new_state)
         return [self._texts[each.request].run(each.start, each.tokens, each.logit_rows, layer_ids) for each in segments]
 
     def _without_leaks(self, segment: Segment, output: Output, layer_ids: Sequence[int]) -> Output:

@@ -1,6 +1,5 @@
 """A few short passes at loading, which find out how a model may be run without changing its text."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,66 +7,49 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from dspark._support.targets import Segment
-from dspark._torch import rotary
-from dspark._torch.caches import NoCache
+from dspark._torch import rotary, state_trials
+from dspark._torch.caches import NoCache, holds_only_keys_and_values
+from dspark._torch.findings import Findings, agree, logits_of_passes, trial_tokens
 from dspark._torch.packed import PackedAttention
 from dspark._torch.replay import PassRule
-from dspark._torch.runner import CachedText, Output, Runner
+from dspark._torch.runner import Output, Pass, Runner
+from dspark._torch.states import KeysAndValues
+from dspark._torch.text import CachedText
 
 _LENGTH = 5
 _FAR = 1 << 16
 
 
-@dataclass(frozen=True)
-class Findings:
-    """What trial passes showed about a model. The defaults are right for any model, and the slowest."""
-
-    follows_position_ids: bool = False
-    """Whether a token's position is what `position_ids` says, wherever the token stands in the pass and the cache."""
-    can_pack: bool = False
-    """Whether several requests can share a pass."""
-    rule: PassRule | None = PassRule(free_length=0, token_by_token=True)  # noqa: RUF009
-    """This is None if the result never depends on which tokens share a pass."""
-
-
 def examine(runner: Runner, max_positions: int) -> Findings:
-    if max_positions < _LENGTH:
+    has_other_state = runner.makes_own_cache or not holds_only_keys_and_values(DynamicCache(config=runner.config))
+    if max_positions < _LENGTH and not has_other_state:
         return Findings()
-    tokens = [token * 37 % runner.vocab_size for token in range(1, 1 + _LENGTH)]
     with runner.borrowing():
         if not runner.virtual_tokens and _withholds_position_ids(runner):
             runner.accepts.discard("position_ids")
-        # The reference has the passes of `generate`: a prompt, and then single tokens.
-        expected = _logits_of_passes(runner, tokens, [3, 1, 1])
-        is_causal = _agree(runner, _logits_of_passes(runner, tokens, [1, 4]), expected)
-        if not is_causal or not getattr(runner.config, "is_causal", True):
-            if _reruns_text(runner, _LENGTH):
-                raise ValueError("it reads the whole text again at every step")
-            return Findings()
-        follows_position_ids = _follows_position_ids(runner, tokens, max_positions)
-        packed = PackedAttention(runner)
-        can_pack = _packs(runner, packed, tokens, expected) and follows_position_ids
-        return Findings(follows_position_ids, can_pack, _rule(runner, _unmasked_window(runner, packed, can_pack)))
+        if has_other_state:
+            return state_trials.examine(runner, _rule(runner, unmasked_window=None))
+        return _examine_attention(runner, max_positions)
 
 
-def _logits_of_passes(runner: Runner, tokens: list[int], lengths: list[int]) -> Tensor:
-    text, start, parts = CachedText(runner), 0, []
-    for length in lengths:
-        parts.append(text.run(start, tokens[start : start + length], length, []))
-        start += length
-    return Output.join(parts).logits
-
-
-def _agree(runner: Runner, found: Tensor, expected: Tensor) -> bool:
-    """Says whether the logits differ by no more than rounding. Tokens that the model rules out are not counted."""
-    found, expected = found.float(), expected.float()
-    counted = expected > -1e4
-    spread = (expected - expected.nanmedian(-1, keepdim=True).values)[counted].norm()
-    return bool((found - expected)[counted].norm() <= spread * (1e-3 if runner.model.dtype.itemsize >= 4 else 0.1))
+def _examine_attention(runner: Runner, max_positions: int) -> Findings:
+    tokens = trial_tokens(runner, _LENGTH)
+    # The reference has the passes of `generate`: a prompt, and then single tokens.
+    expected = logits_of_passes(CachedText(runner, KeysAndValues), tokens, [3, 1, 1])
+    is_causal = agree(runner, logits_of_passes(CachedText(runner, KeysAndValues), tokens, [1, 4]), expected)
+    if not is_causal or not getattr(runner.config, "is_causal", True):
+        if _reruns_text(runner, _LENGTH):
+            raise ValueError("it reads the whole text again at every step")
+        return Findings()
+    follows_position_ids = _follows_position_ids(runner, tokens, max_positions)
+    packed = PackedAttention(runner)
+    can_pack = _packs(runner, packed, tokens, expected) and follows_position_ids
+    rule = _rule(runner, _unmasked_window(runner, packed, can_pack))
+    return Findings(ignores_padding=follows_position_ids, can_pack=can_pack, rule=rule)
 
 
 def _follows_position_ids(runner: Runner, tokens: list[int], max_positions: int) -> bool:
-    """Checks that the cache's length changes nothing.
+    """Checks that a token's position is what `position_ids` says, and that the cache's length changes nothing.
 
     Llama 4 scales its queries by that length, which shows only thousands of tokens into a text.
     """
@@ -75,10 +57,10 @@ def _follows_position_ids(runner: Runner, tokens: list[int], max_positions: int)
         return False
     # Without RoPE, positions may index a table, and on a GPU an index beyond it would end the process.
     far = _FAR if rotary.parameter_sets(runner.config) else min(_FAR, max_positions - _LENGTH)
-    rows, empty = range(_LENGTH), NoCache()
+    rows, empty = Pass(tokens, positions=range(_LENGTH), wanted=range(_LENGTH)), NoCache()
     try:
-        near_logits = runner.run(tokens, rows, rows, [], empty).logits
-        far_logits = runner.run(tokens, rows, rows, [], NoCache(far)).logits if empty.was_asked else near_logits
+        near_logits = runner.run(rows, empty).logits
+        far_logits = runner.run(rows, NoCache(far)).logits if empty.was_asked else near_logits
     except (AttributeError, IndexError, RuntimeError):  # It sized or indexed something by that length.
         return False
     return torch.allclose(near_logits, far_logits, rtol=0, atol=0, equal_nan=True)
@@ -91,7 +73,7 @@ def _packs(runner: Runner, packed: PackedAttention, tokens: list[int], expected:
         second = packed.run([other, Segment(request=0, start=3, tokens=tokens[3:], logit_rows=2)], [])
     except Exception:  # Whatever a model raises on meeting our attention function, its own still works.
         return False
-    return _agree(runner, Output.join(first + second).logits, expected)
+    return agree(runner, Output.join(first + second).logits, expected)
 
 
 def _unmasked_window(runner: Runner, packed: PackedAttention, can_pack: bool) -> int | None:

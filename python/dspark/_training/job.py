@@ -60,6 +60,7 @@ class Job:
         self._options, self._loading, self._run, self._processes = options, loading, run, processes
         self._progress = Progress(quiet=processes.rank > 0)
         self._pipeline = pipeline = Pipeline.load(model, loading, None, EngineSettings(prefix_cache=False))
+        pipeline.model.require_drafts("train for another model")
         self._model = ServedModel(pipeline.model.name, loading.revision, loading.trust_remote_code)
         self._init = processes.on_rank_zero(lambda: init.read(options, loading, pipeline.model, run))
         self._starting_point = StartingPoint.read(pipeline.model, self._model.revision, options.design, self._init)

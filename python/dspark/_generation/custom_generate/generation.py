@@ -68,7 +68,7 @@ class Generation:
         is_padded, rule = not self._mask.all(), target.findings.rule
         if self._max_length > target.max_positions:
             return f"the text may outgrow the model's {target.max_positions} positions; lower max_new_tokens for speed"
-        if is_padded and not target.findings.follows_position_ids:
+        if is_padded and not target.findings.ignores_padding:
             return "this model may count padding as positions; pass one prompt at a time for speed"
         changes_passes = is_padded or self._config.use_cache is False or self._config.prefill_chunk_size
         if changes_passes and rule and self._max_length > rule.free_length:

@@ -44,6 +44,9 @@ def examine(
     yield Finding(
         "ok", "model", f"{model.name}, on the {model.runtime} runtime, {model.device}, {model.describe_precision()}"
     )
+    if model.no_drafts_reason:
+        yield Finding("problem", "drafter", f"the model can only decode plainly, since {model.no_drafts_reason}")
+        return
     for rank, each in enumerate(choice.choices(model), 1):
         yield Finding("note" if each.kind == "community" else "ok", f"choice {rank}", str(each))
     if drafter.folder:
