@@ -5,6 +5,7 @@ import warnings
 
 import peft
 import pytest
+import stateful_models
 import torch
 import transformers
 from gguf_models import Type, write
@@ -134,3 +135,26 @@ def test_a_drafter_for_a_quantised_target_serves_it_and_its_original(
         target.unlink()
         with pytest.raises(ValueError, match=r"there is no file .* The drafter names that model"):
             dspark.export(out, format="speculators", out=tmp_path / "again")
+
+
+def saved_beside_tokenizer(kind, model, folder):
+    made = stateful_models.build(kind, vocab_size=256)
+    made.save_pretrained(folder)
+    shutil.copy(model / "tokenizer.json", folder)
+    return made
+
+
+def test_a_drafter_for_a_model_with_state_is_trained_evaluated_and_calibrated(model, prompts, tmp_path):
+    folder, out = tmp_path / "model", tmp_path / "out"
+    made = saved_beside_tokenizer("nemotron_h", model, folder)
+    dspark.train(folder, out=out, prompts=prompts, temperatures=[0], **QUICK)
+    assert_greedy_answers_of(made, out)
+    llm, params = dspark.LLM(folder, drafter=out, threads=1), dspark.SamplingParams(max_tokens=12, seed=0)
+    assert llm.runtime == "torch" and len(dspark.evaluate(llm, prompts[:2], params).accepted) > 0
+    assert 0 <= dspark.calibrate(llm, prompts[:4], params)["ece_after"] <= 1
+
+
+def test_no_drafter_is_trained_for_a_model_that_could_not_use_it(model, prompts, tmp_path):
+    saved_beside_tokenizer("rwkv", model, tmp_path / "model")
+    with pytest.raises(dspark.Error, match="cannot use a drafter"):
+        dspark.train(tmp_path / "model", out=tmp_path / "out", prompts=prompts, **QUICK)
