@@ -239,6 +239,11 @@ def test_a_cache_that_only_claims_to_roll_back_is_found_out(monkeypatch):
     assert answers(llm, PROMPTS[:2], COUNT) == texts("qwen3_5")[:2]
 
 
+def test_state_outside_the_cache_is_found_even_if_its_effect_is_like_rounding():
+    model = build("recurrent_gemma", w_init_variance_scale=0.01).bfloat16()
+    assert "outside its cache" in TorchTarget(model).no_drafts_reason
+
+
 def test_a_hook_that_keeps_activations_is_not_taken_for_state():
     model = build("lfm2")
     middle_layer(model).register_forward_hook(lambda module, _, output: setattr(module, "activations", output))

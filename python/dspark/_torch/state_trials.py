@@ -99,10 +99,10 @@ def _state_in_modules(runner: Runner, tokens: list[int]) -> list[Attribute]:
     changed = [key for key, value in attributes().items() if isinstance(value, Tensor) and value is not before.get(key)]
     if not changed:
         return []
-    # A hook may store tensors on a module too. Only state lets one text disturb another.
+    # A hook may store tensors on a module too. Only state lets one text disturb another, however slightly.
     text = prompted(tokens)
     prompted(tokens[::-1])
-    if agree(runner, step(text), alone):
+    if torch.equal(step(text), alone):
         return []
     for key in changed:
         setattr(runner.inner.get_submodule(key.module_name), key.name, original.get(key))
