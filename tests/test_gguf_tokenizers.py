@@ -15,6 +15,7 @@ from toys import greedy
 from transformers.convert_slow_tokenizer import TikTokenConverter
 
 import dspark
+from dspark._loading import gguf
 from dspark._loading.model_files import ModelFiles
 from dspark._text.prompts import read_prompts
 
@@ -83,8 +84,17 @@ def test_qwens_rules(tmp_path, smol_json):
     assert any(raw.encode(text).ids != smol_json.encode(text).ids for text in TEXTS)
 
 
+def test_qwen_3_5s_rules(tmp_path):
+    model = json.loads(layouts.with_marks().to_str())["model"]
+    raw = transformers.Qwen3_5Tokenizer(model["vocab"], list(map(tuple, model["merges"]))).backend_tokenizer
+    ours = read(tmp_path, byte_level_metadata(raw, "qwen35"))
+    assert_same(ours, raw, [*TEXTS, layouts.MARKED_WORD])
+    assert len(ours.encode(layouts.MARKED_WORD)) == 1
+
+
+@pytest.mark.parametrize("pre", ["llama-bpe", "lfm2"])
 @pytest.mark.parametrize("adds_bos", [None, True, False])
-def test_llama_3s_rules(tmp_path, adds_bos):
+def test_llama_3s_rules(tmp_path, adds_bos, pre):
     raw = layouts.byte_level(first_token=None if adds_bos is False else "<s>")
     words = pre_tokenizers.Split(Regex(TikTokenConverter().pattern), "isolated")
     raw.pre_tokenizer = pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(False, use_regex=False)])
@@ -93,12 +103,12 @@ def test_llama_3s_rules(tmp_path, adds_bos):
     definition["model"]["merges"] = [pair for pair in definition["model"]["merges"] if "".join(pair) != "Ġtide"]
     raw = Tokenizer.from_str(json.dumps(definition))
     assert "Ġtide" in raw.encode(TEXTS[0]).tokens
-    metadata = byte_level_metadata(raw, "llama-bpe", bos_token_id=raw.token_to_id("<s>"), add_bos_token=adds_bos)
+    metadata = byte_level_metadata(raw, pre, bos_token_id=raw.token_to_id("<s>"), add_bos_token=adds_bos)
     assert_same(read(tmp_path, metadata), raw)
 
 
-def sentencepiece_metadata(**more):
-    model = sentencepiece.SentencePieceProcessor(model_proto=layouts.sentencepiece_model())
+def sentencepiece_metadata(settings=None, **more):
+    model = sentencepiece.SentencePieceProcessor(model_proto=layouts.sentencepiece_model(**settings or {}))
     ids = range(model.vocab_size())
     tests = {TokenType.UNKNOWN: model.is_unknown, TokenType.CONTROL: model.is_control, TokenType.BYTE: model.is_byte}
     kinds = [next((int(kind) for kind, test in tests.items() if test(index)), 1) for index in ids]
@@ -120,6 +130,47 @@ def test_sentencepiece_with_a_space_only_at_the_start(tmp_path):
     raw = layouts.sentencepiece_new(tmp_path)
     raw.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=[("<s>", 1), ("</s>", 2)])
     assert_same(read(tmp_path, metadata), raw)
+
+
+def test_mistrals_tags_are_followed_by_one_space(tmp_path):
+    model, metadata = sentencepiece_metadata({"control_symbols": ["[INST]", "[/INST]"]})
+    expected = [1, model.piece_to_id("[INST]"), *model.encode("hello"), model.piece_to_id("[/INST]")]
+    assert read(tmp_path, metadata).encode("[INST] hello[/INST]") == expected
+    model, metadata = sentencepiece_metadata()
+    metadata["tokenizer.chat_template"] = "{{ bos_token }} [INST] {{ messages[0].content }} [/INST]"
+    assert read(tmp_path, metadata).encode_chat("hello") == [1, *model.encode("[INST] hello [/INST]")]
+
+
+def test_gemma_3s_user_defined_tokens(tmp_path):
+    symbols = ["▁▁", "▁▁▁", "▁▁▁▁", "\n", "\n\n", "<table>"]
+    settings = {"user_defined_symbols": symbols, "add_dummy_prefix": False}
+    model, metadata = sentencepiece_metadata(settings, add_space_prefix=False)
+    for symbol in symbols:
+        # This is what llama.cpp's converter makes of them.
+        for key, value in {"tokens": symbol.replace("▁", " "), "scores": -1000.0, "token_type": 4}.items():
+            metadata[f"tokenizer.ggml.{key}"][model.piece_to_id(symbol)] = value
+    ours = read(tmp_path, metadata)
+    for text in [*TEXTS[:-1], "a<table>  the" + " " * 7 + "tide\n\n\n"]:
+        ids = model.encode(text)
+        assert ours.encode(text) == [1, *ids] and ours.decode(ids, skip_special_tokens=True) == text
+        assert b"".join(ours.pieces[each] for each in ids) == text.encode()
+    assert ours.encode_within("a   tide") == model.encode("a   tide")
+
+
+def test_gemma_4(tmp_path):
+    model = json.loads(layouts.sentencepiece_new(tmp_path).to_str())["model"]
+    theirs = transformers.GemmaTokenizer(
+        model["vocab"], list(map(tuple, model["merges"])), bos_token="<s>", eos_token="</s>", add_bos_token=True
+    )
+    raw = theirs.backend_tokenizer
+    raw.add_special_tokens(["<eos>", "<turn|>", "<|tool_response>", '<|"|>'])
+    metadata = byte_level_metadata(raw, None, model="gemma4", bos_token_id=1, add_bos_token=False)
+    for tag in ("<|tool_response>", '<|"|>'):
+        metadata["tokenizer.ggml.token_type"][raw.token_to_id(tag)] = int(TokenType.USER_DEFINED)
+    ours = read(tmp_path, metadata)
+    assert_same(ours, raw, [*TEXTS, 'a <|"|>b<turn|> c<|tool_response>'])
+    ends = gguf.generation_config(metadata, ours)["eos_token_id"]
+    assert set(map(ours.decode, ends)) == {"<eos>", "<turn|>", "<|tool_response>"}
 
 
 def test_the_converters_padding_is_no_token(tmp_path):

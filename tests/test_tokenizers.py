@@ -1,5 +1,6 @@
 """Token ids and text, against transformers' AutoTokenizer, for the layouts that published models use."""
 
+import base64
 import json
 import subprocess
 import sys
@@ -91,6 +92,10 @@ MODELS = {
     "Mistral 0.3": ("new SentencePiece", "mistral", "LlamaTokenizer", {"legacy": False}),
     "Phi-3": ("old SentencePiece", "phi3", "LlamaTokenizer", {"legacy": False}),
     "Gemma": ("old SentencePiece", "gemma3_text", "GemmaTokenizer", {}),
+    "Gemma 4": ("old SentencePiece", "gemma4", "GemmaTokenizer", {"extra_special_tokens": ["<extra>"], "boi_token": "<image>"}),  # noqa: E501
+    "Qwen 3.5": ("byte-level", "qwen3_5", "Qwen2Tokenizer", {"bos_token": None, "extra_special_tokens": {"image_token": "<image>"}}),  # noqa: E501
+    "LFM2": ("byte-level with BOS", "lfm2", "PreTrainedTokenizerFast", {}),
+    "Ministral 3": ("byte-level with BOS", "mistral3", "LlamaTokenizerFast", {"legacy": True}),
     "a tokenizer alone": ("old SentencePiece", None, "LlamaTokenizer", {}),
     "spaces cleaned up": ("WordPiece", "llama", "TokenizersBackend", {"clean_up_tokenization_spaces": True}),
     "GPT-NeoX, which transformers reads": ("byte-level", "gpt_neox", "GPTNeoXTokenizer", {}),
@@ -149,6 +154,7 @@ def listings(raw):
     [
         ("byte-level", "PreTrainedTokenizerFast"),
         ("byte-level", "Qwen2Tokenizer"),
+        ("byte-level", "Qwen3_5Tokenizer"),
         ("old SentencePiece", "PreTrainedTokenizerFast"),
         ("old SentencePiece", "LlamaTokenizer"),
     ],
@@ -163,6 +169,21 @@ def test_legacy_llama_2_has_no_space_after_the_end_token(stored, tmp_path):
     ours = Tokenizer.read(save(tmp_path, raw, model_type="llama", tokenizer_class="LlamaTokenizer", legacy=False))
     assert raw.decode(raw.encode("a</s>b").ids, skip_special_tokens=False) == "<s> a</s> b"
     assert ours.decode(ours.encode("a</s>b")) == "<s> a</s>b"
+
+
+def test_qwen_3_5_keeps_combining_marks_in_their_words(tmp_path):
+    raw, text = layouts.with_marks(), layouts.MARKED_WORD
+    old, new = (
+        Tokenizer.read(save(tmp_path, raw, model_type=model_type, tokenizer_class="Qwen2Tokenizer")).encode(text)
+        for model_type in ("qwen3", "qwen3_5")
+    )
+    assert new == transformers.AutoTokenizer.from_pretrained(tmp_path).encode(text) and len(new) == 1 < len(old)
+
+
+def test_added_tokens_for_html_are_text_to_a_grammar():
+    raw = layouts.byte_level()
+    raw.add_tokens(["<table>", "</b>", "<tool_call>"])
+    assert Tokenizer.wrap(raw).tags.keys() == {"<|endoftext|>", "<s>", "</s>", "<think>", "</think>", "<tool_call>"}
 
 
 def test_smollm2(smol_folder):
@@ -186,6 +207,29 @@ def test_a_folder_with_only_a_sentencepiece_model(tmp_path, monkeypatch, model_t
     monkeypatch.setattr(extras, "has", lambda *packages: False)
     with pytest.raises(dspark.Error, match=r"has no tokenizer\.json.*sentencepiece extra"):
         Tokenizer.read(tmp_path)
+
+
+def test_a_folder_with_only_mistrals_tekken_file(tmp_path, monkeypatch):
+    pieces = [*(bytes([byte]) for byte in range(256)), b"ti", b"de", b"tide"]
+    special = ["<unk>", "<s>", "</s>", "<pad>", "[INST]"]
+    tekken = {
+        "config": {
+            "pattern": r"\p{L}+|.",
+            "default_vocab_size": len(pieces) + len(special),
+            "default_num_special_tokens": len(special),
+            "version": "v7",
+        },
+        "vocab": [{"rank": rank, "token_bytes": base64.b64encode(each).decode()} for rank, each in enumerate(pieces)],
+        "special_tokens": [{"rank": rank, "token_str": each, "is_control": True} for rank, each in enumerate(special)],
+    }
+    (tmp_path / "tekken.json").write_text(json.dumps(tekken))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mistral3"}))
+    monkeypatch.setattr(extras, "has", lambda *packages: False)
+    ours = Tokenizer.read(tmp_path)
+    assert ours.encode("[INST]tide tides") == [1, 4, 263, 5 + ord(" "), 263, 5 + ord("s")] and ours.end_tokens == [2]
+    assert ours.decode(ours.encode("[INST]é\n"), skip_special_tokens=True) == "é\n"
+    (tmp_path / "tekken.json").write_text(json.dumps(tekken | {"special_tokens": None}))
+    assert Tokenizer.read(tmp_path).encode("[INST]") == [1, 3]
 
 
 def test_a_tokenizer_that_is_written_in_python(tmp_path):
@@ -214,8 +258,8 @@ def test_a_tokenizers_own_code_runs_only_if_trusted(tmp_path, monkeypatch):
 
 
 def test_the_common_models_load_without_transformers(stored, smol_folder, tmp_path):
-    folders = [smol_folder]
-    for model in ("Llama 2", "Llama 3", "DeepSeek's Qwen", "Qwen 3", "Mistral 0.3", "Phi-3", "Gemma"):
+    folders, newer = [smol_folder], ("Gemma 4", "Qwen 3.5", "LFM2", "Ministral 3")
+    for model in ("Llama 2", "Llama 3", "DeepSeek's Qwen", "Qwen 3", "Mistral 0.3", "Phi-3", "Gemma", *newer):
         layout, model_type, name, config = MODELS[model]
         folders.append(save(tmp_path / model, stored[layout], model_type=model_type, tokenizer_class=name, **config))
     program = (

@@ -30,8 +30,20 @@ def byte_level(*, first_token=None):
     return raw
 
 
-def sentencepiece_model():
-    """The bytes of a `tokenizer.model`, with Llama 2's settings."""
+MARKED_WORD = "नमस्ते"
+
+
+def with_marks():
+    """A byte-level tokenizer that has one token for a word with combining marks."""
+    raw = Tokenizer(models.BPE())
+    raw.pre_tokenizer, raw.decoder = pre_tokenizers.ByteLevel(False, use_regex=False), decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    raw.train_from_iterator([MARKED_WORD], trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False))
+    return raw
+
+
+def sentencepiece_model(**settings):
+    """The bytes of a `tokenizer.model`, with Llama 2's settings unless others are given."""
     written = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(CORPUS),
@@ -43,6 +55,7 @@ def sentencepiece_model():
         remove_extra_whitespaces=False,
         num_threads=1,
         minloglevel=2,
+        **settings,
     )
     return written.getvalue()
 

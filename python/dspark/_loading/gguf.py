@@ -21,6 +21,7 @@ _DEFAULTS = {
 
 _END_KEYS = ("tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
 _END_TEXTS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"}
+_END_TEXTS |= {"<eos>", "<turn|>", "<|tool_response>"}
 """The converter keeps only one of a model's end tokens. As in llama.cpp, the others are known by their text."""
 
 _FILE_TYPES = {2: "q4_0", 3: "q4_1", 7: "q8_0", 8: "q5_0", 9: "q5_1", 10: "q2_k", 11: "q3_k_s", 12: "q3_k_m"}

@@ -16,7 +16,12 @@ from dspark._text.messages import Conversation
 from dspark._text.vocabulary import encode_within
 from dspark.errors import InvalidArgument
 
-_TAG = re.compile("<.+>")
+_HTML_ELEMENTS = (
+    "a|b|bbox|blockquote|body|caption|code|div|em|footer|h[1-6]|html|i|iframe|img|li|s|span|strong|sub|sup|table"
+    "|tbody|td|tfoot|th|thead|tr|u|ul"
+)
+"""Gemma 3 has an added token for each of these, which it writes as ordinary text."""
+_TAG = re.compile(f"<(?!/?(?:{_HTML_ELEMENTS})>).+>")
 _REMEMBERED_TEMPLATES = 8
 """Callers can bring any number of templates, so the control tokens of only the latest few are kept."""
 

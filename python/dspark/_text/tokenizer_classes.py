@@ -7,6 +7,7 @@ steps around them. `tests/test_tokenizers.py` holds every entry here to transfor
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
@@ -40,13 +41,15 @@ def _gpt2_steps(pipeline: Tokenizer, config: Config) -> None:
 QWEN2_WORD = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN3_5_WORD = QWEN2_WORD.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+"""Combining marks, such as the vowel signs of Hindi and Thai, count as letters."""
 
 
-def _qwen2_steps(pipeline: Tokenizer, config: Config) -> None:
+def _qwen_steps(word: str, pipeline: Tokenizer, config: Config) -> None:
     _set_model(pipeline, byte_fallback=False)
     pipeline.normalizer = normalizers.NFC()
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")), use_regex=False)
-    pipeline.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(QWEN2_WORD), "isolated"), to_bytes])
+    pipeline.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(word), "isolated"), to_bytes])
     pipeline.decoder = decoders.ByteLevel()
 
 
@@ -73,9 +76,9 @@ def _gemma_steps(pipeline: Tokenizer, config: Config) -> None:
 
 STORED = TokenizerClass()
 GPT2 = TokenizerClass(_gpt2_steps, dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"))
-QWEN2 = TokenizerClass(
-    _qwen2_steps, dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>"), resets_special_tokens=True
-)
+_QWEN_TOKENS = dict.fromkeys(("eos_token", "unk_token", "pad_token"), "<|endoftext|>")
+QWEN2 = TokenizerClass(partial(_qwen_steps, QWEN2_WORD), _QWEN_TOKENS, resets_special_tokens=True)
+QWEN3_5 = TokenizerClass(partial(_qwen_steps, QWEN3_5_WORD), _QWEN_TOKENS)
 LLAMA = TokenizerClass(_llama_steps, {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"})
 GEMMA = TokenizerClass(_gemma_steps, {f"{name}_token": f"<{name}>" for name in ("bos", "eos", "unk", "pad", "mask")})
 
@@ -84,20 +87,27 @@ BY_NAME = {
     "PreTrainedTokenizer": STORED,
     "GPT2Tokenizer": GPT2,
     "Qwen2Tokenizer": QWEN2,
+    "Qwen3_5Tokenizer": QWEN3_5,
     "LlamaTokenizer": LLAMA,
     "GemmaTokenizer": GEMMA,
 }
 """The key is `tokenizer_class`, less any "Fast" at its end."""
 
 DEFAULT_FOR_MODEL = {
-    **dict.fromkeys(("", "llama", "smollm3"), STORED),
+    **dict.fromkeys(("", "llama", "smollm3", "lfm2", "lfm2_moe"), STORED),
+    **dict.fromkeys(("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"), STORED),
     **dict.fromkeys(("qwen2_moe", "qwen3", "qwen3_moe"), QWEN2),
     **dict.fromkeys(("gemma", "gemma2", "gemma3", "gemma3_text"), GEMMA),
     "gpt2": GPT2,
+    "qwen3_5_text": QWEN3_5,
 }
 """The key is `model_type`. These apply to a folder that names no class."""
 
-FIXED_FOR_MODEL = {**dict.fromkeys(("mistral", "ministral", "mixtral", "phi3"), STORED), "qwen2": QWEN2}
+FIXED_FOR_MODEL = {
+    **dict.fromkeys(("mistral", "mistral3", "ministral", "ministral3", "mixtral", "phi3"), STORED),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text"), QWEN3_5),
+    "qwen2": QWEN2,
+}
 """The key is `model_type`. These apply whichever class the folder names."""
 
 

@@ -9,9 +9,9 @@ import tokenizers
 
 from dspark._support import extras
 from dspark._support.files import optional_json, read_text
-from dspark._text import tokenizer_classes
+from dspark._text import tekken, tokenizer_classes
 from dspark._text.added_tokens import ListedTokens
-from dspark._text.tokenizer_classes import GPT2, QWEN2, STORED, TokenizerClass
+from dspark._text.tokenizer_classes import GPT2, QWEN2, QWEN3_5, STORED, TokenizerClass
 from dspark._text.vocabulary import FastVocabulary, PythonVocabulary, Vocabulary, checked_ids
 from dspark.errors import Error, InvalidArgument
 
@@ -53,6 +53,11 @@ def copy_of(tokenizer: Any) -> Definition:
         copy = tokenizers.Tokenizer.from_str(pipeline.to_str())
         copy.encode_special_tokens = getattr(tokenizer, "split_special_tokens", pipeline.encode_special_tokens)
         vocabulary = FastVocabulary(copy, clean_up_spaces=getattr(tokenizer, "clean_up_tokenization_spaces", False))
+    elif type(tokenizer).__name__ == "MistralCommonBackend":
+        raise InvalidArgument(
+            "dspark cannot use mistral-common's tokenizer; pass the model's folder or id as the tokenizer, "
+            "or give mistral_format=False to AutoTokenizer"
+        )
     elif hasattr(tokenizer, "convert_tokens_to_string"):
         vocabulary = PythonVocabulary(tokenizer)
     else:
@@ -88,8 +93,10 @@ def _read(folder: Path, trust_remote_code: bool) -> Definition | None:
         # With no class to change it, the file says all that is needed. Its post-processor adds any special tokens.
         config |= {"add_bos_token": False, "add_eos_token": False}
         return _build(folder, tokenizers.Tokenizer.from_str(stored), kind or STORED, config)
+    if (folder / "tekken.json").exists():
+        return _build(folder, tekken.pipeline(optional_json(folder / "tekken.json")), STORED, config | tekken.CONFIG)
     vocab, merges = folder / "vocab.json", folder / "merges.txt"
-    if kind is not None and kind in (GPT2, QWEN2) and vocab.exists() and merges.exists():
+    if kind is not None and kind in (GPT2, QWEN2, QWEN3_5) and vocab.exists() and merges.exists():
         bare = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(str(vocab), str(merges)))
         return _build(folder, bare, kind, config)
     if has_code and not trust_remote_code and name.removesuffix("Fast") not in tokenizer_classes.BY_NAME:
@@ -106,7 +113,9 @@ def _read(folder: Path, trust_remote_code: bool) -> Definition | None:
 def _ask_transformers(folder: Path, trust_remote_code: bool) -> Definition | None:
     import transformers
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    # Where mistral-common is installed, transformers would take `tekken.json` before `tokenizer.json`.
+    options = {"mistral_format": False} if (folder / "tekken.json").exists() else {}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
     definition = copy_of(tokenizer)
     # A class whose files are missing makes up a vocabulary that has only its special tokens.
     if len(definition.vocabulary.ids) <= len(definition.vocabulary.added_tokens):

@@ -149,6 +149,11 @@ def checked_ids(ids: Mapping[str, int]) -> Mapping[str, int]:
     return ids
 
 
+def byte_level_name(piece: bytes) -> str:
+    """Returns the name that a byte-level tokenizer has for the token of some bytes."""
+    return piece.decode("latin-1").translate(_CHARACTER_OF)
+
+
 def _by_id(pieces: Mapping[int, bytes]) -> list[bytes]:
     return [pieces.get(index, b"") for index in range(max(pieces, default=-1) + 1)]
 
@@ -157,4 +162,5 @@ _BYTE_TOKEN = re.compile("<0x[0-9A-Fa-f]{2}>")
 # Byte-level tokenizers spell a printable byte as itself, and the others, in order, from U+0100 up.
 _PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
 _BYTE_OF = {byte: byte for byte in _PRINTABLE} | dict(enumerate(sorted({*range(256)} - _PRINTABLE), 256))
+_CHARACTER_OF = {byte: character for character, byte in _BYTE_OF.items()}
 _BYTE_CHARACTERS = frozenset(map(chr, _BYTE_OF))
