@@ -121,7 +121,10 @@ def test_text_and_reasoning_are_streamed_as_they_are_written():
 def test_a_required_call_is_made_whatever_the_model_would_say(template, choice, names):
     llm, target = scripted(template)
     target.script = "No.</think> I refuse, and that is that."
-    answers = llm.chat("Tide?", SamplingParams(n=6, seed=0, max_tokens=900), tools=[TIDE, MOON], tool_choice=choice)
+    # Reasoning is free, so a model that strayed into it would write noise until it ran out of tokens.
+    openers = [token for tag, token in llm.tokenizer.tags.items() if tag in ("[THINK]", "<|channel>")]
+    params = SamplingParams(n=6, seed=0, max_tokens=900, logit_bias=dict.fromkeys(openers, -100))
+    answers = llm.chat("Tide?", params, tools=[TIDE, MOON], tool_choice=choice)
     for answer in answers:
         _, text, made = parts(answer)
         assert text == "" and made and all(call in (TO_OSLO, TO_HULL, ("moon", {})) for call in made)

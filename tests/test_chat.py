@@ -345,6 +345,30 @@ def test_parts_that_are_not_text_are_refused(ours, role, kind):
         ours.encode_chat([{"role": role, "content": [*parts("a"), {"type": kind, kind: {}}]}])
 
 
+_EACH_PART = "{% for part in m.content %}{{ part.text }}THINKING{% endfor %}"
+_IN_PARTS = "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}PARTS{% endif %};{% endfor %}"
+
+
+@pytest.mark.parametrize("system", ["{{ m.content }}", "{{ m.content[0].text }}", "{{ m.content + '' }}"])
+def test_a_system_messages_parts_are_joined_for_a_template_that_takes_parts_only_elsewhere(ours, system):
+    each = "{% if m.role == 'system' %}" + system + "{% else %}" + _EACH_PART.replace("THINKING", "") + "{% endif %}"
+    chat = [{"role": "system", "content": parts("a", "b")}, user(parts("c", "d"))]
+    assert ours.decode(ours.encode_chat(chat, None, {"chat_template": _IN_PARTS.replace("PARTS", each)})) == "a\nb;cd;"
+
+
+def test_thinking_parts_stay_so_only_for_a_template_that_knows_them(ours, same):
+    knowing, other = (
+        _IN_PARTS.replace("PARTS", _EACH_PART.replace("THINKING", thinking))
+        for thinking in ("{% if part.type == 'thinking' %}({{ part.thinking }}){% endif %}", "")
+    )
+    chat = [user("a"), assistant([{"type": "thinking", "thinking": "b"}, *parts("c")])]
+    assert ours.decode(same(chat, chat_template=knowing)) == "a;(b)c;"
+    assert ours.decode(ours.encode_chat(chat, None, {"chat_template": other})) == "a;bc;"
+    halves = [user([{"type": "thinking", "thinking": half} for half in ("</", "s>")])]
+    joining = knowing.replace("({{ part.thinking }})", "{{ part.thinking }}")
+    assert ours.tags["</s>"] not in ours.encode_chat(halves, None, {"chat_template": joining})
+
+
 def test_the_developer_role(same):
     def turns(*pairs):
         return [{"role": role, "content": content} for role, content in pairs]

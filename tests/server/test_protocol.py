@@ -9,7 +9,7 @@ import pytest
 import torch
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from scripted import MOON, TIDE, scripted
+from scripted import MOON, TIDE, TWO_CALLS, scripted
 from servers import MODEL, serving, user
 from toys import greedy
 
@@ -206,6 +206,29 @@ def test_tool_calls_and_reasoning_whole_and_streamed():
             messages=[user("Hello"), whole.message, result], tools=[TIDE], reasoning_effort="none"
         ).choices
         assert (last.message.content, last.message.tool_calls, last.finish_reason) == ("High.", None, "stop")
+
+
+@pytest.mark.parametrize("template", TWO_CALLS)
+def test_each_familys_calls_and_reasoning_come_out_alike_and_go_back_in(template):
+    llm, target = scripted(template)
+    target.script = TWO_CALLS[template]
+    with serving(llm) as server:
+        (whole,) = server.chat(tools=[TIDE, MOON]).choices
+        with server.openai.chat.completions.stream(model=MODEL, messages=[user("Hello")], tools=[TIDE, MOON]) as stream:
+            (streamed,) = stream.get_final_completion().choices
+        for choice in (whole, streamed):
+            assert (choice.finish_reason, choice.message.reasoning) == ("tool_calls", "Ask.")
+            made = [(call.function.name, call.function.arguments) for call in choice.message.tool_calls]
+            assert made == [("tide", '{"port": "Oslo"}'), ("moon", "{}")] and not choice.message.content
+        target.script = "High."
+        result = {"role": "tool", "tool_call_id": whole.message.tool_calls[0].id, "content": "12:00"}
+        (last,) = server.chat(messages=[user("Hello"), whole.message, result], tools=[TIDE]).choices
+        assert last.message.content == "High."
+
+
+def test_reasoning_that_a_template_cannot_turn_off_is_not_said_to_be_off():
+    with serving(scripted("ministral")[0]) as server, pytest.raises(openai.BadRequestError, match="no effort 'none'"):
+        server.chat(reasoning_effort="none")
 
 
 def test_calls_that_could_not_be_read_are_not_offered():

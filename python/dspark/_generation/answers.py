@@ -8,7 +8,7 @@ from dspark._generation.engine import Request
 from dspark._generation.params import SamplingParams
 from dspark._generation.pipeline import Pipeline
 from dspark._generation.results import Delta, ToolCall
-from dspark._text.answers.calls import Call
+from dspark._text.answers.formats.base import Call
 from dspark._text.answers.layout import AnswerLayout
 from dspark._text.answers.reader import AnswerReader
 from dspark._text.chat_prompt import EncodedPrompt

@@ -12,6 +12,7 @@ from dspark._generation.pipeline import Pipeline
 from dspark._server.errors import ApiError, blaming, unsupported
 from dspark._server.protocol import ChatRequest, CompletionRequest, GenerationRequest
 from dspark._server.settings import MAX_PATTERN_LENGTH
+from dspark._text.answers.reasoning import reasoning_format
 from dspark._text.chat import TemplateOptions
 from dspark._text.chat_prompt import ChatOptions, EncodedPrompt
 from dspark._text.length import PromptTooLong
@@ -132,7 +133,7 @@ def _template_kwargs(pipeline: Pipeline, body: ChatRequest, defaults: Mapping[st
             template = templates.choose({**defaults, **kwargs}.get("chat_template"), has_tools=bool(body.tools))
         if "reasoning_effort" in template.variables:
             kwargs["reasoning_effort"] = effort
-        elif effort == "none" and ("enable_thinking" in template.variables or "<think>" not in template.text):
+        elif effort == "none" and ("enable_thinking" in template.variables or not reasoning_format(template.text)):
             kwargs["enable_thinking"] = False
         else:
             raise unsupported("reasoning_effort", f"the model's chat template has no effort {effort!r}; leave it out")

@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any, NoReturn
 
-from dspark._text.answers.described import with_described_tools
+from dspark._text.answers.calls import format_in_content
+from dspark._text.answers.described import with_calls_as_text, with_described_tools
 from dspark._text.control_tokens import ControlTokens, has_marks, restore_marks
 from dspark._text.messages import (
     REASONING_FIELDS,
@@ -156,6 +157,12 @@ class Chat:
         field = "content" if chosen is True else chosen
         return field, str(text_of(self._messages[-1].get(field, "")))
 
+    @property
+    def continues_thinking_part(self) -> bool:
+        """Whether the answer continues a list of parts, of which the last is reasoning."""
+        parts = self._messages[-1].get(self.continued[0]) if self.continued else None
+        return bool(parts and has_parts(parts) and parts[-1]["type"] == "thinking")
+
     def render(self, control_tokens: ControlTokens | None = None, check: LengthCheck | None = None) -> str:
         """Returns the prompt's text. The `control_tokens` in what the caller gave are marked."""
         refusals = []
@@ -169,7 +176,10 @@ class Chat:
     def _render_form(self, messages: Messages, control_tokens: ControlTokens | None, check: LengthCheck | None) -> str:
         given = {**self._inputs, "messages": messages}
         marked = control_tokens.mark(given) if control_tokens else given
-        variables = self._trusted | marked
+        variables: dict[str, Any] = self._trusted | marked
+        if any("tool_calls" in each for each in messages) and (form := format_in_content(self.template)):
+            # This comes after the marking, so that the tags around a call are the only control tokens in it.
+            variables["messages"] = [with_calls_as_text(each, form) for each in variables["messages"]]
         text = self.template.render(variables, check)
         self._check_nothing_is_dropped(variables, text)
         if self.continued:
@@ -258,7 +268,8 @@ def _followed_by(content: Any, suffix: str) -> Any:
     if isinstance(content, str):
         return content + suffix
     if content and has_parts(content):
-        return [*content[:-1], {"type": "text", "text": content[-1]["text"] + suffix}]
+        kind = content[-1]["type"]
+        return [*content[:-1], {"type": kind, kind: content[-1][kind] + suffix}]
     raise InvalidArgument(f"continue_final_message needs text to continue, got {content!r:.100}")
 
 

@@ -1,17 +1,18 @@
 """A conversation as a prompt, together with the layout of the answer that it asks for."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from dspark._text.answers import calls
-from dspark._text.answers.layout import END_THINK, THINK, AnswerLayout
+from dspark._text.answers.layout import AnswerLayout
+from dspark._text.answers.reasoning import ReasoningFormat, reasoning_format
 from dspark._text.answers.tools import ToolChoice, ToolUse
 from dspark._text.chat import Chat, DroppedTools
 from dspark._text.messages import REASONING_FIELDS, Conversation
 from dspark._text.tokenizer import Tokenizer
 
-_TAIL_TOKENS = 16
+_TAIL_TOKENS = 24
 """This many of a prompt's last tokens hold any tag that it ends with, even one that is spelled byte by byte."""
 
 
@@ -51,21 +52,27 @@ def encode_chat(
         chat = checked({**(options.chat_template_kwargs or {}), "describe_tools": True})
         token_ids = tokenizer.encode_checked(chat, max_context)
 
-    reasoning = _reasoning(tokenizer, chat, token_ids)
+    layout = AnswerLayout()
+    if tags := reasoning_format(chat.template.text, tokenizer.tags):
+        layout = AnswerLayout(reasoning=_reasoning(tokenizer, chat, token_ids, tags), reasoning_format=tags)
     if not tools:
-        return EncodedPrompt(token_ids, AnswerLayout(reasoning=reasoning))
+        return EncodedPrompt(token_ids, layout)
     form = calls.HERMES if chat.options.describe_tools else calls.format_of(chat.template)
     if form is None and not tools.is_required:
-        return EncodedPrompt(token_ids, AnswerLayout(reasoning=reasoning), has_unreadable_calls=True)
-    return EncodedPrompt(token_ids, AnswerLayout(reasoning=reasoning, tools=tools, calls=form or calls.HERMES))
+        return EncodedPrompt(token_ids, layout, has_unreadable_calls=True)
+    return EncodedPrompt(token_ids, replace(layout, tools=tools, calls=form or calls.HERMES))
 
 
-def _reasoning(tokenizer: Tokenizer, chat: Chat, token_ids: list[int]) -> Literal["none", "optional", "begun"]:
-    if END_THINK not in tokenizer.tags and not any(tag in chat.template.text for tag in (THINK, END_THINK)):
-        return "none"
+def _reasoning(
+    tokenizer: Tokenizer, chat: Chat, token_ids: list[int], tags: ReasoningFormat
+) -> Literal["none", "optional", "begun"]:
     if chat.continued:
         field, text = chat.continued
-        is_open = field in REASONING_FIELDS or (text.lstrip().startswith(THINK) and END_THINK not in text)
+        is_open = (
+            field in REASONING_FIELDS
+            or chat.continues_thinking_part
+            or (text.lstrip().startswith(tags.start) and tags.closer not in text)
+        )
         return "begun" if is_open else "none"
     ending = tokenizer.decode(token_ids[-_TAIL_TOKENS:]).rstrip()
-    return "begun" if ending.endswith(THINK) else "none" if ending.endswith(END_THINK) else "optional"
+    return "begun" if ending.endswith(tags.start) else "none" if ending.endswith(tags.closer) else "optional"

@@ -59,10 +59,13 @@ class ControlTokens:
 
         A template may join a message's text parts, and so make a control token of its halves.
         """
-        parts = [item for item in items if isinstance(item, dict) and isinstance(item.get("text"), str)]
-        if len(parts) > 1 and self._token.search(self._marked.sub("\0", "".join(p["text"].strip() for p in parts))):
-            for part in parts:
-                part["text"] += _CLOSE
+        mappings = [item for item in items if isinstance(item, dict)]
+        fields = [(each, "thinking" if each.get("type") == "thinking" else "text") for each in mappings]
+        parts = [(part, field) for part, field in fields if isinstance(part.get(field), str)]
+        joined = "".join(part[field].strip() for part, field in parts)
+        if len(parts) > 1 and self._token.search(self._marked.sub("\0", joined)):
+            for part, field in parts:
+                part[field] += _CLOSE
         return items
 
     def _spell(self, token: str) -> list[int]:

@@ -19,7 +19,7 @@ from dspark.errors import InvalidArgument
 Message = Mapping[str, Any]
 Conversation = str | Sequence[Message]
 Messages = list[dict[str, Any]]
-"""Messages as `as_messages` returns them: plain data, with any list of parts made of text parts alone."""
+"""Messages as `as_messages` returns them: plain data, with any list of parts made of text and thinking parts alone."""
 
 MAX_MESSAGES = 1 << 16
 MAX_VALUES = 1 << 20
@@ -86,7 +86,12 @@ def as_documents(documents: Any) -> list[Any] | None:
 
 def text_of(content: Any) -> Any:
     """Joins a list of text parts into one string. Any other content is returned as it is."""
-    return "\n".join(part["text"] for part in content if part["text"]) if has_parts(content) else content
+    return "\n".join(filter(None, map(text_of_part, content))) if has_parts(content) else content
+
+
+def text_of_part(part: dict[str, str]) -> str:
+    """A part keeps its text under the name of its type, which is "text" or "thinking"."""
+    return part[part["type"]]
 
 
 def has_parts(content: Any) -> bool:
@@ -232,7 +237,7 @@ def _part(part: Any) -> dict[str, str] | None:
     if not isinstance(kind, str):
         kind = "text" if [key for key, value in part.items() if value is not None] == ["text"] else ""
     if type(text := part.get(_TEXT_FIELD_OF_PART.get(kind))) is str:
-        return {"type": "text", "text": text}
+        return {"type": kind, kind: text} if kind == "thinking" else {"type": "text", "text": text}
     is_media = kind in _MEDIA or kind.rpartition("_")[0] in _MEDIA
     # A tool's listing of files may have the same "type", but it holds no such field.
     if is_media and (kind != "file" or "file" in part):
@@ -241,7 +246,8 @@ def _part(part: Any) -> dict[str, str] | None:
 
 
 def _is_text_part(part: dict[str, Any]) -> bool:
-    return part.keys() == {"type", "text"} and part["type"] == "text" and isinstance(part["text"], str)
+    kind = part.get("type")
+    return kind in ("text", "thinking") and part.keys() == {"type", kind} and isinstance(part[kind], str)
 
 
 def _tool_calls(calls: Any, is_padded: bool) -> list[Any]:

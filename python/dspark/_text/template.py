@@ -9,7 +9,7 @@ from jinja2 import TemplateError, nodes
 
 from dspark._text import sandbox
 from dspark._text.length import check_characters
-from dspark._text.messages import Messages, has_parts, text_of
+from dspark._text.messages import Messages, has_parts, text_of, text_of_part
 from dspark.errors import InvalidArgument
 
 LengthCheck = Callable[[str], None]
@@ -57,6 +57,10 @@ class Template:
             for test in tree.find_all(nodes.Test)
         )
         self._takes_strings = tells_kinds_apart or not self._takes_parts
+        self._takes_thinking_parts = any(
+            operand.op == "eq" and isinstance(operand.expr, nodes.Const) and operand.expr.value == "thinking"
+            for operand in tree.find_all(nodes.Operand)
+        )
 
     @staticmethod
     @functools.lru_cache(maxsize=32)
@@ -76,7 +80,12 @@ class Template:
         """Returns the messages with roles and content of the kinds that this template knows, as vLLM makes them."""
         if "developer" not in self.strings and any(message["role"] == "developer" for message in messages):
             messages = _without_developer(messages, self._takes_later_system_message(variables))
-        return list(map(self._shape_content, messages))
+        messages = list(map(self._shape_content, messages))
+        if any(map(_is_system_in_parts, messages)) and self._garbles_system_parts(variables):
+            return [
+                each | {"content": text_of(each["content"])} if _is_system_in_parts(each) else each for each in messages
+            ]
+        return messages
 
     def _shape_content(self, message: dict[str, Any]) -> dict[str, Any]:
         content = message.get("content")
@@ -87,7 +96,21 @@ class Template:
         is_tools_data = content == [] and message["role"] == "tool"
         if wants_string and has_parts(content) and not is_tools_data:
             return {**message, "content": text_of(content)}
+        if content and has_parts(content) and not self._takes_thinking_parts:
+            return {**message, "content": [{"type": "text", "text": text_of_part(part)} for part in content]}
         return message
+
+    def _garbles_system_parts(self, variables: Mapping[str, Any]) -> bool:
+        """Some templates take parts in other messages, but print a system message's list, or only its first part."""
+        if not self._takes_strings:
+            return False
+        parts = [{"type": "text", "text": f"part{n}"} for n in range(2)]
+        trial = [{"role": "system", "content": parts}, {"role": "user", "content": "turn"}]
+        try:
+            text = self.render({**variables, "messages": trial})
+        except Refusal:
+            return True
+        return "part1" not in text or str(parts) in text
 
     def _takes_later_system_message(self, variables: Mapping[str, Any]) -> bool:
         roles = ("system", "user", "assistant", "system", "user")
@@ -97,6 +120,10 @@ class Template:
         except Refusal:
             return False
         return all(f"turn{n}" in text for n in range(len(roles)))
+
+
+def _is_system_in_parts(message: dict[str, Any]) -> bool:
+    return message["role"] in ("system", "developer") and has_parts(message.get("content"))
 
 
 def _content_finder(tree: nodes.Template) -> Callable[[nodes.Node], bool]:

@@ -1,4 +1,4 @@
-"""Tools for a model whose chat template takes none: they are described in its system message instead."""
+"""Tools and calls as text, for a chat template that would leave them out."""
 
 import itertools
 import json
@@ -6,7 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from dspark._text.answers.calls import HERMES
+from dspark._text.answers.formats.base import CallFormat, ParsedCall
 from dspark._text.messages import Messages, text_of, with_parsed_arguments
+from dspark.errors import InvalidArgument
 
 _INSTRUCTION = """You can call these functions, each of which is given as a JSON schema:
 <tools>
@@ -24,12 +26,12 @@ def with_described_tools(messages: Messages, tools: Sequence[Any] | None) -> Mes
     plain: Messages = []
     for are_results, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
         run = list(group)
-        plain += [_results_as_text(run)] if are_results else map(_calls_as_text, run)
+        plain += [_results_as_text(run)] if are_results else [with_calls_as_text(each, HERMES) for each in run]
     if not tools:
         return plain
     instruction = _INSTRUCTION.format(
         tools="\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools),
-        example=HERMES.write("function_name", {"argument_name": "value"}),
+        example=HERMES.write([ParsedCall("function_name", {"argument_name": "value"})]),
     )
     if plain[0]["role"] not in ("system", "developer"):
         return [{"role": "system", "content": instruction}, *plain]
@@ -43,12 +45,18 @@ def _results_as_text(messages: Iterable[dict[str, Any]]) -> dict[str, Any]:
     return {"role": "user", "content": "".join(f"The function returned: {text}\n" for text in texts) + _AFTER_RESULTS}
 
 
-def _calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
+def with_calls_as_text(message: dict[str, Any], form: CallFormat) -> dict[str, Any]:
+    """Returns a message with its calls at the end of its content, as the model would have written them."""
     if "tool_calls" not in message:
         return message
     functions = [call.get("function", call) for call in with_parsed_arguments(message)["tool_calls"]]
-    calls = [
-        HERMES.write(each.get("name", ""), each.get("arguments", {})) for each in functions if isinstance(each, dict)
-    ]
+    calls = form.write([_parsed(each) for each in functions if isinstance(each, dict)])
     others = {field: value for field, value in message.items() if field != "tool_calls"}
-    return others | {"content": "\n".join(filter(None, [str(text_of(message.get("content", ""))), *calls]))}
+    return others | {"content": form.padding.join(filter(None, [str(text_of(message.get("content", ""))), calls]))}
+
+
+def _parsed(function: dict[str, Any]) -> ParsedCall:
+    name, arguments = function.get("name", ""), function.get("arguments", {})
+    if not isinstance(arguments, dict):
+        raise InvalidArgument(f"the arguments of a call to {name!r:.100} must be a JSON object, got {arguments!r:.100}")
+    return ParsedCall(name, arguments)

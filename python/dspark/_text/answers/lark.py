@@ -22,17 +22,35 @@ class Lark:
 
     def __init__(self, tag_ids: Mapping[str, int]) -> None:
         self._tag_ids = tag_ids
-        self._rules: list[str] = []
-        self._parts: list[dict[str, Any]] = []
+        self._rules: dict[str, str] = {}
+        self._parts: dict[str, dict[str, Any]] = {}
 
     def source(self, start: str) -> str:
-        main = {"name": "main", "lark_grammar": "\n".join([f"start: {start}", *self._rules])}
-        return json.dumps({"grammars": [main, *self._parts]}, separators=(",", ":"))
+        main = {"name": "main", "lark_grammar": "\n".join([f"start: {start}", *self._rules.values()])}
+        return json.dumps({"grammars": [main, *self._parts.values()]}, separators=(",", ":"))
 
     def rule(self, body: str, options: str = "") -> str:
-        name = f"rule_{len(self._rules)}"
-        self._rules.append(f"{name}{options}: {body}")
+        name = self.declare()
+        self.define(name, body, options)
         return name
+
+    def declare(self) -> str:
+        """Returns the name of a rule that `define` will give a body, so that the body can use the name."""
+        name = f"rule_{len(self._rules)}"
+        self._rules[name] = ""
+        return name
+
+    def define(self, name: str, body: str, options: str = "") -> None:
+        self._rules[name] = f"{name}{options}: {body}"
+
+    def terminal(self, body: str) -> str:
+        """Matches texts and regular expressions as one lexeme. The lexer never backs up from one lexeme to another."""
+        name = f"TEXT_{len(self._rules)}"
+        self.define(name, body)
+        return name
+
+    def has_token(self, tag: str) -> bool:
+        return tag in self._tag_ids
 
     def tag(self, text: str) -> str:
         """Matches a tag such as `<think>`, as one token if the model has such a token."""
@@ -58,9 +76,9 @@ class Lark:
         return self._part(lark_grammar=text)
 
     def _part(self, **definition: Any) -> str:
-        name = f"part_{len(self._parts)}"
-        self._parts.append({"name": name, **definition})
-        return f"@{name}"
+        text = json.dumps(definition)
+        part = self._parts.setdefault(text, {"name": f"part_{len(self._parts)}", **definition})
+        return f"@{part['name']}"
 
 
 def literal(text: str) -> str:

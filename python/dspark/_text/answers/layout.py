@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from dspark._text.answers import structured
-from dspark._text.answers.calls import HERMES, CallFormat
+from dspark._text.answers.calls import HERMES
+from dspark._text.answers.formats.base import CallFormat
 from dspark._text.answers.lark import ANY_TEXT, Lark, literal
+from dspark._text.answers.reasoning import THINK, ReasoningFormat
 from dspark._text.answers.tools import ToolUse
 
-THINK, END_THINK = "<think>", "</think>"
-AFTER_REASONING = "\n\n"
 _TEXT_THAT_IS_NO_JSON = r"/\s*[^{\s](?s:.*)/"
 
 
@@ -20,14 +20,15 @@ class AnswerLayout:
 
     reasoning: Literal["none", "optional", "begun"] = "none"
     """It has "begun" if the prompt ends inside it."""
+    reasoning_format: ReasoningFormat = THINK
     tools: ToolUse | None = None
     calls: CallFormat = HERMES
 
     @property
     def tags(self) -> list[str]:
         """The tags that a reader of the answer must see."""
-        of_reasoning = [THINK, END_THINK] if self.reasoning != "none" else []
-        return of_reasoning + ([self.calls.opener, self.calls.closer] if self.tools else [])
+        of_reasoning = [self.reasoning_format.opener, self.reasoning_format.closer] if self.reasoning != "none" else []
+        return of_reasoning + (self.calls.tags if self.tools else [])
 
     def grammar(self, structured_outputs: Mapping[str, Any] | None, tag_ids: Mapping[str, int]) -> str | None:
         """Returns the grammar's source, or None if anything may be written. Reasoning is never constrained."""
@@ -37,8 +38,9 @@ class AnswerLayout:
         answer = self._answer_rule(lark, structured_outputs)
         if self.reasoning == "none":
             return lark.source(answer)
-        rest = f"{lark.text_through(END_THINK)} {literal(AFTER_REASONING)}"
-        reasoning = rest if self.reasoning == "begun" else f"({lark.tag(THINK)} {rest})?"
+        form = self.reasoning_format
+        rest = lark.text_through(form.closer) + " " + literal("\n" * form.newlines_after)
+        reasoning = rest if self.reasoning == "begun" else f"({lark.tag(form.opener)} {literal(form.label)} {rest})?"
         return lark.source(f"{reasoning} {lark.rule(answer)}")
 
     def _answer_rule(self, lark: Lark, structured_outputs: Mapping[str, Any] | None) -> str:
@@ -46,7 +48,7 @@ class AnswerLayout:
             assert structured_outputs
             return structured.rule(lark, structured_outputs)
         opener = self.calls.opener
-        rest = self.calls.rule(lark, self.tools.argument_rules(lark), allows_several=self.tools.allows_several)
+        rest = self.calls.rule(lark, self.tools)
         calls = f"{lark.tag(opener)} {rest}"
         if self.tools.is_required:
             return calls

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from dspark._text.answers.calls import Call
-from dspark._text.answers.layout import AFTER_REASONING, END_THINK, THINK, AnswerLayout
+from dspark._text.answers.formats.base import Call
+from dspark._text.answers.layout import AnswerLayout
 
 
 @dataclass
@@ -35,29 +35,31 @@ class AnswerReader:
         return self._parts
 
     def _start(self) -> "_State | None":
-        start = self._held.lstrip()
-        if start.startswith(THINK):
-            self._held = start.removeprefix(THINK)
+        start, opening = self._held.lstrip(), self._layout.reasoning_format.start
+        if start.startswith(opening):
+            self._held = start.removeprefix(opening)
             return self._before_reasoning
-        return None if THINK.startswith(start) and not self._is_final else self._text
+        return None if opening.startswith(start) and not self._is_final else self._text
 
     def _before_reasoning(self) -> "_State | None":
         self._held = self._held.lstrip("\n")
         return self._reasoning if self._held else None
 
     def _reasoning(self) -> "_State | None":
-        reasoning, tag, rest = self._held.partition(END_THINK)
+        closer = self._layout.reasoning_format.closer
+        reasoning, tag, rest = self._held.partition(closer)
         if not tag:
-            self._parts.reasoning += self._take(self._certain_length(END_THINK))
+            self._parts.reasoning += self._take(self._certain_length(closer))
             return None
         self._parts.reasoning += reasoning.rstrip()
         self._held = rest
         return self._after_reasoning
 
     def _after_reasoning(self) -> "_State | None":
-        if AFTER_REASONING.startswith(self._held) and not self._is_final:
+        gap = "\n" * self._layout.reasoning_format.newlines_after
+        if gap.startswith(self._held) and not self._is_final:
             return None
-        self._held = self._held.removeprefix("\n").removeprefix("\n")
+        self._held = self._held[: len(gap)].lstrip("\n") + self._held[len(gap) :]
         return self._text
 
     def _text(self) -> "_State | None":
@@ -76,9 +78,10 @@ class AnswerReader:
         return None
 
     def _call(self) -> "_State | None":
+        assert self._layout.tools
         form = self._layout.calls
         start = self._held.index(form.opener) + len(form.opener)
-        if (reading := form.read(self._held[start:], self._is_final)) is None:
+        if (reading := form.read(self._held[start:], self._layout.tools, self._is_final)) is None:
             return None
         if reading.calls:
             self._give_calls(reading.calls, start + reading.length)
@@ -93,7 +96,7 @@ class AnswerReader:
         if not body and (self._has_calls or not self._is_final):
             return None
         if body.startswith("{"):
-            if (reading := self._layout.calls.read(body, self._is_final)) is None:
+            if (reading := self._layout.calls.read(body, self._layout.tools, self._is_final)) is None:
                 return None
             if reading.calls and reading.calls[0].name in self._layout.tools.functions:
                 self._give_calls(reading.calls, len(self._held) - len(body) + reading.length)

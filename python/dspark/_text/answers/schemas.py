@@ -12,7 +12,7 @@ Schema = dict[str, Any]
 _MAPS_OF_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
 _SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"}
 _SHAPING_KEYWORDS = {"type", "const", "enum", "$ref", "required", "pattern", "not", *_MAPS_OF_SCHEMAS, *_SCHEMAS}
-_ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$id", "$comment", "x-guidance"}
+ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$id", "$comment", "x-guidance"}
 _ANY_STRING_FORMATS = ("path", "file-path", "directory-path", "password", "binary")
 """pydantic writes these formats, which say what a string is for and allow any."""
 _VERSIONED_UUID = re.compile("uuid([1-8])")
@@ -30,7 +30,7 @@ def checked(given: Any, name: str) -> Schema:
     if not isinstance(schema, dict):
         raise InvalidArgument(f"{name} must be a JSON schema, its text or a pydantic class; got {given!r:.200}")
     # The standard ignores unknown keywords, so an example of the wanted JSON would be a schema that allows anything.
-    if (unknown := schema.keys() - _ANNOTATIONS) and not _SHAPING_KEYWORDS & unknown:
+    if (unknown := schema.keys() - ANNOTATIONS) and not _SHAPING_KEYWORDS & unknown:
         raise InvalidArgument(
             f"{name} has the keys {sorted(unknown)!s:.200} but no 'type', so it would allow anything; "
             "write a JSON schema, as in {'type': 'object', 'properties': {'age': {'type': 'integer'}}}"

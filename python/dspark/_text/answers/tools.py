@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from dspark._support.checks import boolean
 from dspark._text.answers import schemas
-from dspark._text.answers.lark import Lark
 from dspark.errors import InvalidArgument
 
 ToolChoice = Literal["auto", "none", "required"] | Mapping[str, Any]
@@ -18,6 +17,14 @@ _MORE_PROPERTIES = {"additionalProperties", "patternProperties", "allOf", "anyOf
 
 class WrongToolChoice(InvalidArgument):
     """`tool_choice` is malformed, or does not fit the tools."""
+
+
+class Function(NamedTuple):
+    name: str
+    schema: schemas.Schema
+    """The schema of the object that holds its arguments."""
+    is_strict: bool
+    """Whether the schema must be enforced in full."""
 
 
 @dataclass(frozen=True)
@@ -56,12 +63,10 @@ class ToolUse:
         is_strict = any(function.get("strict") for function in self.functions.values())
         return self.is_required or is_strict or not self.allows_several
 
-    def argument_rules(self, lark: Lark) -> dict[str, str]:
-        """Returns the expression for each function's arguments. Only a strict one must be enforced in full."""
-        return {
-            name: lark.json(_arguments_schema(name, function), lenient=not function.get("strict"))
-            for name, function in self.functions.items()
-        }
+    def function(self, name: str) -> Function:
+        """Returns one of the functions, with its schema checked."""
+        described = self.functions[name]
+        return Function(name, _arguments_schema(name, described), is_strict=bool(described.get("strict")))
 
 
 def _is_name(name: object) -> bool:
