@@ -31,8 +31,8 @@ def forced_logits(llm, prompts, answers, **options):
             rows.append(logits.copy())
             return np.where(np.arange(len(logits)) == answer[len(rows) - 1], 0, -np.inf).astype(np.float32)
 
-        return greedy(len(answer), ignore_eos=True, logits_processors=[record_and_force], **options)
+        return greedy(len(answer), ignore_eos=True, logits_processors=[record_and_force])
 
-    completions = llm.generate(prompts, [forcing(*pair) for pair in zip(answers, found, strict=True)])
+    completions = llm.generate(prompts, [forcing(*pair) for pair in zip(answers, found, strict=True)], **options)
     assert [each.token_ids for each in completions] == answers, [each.error for each in completions]
     return completions, [np.array(rows) for rows in found]

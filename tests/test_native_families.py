@@ -13,6 +13,8 @@ from safetensors.torch import load_file, save_file
 from toys import FIXTURES, FLAT_COST, edit_json, greedy
 
 import dspark
+from dspark._generation.engine import Request
+from dspark._generation.llm import pipeline_of
 
 TEXT = np.random.default_rng(0).integers(160, size=300).tolist()
 PROMPTS = [TEXT[:length] for length in (300, 1, 37, 64)]
@@ -44,7 +46,7 @@ def test_logits_match_transformers_with_a_rejection_at_every_depth(saved, tmp_pa
     completions, found = forced_logits(llm, PROMPTS, texts, trace=True)
     _, alone = forced_logits(native(folder, max_batch=1, prefix_cache=False), PROMPTS, texts)
     for prompt, text, completion, logits, plain in zip(PROMPTS, texts, completions, found, alone, strict=True):
-        assert {each.accepted for each in completion.trace} == set(range(NUM_DRAFTS + 1))
+        assert {each.accepted for each in completion.trace.rounds} == set(range(NUM_DRAFTS + 1))
         np.testing.assert_allclose(logits, all_logits(model, prompt + text[:-1])[len(prompt) - 1 :], atol=1e-3, rtol=0)
         assert (logits == plain).all()
 
@@ -60,9 +62,8 @@ def test_the_features_of_every_layer_match_transformers(saved):
     model, folder = saved
     with torch.no_grad():
         states = model(torch.tensor([TEXT[:50]]), output_hidden_states=True).hidden_states
-    engine = dspark._generation.llm.pipeline_of(native(folder)).new_engine(None, layer_ids=list(range(-1, 6)))
-    request = dspark._generation.engine.Request(TEXT[:50], greedy(1))
-    ((_, (delta,)),) = engine.caller("inline", keep_features=True).run([request], 1)
+    engine = pipeline_of(native(folder)).new_engine(None, layer_ids=list(range(-1, 6)))
+    ((_, (delta,)),) = engine.caller("inline", keep_features=True).run([Request(TEXT[:50], greedy(1))], 1)
     expected = torch.cat(states, -1)[0].numpy()
     np.testing.assert_allclose(delta._features.reshape(expected.shape), expected, atol=1e-3, rtol=1e-4)
 
@@ -185,7 +186,8 @@ WIDE = {"hidden_size": 64, "intermediate_size": 96, "moe_intermediate_size": 32,
 @pytest.mark.filterwarnings("ignore:.*not quantised")
 @pytest.mark.parametrize("family", ["Gemma 4 26B", "LFM2-MoE", "Qwen3.5-MoE"])
 def test_quantised_weights_stay_close_and_do_not_depend_on_the_batch(tmp_path, family):
-    model = build(family, **WIDE)
+    # Rounding changes some choices, on which a random model's output depends chaotically. So all experts are chosen.
+    model = build(family, **WIDE, **{"top_k_experts" if "Gemma" in family else "num_experts_per_tok": 6})
     model.save_pretrained(tmp_path)
     texts, options = [text_with_rejections(seed) for seed in range(len(PROMPTS))], {"quantization": "q8_0"}
     _, together = forced_logits(native(tmp_path, drafter="copy", schedule="fixed:7", threads=3, **options), PROMPTS, texts)

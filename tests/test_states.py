@@ -11,6 +11,8 @@ from forcing import counting_drafter, forced_logits, text_with_rejections
 from toys import FLAT_COST, greedy, with_poisoned_token
 
 import dspark
+from dspark._generation.engine import Request
+from dspark._generation.llm import pipeline_of
 
 TEXT = np.random.default_rng(1).integers(160, size=600).tolist()
 
@@ -66,8 +68,8 @@ def test_a_system_prompt_is_reused_once_two_prompts_have_shared_it(folder, draft
 
 def test_a_salt_keeps_states_apart(folder):
     llm = dspark.LLM(folder, drafter=None)
-    for salt, reused in [("a", 0), ("b", 0), ("a", 96)]:
-        llm.generate(TEXT[:120], greedy(2, cache_salt=salt))
+    for salt, reused in [(1, 0), (2, 0), (1, 96)]:
+        list(llm.engine.caller().run([Request(TEXT[:120], greedy(2), cache_salt=salt)], 1))
         assert llm.engine.usage()["reused_tokens"] == reused
 
 
@@ -96,7 +98,7 @@ def test_states_count_against_the_budget_and_requests_wait_for_room(folder, draf
     prompts = [TEXT[start : start + 50] for start in range(0, 500, 25)]
     for prompt in prompts:
         llm.engine.add(prompt, greedy(60, ignore_eos=True))
-    page_bytes, most_running = 32 * dspark._generation.llm.pipeline_of(llm).model.target.token_bytes, 0
+    page_bytes, most_running = 32 * pipeline_of(llm).model.target.token_bytes, 0
     while llm.engine.has_unfinished():
         llm.engine.step()
         usage = llm.engine.usage()

@@ -160,6 +160,8 @@ def _load_natively(
     backend = devices.open_backend(options.device, options.dtype, options.threads)
     target = _core.NativeModel(backend, files.path, options.quantization)
     backend = target.device
+    # A multimodal model describes its text side under this key, and may override some of it, such as the end tokens.
+    config = (config.get("text_config") or {}) | {key: value for key, value in config.items() if value is not None}
     return LoadedModel(
         target=target,
         name=str(files.path),

@@ -40,7 +40,7 @@ impl<B: Backend> Model<B> {
         let (config, weights) = TargetConfig::open(path)?;
         ensure!(
             !config.spec.is_recurrent(),
-            Unsupported,
+            Invalid,
             "{} has recurrent layers, which a draft model cannot have; use a trained drafter, or drafter=\"copy\"",
             path.display()
         );
