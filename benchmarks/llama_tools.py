@@ -30,7 +30,7 @@ source = pathlib.Path(sys.argv[0]).parent
 sys.path[:0] = [str(source), str(source / "gguf-py")]
 from conversion import base, gemma, llama, qwen
 base.TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
-for kind in (base.TextModel, gemma.Gemma3Model, gemma.Gemma4Model, llama.LlamaModel, qwen.Qwen2Model, qwen.Qwen3MoeModel):
+for kind in (base.TextModel, gemma.Gemma3Model, gemma.Gemma4Model, llama.LlamaModel, qwen.Qwen3MoeModel):
     kind.set_vocab = base.TextModel._set_vocab_gpt2
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
@@ -50,7 +50,9 @@ def convert_random_model(converter: Path, model: Any, folder: Path, kind: str, *
     model.save_pretrained(folder)
     if model.config.model_type.startswith("qwen3_5") and not hasattr(model, "mtp"):
         arguments += ("--no-mtp",)
-    return convert(converter, folder, folder / f"{kind}.gguf", kind, *arguments, python_options=["-c", _WITH_ANY_TOKENIZER])
+    return convert(
+        converter, folder, folder / f"{kind}.gguf", kind, *arguments, python_options=["-c", _WITH_ANY_TOKENIZER]
+    )
 
 
 def _call(port: int, path: str, body: Any = None) -> Any:

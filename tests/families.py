@@ -1,4 +1,4 @@
-"""Tiny random models of each family that the native runtime runs beside Llama, with the features of the published ones."""
+"""Tiny random models of the native runtime's families beside Llama, with the features of the published ones."""
 
 import torch
 import transformers

@@ -9,11 +9,11 @@ NUM_DRAFTS = 7
 
 def counting_drafter(folder):
     """Follows each token by the next id."""
-    return table_drafter(folder, 30 * np.roll(np.eye(VOCAB), 1, axis=1), hidden=48)
+    return table_drafter(folder, 30 * np.roll(np.eye(VOCAB), 1, axis=1), hidden=48, target_layer_ids=[-1, 0])
 
 
 def text_with_rejections(seed, laps=1):
-    """Returns an answer on which `counting_drafter` gets 0, 1, ... and then all of its drafts accepted, `laps` times."""
+    """Returns an answer on which `counting_drafter` gets 0, 1, ... and then all drafts accepted, `laps` times."""
     random = np.random.default_rng(seed)
     text = [int(random.integers(VOCAB))]
     for accepted in [*range(NUM_DRAFTS + 1)] * laps:
@@ -23,7 +23,7 @@ def text_with_rejections(seed, laps=1):
 
 
 def forced_logits(llm, prompts, answers, **options):
-    """Makes each prompt get its answer. Returns the completions, and for each the logits that came before its tokens."""
+    """Makes each prompt get its answer. Returns the completions, and for each the logits before its tokens."""
     found = [[] for _ in prompts]
 
     def forcing(answer, rows):

@@ -190,7 +190,9 @@ def test_quantised_weights_stay_close_and_do_not_depend_on_the_batch(tmp_path, f
     model = build(family, **WIDE, **{"top_k_experts" if "Gemma" in family else "num_experts_per_tok": 6})
     model.save_pretrained(tmp_path)
     texts, options = [text_with_rejections(seed) for seed in range(len(PROMPTS))], {"quantization": "q8_0"}
-    _, together = forced_logits(native(tmp_path, drafter="copy", schedule="fixed:7", threads=3, **options), PROMPTS, texts)
+    _, together = forced_logits(
+        native(tmp_path, drafter="copy", schedule="fixed:7", threads=3, **options), PROMPTS, texts
+    )
     _, alone = forced_logits(native(tmp_path, max_batch=1, prefix_cache=False, **options), PROMPTS, texts)
     assert all((a == b).all() for a, b in zip(together, alone, strict=True))
     expected = all_logits(model, PROMPTS[0] + texts[0][:-1])[-len(texts[0]) :]

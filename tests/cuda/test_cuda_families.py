@@ -43,7 +43,10 @@ def test_bfloat16_stays_close_with_few_choices_and_with_many(gpu, tmp_path, fami
     # Every row chooses every expert, so that rounding cannot change a choice.
     model = build(family, **changes, num_experts_per_tok=6, initializer_range=0.06)
     model.bfloat16().save_pretrained(tmp_path)
-    ours, theirs = dspark.LLM(tmp_path, drafter=None, device="cuda", dtype="bfloat16"), dspark.LLM(tmp_path, **PLAIN_CPU)
+    ours, theirs = (
+        dspark.LLM(tmp_path, drafter=None, device="cuda", dtype="bfloat16"),
+        dspark.LLM(tmp_path, **PLAIN_CPU),
+    )
     with gpu.counting("multiply_experts") as counts:
         (found,), (expected,) = (forced_logits(llm, [TEXT[:20]], [TEXT[:3]])[1] for llm in (ours, theirs))
     assert (found - expected).std() < 0.03 * expected.std() and counts["multiply_experts"] > 0

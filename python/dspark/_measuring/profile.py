@@ -37,7 +37,9 @@ def profile(pipeline: Pipeline, seconds: float, context: int, report: Callable[[
         deadline, rounds = time.monotonic() + seconds / len(loads), 0
         with engine.caller("inline") as caller:
             while rounds < 4 or time.monotonic() < deadline:
-                caller.add([Request(text[:length], params)] * (users - caller.unfinished))
+                # The answers differ, since equal rows would all wake the same experts.
+                endings = random.integers(0, pipeline.model.target.vocab_size, users - caller.unfinished).tolist()
+                caller.add([Request([*text[: length - 1], ending], params) for ending in endings])
                 rounds += any(delta.stats.rounds for delta in caller.receive())
     assert engine.cost is not None
     return engine.cost

@@ -21,6 +21,7 @@ _GAUGES_OF_USAGE = {
     "waiting": ("dspark_requests_waiting", "Answers that wait for room in the batch."),
     "pages_in_use": ("dspark_kv_cache_pages_in_use", "Pages of 32 tokens that running answers hold."),
     "max_pages": ("dspark_kv_cache_max_pages", "Pages that the KV cache may grow to."),
+    "state_bytes": ("dspark_state_bytes", "Memory for recurrent states and sliding windows."),
 }
 _COUNTERS_OF_USAGE = {
     "reused_tokens": ("dspark_prefix_cache_hit_tokens", "Prompt tokens that were found in the prefix cache."),

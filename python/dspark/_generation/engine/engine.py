@@ -67,9 +67,10 @@ class Engine:
     def usage(self) -> dict[str, float]:
         """Returns what the engine holds now, and totals since it began.
 
-        `running` and `waiting` count requests, and `pages_in_use` and `max_pages` count pages of the KV cache. The
-        totals are `preemptions`, `reused_tokens` (found in the prefix cache), `drafter_failures`, and the time in each
-        part of the rounds: `draft_seconds`, `target_seconds` and `commit_seconds`.
+        `running` and `waiting` count requests, and `pages_in_use` and `max_pages` count pages of the KV cache.
+        `state_bytes` is the memory that is set aside for recurrent states and sliding windows. The totals are
+        `preemptions`, `reused_tokens` (found in the prefix cache), `drafter_failures`, and the time in each part of the
+        rounds: `draft_seconds`, `target_seconds` and `commit_seconds`.
         """
         return self._current_handle().core.usage()
 

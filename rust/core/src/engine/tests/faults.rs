@@ -45,10 +45,12 @@ fn run(shared: &SharedEngine<Cpu>, prompts: Vec<(Vec<u32>, Options)>) -> Vec<Ans
 
 #[test]
 fn a_recurrent_target_and_a_drafter_of_tokens_keep_in_step_through_rejections_and_preemptions() {
-    let shared = SharedEngine::new(engine(Faults::default(), Config { kv_cache_bytes: 8, ..Config::default() }));
-    let answers = run(&shared, (0..6).map(|first| (vec![first], greedy(200))).collect());
+    // The drafter would lose its place in a reused prefix.
+    let config = Config { kv_cache_bytes: 30, max_context: Some(256), prefix_cache: false, ..Config::default() };
+    let shared = SharedEngine::new(engine(Faults::default(), config));
+    let answers = run(&shared, (0..6).map(|first| (vec![first], greedy(250))).collect());
     for (first, found) in (0..).zip(answers) {
-        assert_eq!(found.tokens, answer(&[first], 200));
+        assert_eq!(found.tokens, answer(&[first], 250));
         let stats = found.last.stats;
         assert!(stats.accepted > stats.rounds && stats.accepted < stats.verified, "{stats:?}");
     }
@@ -57,7 +59,8 @@ fn a_recurrent_target_and_a_drafter_of_tokens_keep_in_step_through_rejections_an
 
 #[test]
 fn a_thousand_streams_and_a_bulk_caller_get_their_own_text_despite_faults_everywhere() {
-    let faults = Faults { forward_period: 53, propose_period: 7, extend_period: 11, most_pages: Some(48) };
+    let faults =
+        Faults { forward_period: 53, propose_period: 7, extend_period: 11, most_pages: Some(48), ..Faults::default() };
     let shared = SharedEngine::new(engine(faults, Config::default()));
     let mut random = fastrand::Rng::with_seed(0);
     let mut prompt = || Vec::from_iter((0..random.usize(1..40)).map(|_| random.u32(..POISON)));
@@ -89,6 +92,31 @@ fn a_thousand_streams_and_a_bulk_caller_get_their_own_text_despite_faults_everyw
     }
     let usage = shared.inspect(None, |engine| engine.usage()).unwrap();
     assert!(usage.drafter_failures > 100 && usage.pages_in_use == 0, "{usage:?}");
+}
+
+#[test]
+fn conversations_get_their_own_text_from_snapshots_that_come_and_go_among_faults() {
+    let faults = Faults { forward_period: 31, keep_period: 97, extend_period: 41, ..Faults::default() };
+    let shared =
+        SharedEngine::new(engine(faults, Config { kv_cache_bytes: 200, max_context: Some(512), ..Config::default() }));
+    let (mut random, mut texts, mut failures) = (fastrand::Rng::with_seed(1), vec![vec![1; 70]], 0);
+    for _ in 0..150 {
+        let mut prompt = || {
+            let earlier = &texts[random.usize(texts.len().saturating_sub(12)..texts.len())];
+            let kept = earlier.len().saturating_sub(random.usize(..3) * 30).min(random.usize(200..400));
+            [&earlier[..kept], &[random.u32(..POISON); 3]].concat()
+        };
+        let prompts = Vec::from_iter((0..8).map(|_| prompt()));
+        let answers = run(&shared, prompts.iter().map(|prompt| (prompt.clone(), greedy(50))).collect());
+        for (prompt, found) in prompts.into_iter().zip(answers) {
+            // A state that could not be settled ends its request, whose text so far is right all the same.
+            assert_eq!(found.tokens, answer(&prompt, if found.error().is_some() { found.tokens.len() } else { 50 }));
+            failures += usize::from(found.error().is_some());
+            texts.push([prompt, found.tokens].concat());
+        }
+    }
+    let usage = shared.inspect(None, |engine| engine.usage()).unwrap();
+    assert!(failures > 0 && usage.reused_tokens > 50_000 && usage.state_bytes + usage.max_pages <= 200, "{usage:?}");
 }
 
 #[test]

@@ -1,3 +1,4 @@
+mod experts;
 mod faults;
 mod simulated;
 mod toys;

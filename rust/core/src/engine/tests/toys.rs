@@ -8,7 +8,7 @@ use crate::backend::sampling::{Sampling, mix};
 use crate::backend::{DraftToken, Rows};
 use crate::draft::{Context, Draft, Drafter, DrafterInfo, Extension};
 use crate::engine::{Config, Engine, Options};
-use crate::model::{KeptRows, OutputTensors, Segment, Target, TargetInfo, TargetOutput};
+use crate::model::{KeptRows, OutputTensors, Segment, StateSize, Target, TargetInfo, TargetOutput};
 use crate::schedule::Policy;
 use crate::{Error, Result};
 
@@ -42,6 +42,7 @@ pub fn greedy(max_tokens: usize) -> Options {
 #[derive(Clone, Copy, Default)]
 pub struct Faults {
     pub forward_period: usize,
+    pub keep_period: usize,
     pub propose_period: usize,
     pub extend_period: usize,
     /// Allocating more pages than this fails.
@@ -58,35 +59,44 @@ fn inject(calls: &mut usize, period: usize) -> Result<()> {
 }
 
 pub fn engine(faults: Faults, config: Config) -> Engine<Cpu> {
+    let (cpu, target, drafter) = parts(faults);
+    Engine::new(&cpu, target, Some(drafter), Config { policy: Policy::Fixed(NUM_DRAFTS), ..config }).unwrap()
+}
+
+pub fn parts(faults: Faults) -> (Cpu, Box<dyn Target<Cpu>>, Box<dyn Drafter<Cpu>>) {
     let cpu = Cpu::new(Some(1)).unwrap();
     let target = RecurrentTarget {
         cpu: cpu.clone(),
         faults,
         passes: 0,
+        keeps: 0,
         pages: 0,
         states: HashMap::new(),
         provisional: HashMap::new(),
+        snapshots: HashMap::new(),
         output: Arc::default(),
     };
     let drafter = ToyDrafter { cpu: cpu.clone(), faults, proposals: 0, extensions: 0, states: HashMap::new() };
-    let config = Config { policy: Policy::Fixed(NUM_DRAFTS), ..config };
-    Engine::new(&cpu, Box::new(target), Some(Box::new(drafter)), config).unwrap()
+    (cpu, Box::new(target), Box::new(drafter))
 }
 
 struct RecurrentTarget {
     cpu: Cpu,
     faults: Faults,
     passes: usize,
+    keeps: usize,
     pages: usize,
     states: HashMap<u64, u64>,
     /// The state after each row of the last pass.
     provisional: HashMap<u64, Vec<u64>>,
+    snapshots: HashMap<u64, u64>,
     output: Arc<OutputTensors<Cpu>>,
 }
 
 impl Target<Cpu> for RecurrentTarget {
     fn info(&self) -> TargetInfo {
-        TargetInfo { vocab: VOCAB, hidden: 1, layers: 1, max_positions: 1 << 16, page_bytes: 1, paged: false }
+        let state = StateSize { running_bytes: 2, snapshot_bytes: 1, ..StateSize::default() };
+        TargetInfo { vocab: VOCAB, hidden: 1, layers: 1, max_positions: 1 << 16, page_bytes: 1, state, paged: true }
     }
 
     fn allocate_pages(&mut self, pages: usize) -> Result<()> {
@@ -124,11 +134,22 @@ impl Target<Cpu> for RecurrentTarget {
         Ok(self.output.clone())
     }
 
-    fn keep(&mut self, kept: &[KeptRows]) {
-        for KeptRows { request, rows } in kept {
+    fn keep(&mut self, kept: &[KeptRows]) -> Result<()> {
+        inject(&mut self.keeps, self.faults.keep_period)?;
+        for KeptRows { request, rows, snapshot } in kept {
             self.states.insert(*request, self.provisional[request][rows - 1]);
+            self.snapshots.extend(snapshot.map(|snapshot| (snapshot.id, self.provisional[request][snapshot.rows - 1])));
         }
         self.provisional.clear();
+        Ok(())
+    }
+
+    fn restore(&mut self, request: u64, snapshot: u64) {
+        self.states.insert(request, self.snapshots[&snapshot]);
+    }
+
+    fn drop_snapshot(&mut self, snapshot: u64) {
+        self.snapshots.remove(&snapshot);
     }
 
     fn release(&mut self, request: u64) -> Result<()> {

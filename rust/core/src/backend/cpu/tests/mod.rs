@@ -1,6 +1,7 @@
 //! Every instruction set that this processor has, against plain f64 arithmetic.
 
 mod quantized;
+mod recurrent;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
