@@ -1,64 +1,87 @@
-"""Writes GGUF files with random weights at the shapes of published models, for `quantized.py` to time.
+"""A Qwen3 target and its drafter with random weights in bf16, at any size."""
 
-llama.cpp's own converter and quantiser make them. A step takes as long with these weights as with the real ones.
-"""
-
-import argparse
-import subprocess
-import tempfile
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
-import transformers
-from llama_tools import convert_random_model
+from safetensors.torch import save_file
+from torch import Tensor
 
-LFM2_ATTENDS = (2, 5, 8, 10, 12, 14)
-SHAPES: dict[str, dict[str, Any]] = {
-    "LFM2.5-1.2B": {
-        "model_type": "lfm2",
-        "hidden_size": 2048,
-        "num_hidden_layers": 16,
-        "layer_types": ["full_attention" if layer in LFM2_ATTENDS else "conv" for layer in range(16)],
-    },
-    "Qwen3.5-2B": {
-        "model_type": "qwen3_5_text",
-        "hidden_size": 2048,
-        "intermediate_size": 6144,
-        "num_hidden_layers": 24,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 2,
-        "linear_num_value_heads": 16,
-        "tie_word_embeddings": True,
-    },
-    "Qwen3-30B-A3B-4-layers": {
-        "model_type": "qwen3_moe",
-        "head_dim": 128,
-        "norm_topk_prob": True,
-        "num_hidden_layers": 4,
-        "vocab_size": 12_800,
-    },
-}
-"""These keys differ from transformers' defaults. The last is a twelfth of its model, in layers and in vocabulary."""
+K = 7
+Weights = dict[str, Tensor]
+Sizes = Mapping[str, tuple[int, ...]]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("llama_cpp", type=Path, help="its source folder, with llama-quantize built")
-    parser.add_argument("out", type=Path, help="the folder for the files")
-    parser.add_argument("--models", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--types", nargs="+", default=["Q4_0", "Q4_K_M"])
-    args = parser.parse_args()
-    args.out.mkdir(parents=True, exist_ok=True)
-    for name in args.models:
-        config = transformers.AutoConfig.for_model(**SHAPES[name])
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-        with tempfile.TemporaryDirectory(dir=args.out) as scratch:
-            whole = convert_random_model(args.llama_cpp / "convert_hf_to_gguf.py", model, Path(scratch), "bf16")
-            for kind in args.types:
-                command = [args.llama_cpp / "build/bin/llama-quantize", whole, args.out / f"{name}-{kind}.gguf", kind]
-                subprocess.run(command, check=True, capture_output=True)
+@dataclass(frozen=True)
+class Shape:
+    """Of a Qwen3 target and its drafter."""
+
+    vocab: int
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    layers: int
+    draft_layers: int
+    rank: int
+
+    def config(self, layers: int) -> dict[str, int]:
+        return {
+            "vocab_size": self.vocab,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.intermediate,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "head_dim": self.head_dim,
+            "num_hidden_layers": layers,
+            "max_position_embeddings": 4096,
+        }
 
 
-if __name__ == "__main__":
-    main()
+QWEN3_4B = Shape(151_936, 2560, 9728, 32, 8, 128, layers=36, draft_layers=5, rank=256)
+TINY = Shape(300, 32, 48, 4, 2, 8, layers=4, draft_layers=2, rank=8)
+
+
+def write_target(folder: Path, shape: Shape, device: str) -> None:
+    sizes = {"embed_tokens": (shape.vocab, shape.hidden), **_body(shape, shape.layers)}
+    weights = _random({f"model.{name}": size for name, size in sizes.items()}, device)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    config = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3", "tie_word_embeddings": True}
+    (folder / "config.json").write_text(json.dumps(config | shape.config(shape.layers)))
+
+
+def write_drafter(folder: Path, shape: Shape, device: str) -> Weights:
+    """Like the published ones, it has an embedding and a head of its own. Returns its tensors."""
+    d = shape.hidden
+    sizes = {"embed_tokens": (shape.vocab, d), "lm_head": (shape.vocab, d), "fc": (d, shape.draft_layers * d)}
+    sizes |= {f"markov_head.markov_w{i}": (shape.vocab, shape.rank) for i in (1, 2)}
+    sizes |= {"confidence_head.proj": (1, d + shape.rank), "hidden_norm": (d,), **_body(shape, shape.draft_layers)}
+    weights = _random(sizes, device) | {"confidence_head.proj.bias": torch.ones(1, device=device).bfloat16()}
+    save_file(weights, folder / "model.safetensors")
+    config = {"architectures": ["Qwen3DSparkModel"], "block_size": K, "mask_token_id": 0, "markov_rank": shape.rank}
+    config |= {"target_layer_ids": list(range(shape.draft_layers)), "enable_confidence_head": True}
+    (folder / "config.json").write_text(json.dumps(config | shape.config(shape.draft_layers)))
+    return weights
+
+
+def _body(shape: Shape, layers: int) -> Sizes:
+    d, queries, keys = shape.hidden, shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    attention = {"q": (queries, d), "k": (keys, d), "v": (keys, d), "o": (d, queries)}
+    mlp = {"gate": (shape.intermediate, d), "up": (shape.intermediate, d), "down": (d, shape.intermediate)}
+    layer = {f"self_attn.{name}_proj": size for name, size in attention.items()}
+    layer |= {f"mlp.{name}_proj": size for name, size in mlp.items()}
+    layer |= {f"{name}_layernorm": (d,) for name in ("input", "post_attention")}
+    layer |= {f"self_attn.{name}_norm": (shape.head_dim,) for name in "qk"}
+    return {f"layers.{index}.{name}": size for index in range(layers) for name, size in layer.items()} | {"norm": (d,)}
+
+
+def _random(sizes: Sizes, device: str) -> Weights:
+    """Matrices keep their input's scale, and norms are ones."""
+
+    def one(size: tuple[int, ...]) -> Tensor:
+        return torch.randn(size, device=device).div_(size[1] ** 0.5) if size[1:] else torch.ones(size, device=device)
+
+    return {f"{name}.weight": one(size).bfloat16() for name, size in sizes.items()}

@@ -16,6 +16,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import tokenizer_layouts as layouts
+from families import FAMILIES, build
 from gguf_models import Type, byte_level_metadata, write
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -31,6 +32,7 @@ CASES = int(os.environ.get("DSPARK_FUZZ", 0))
 fuzz = settings(
     max_examples=CASES or 150, derandomize=not CASES, deadline=None, database=None, suppress_health_check=HealthCheck
 )
+CONVERTED = FIXTURES.parent / "gguf"
 EDGES = [0, 1, -1, 2, 3, 64, 65, 2**22, 2**24, 2**24 + 1, 2**31, 2**32, 2**63, 2**64 - 1, 1e-320, 1e308, 0.5]
 VALUES = st.recursive(
     st.sampled_from([*EDGES, None, True, False, "", "yarn", "rnn", "sliding_attention"]),
@@ -175,6 +177,36 @@ def test_a_damaged_model(tmp_path, attempt, tiny_folder, data):
     if llm := attempt(dspark.LLM, tmp_path, drafter=None, runtime="native", threads=1):
         (answer,) = llm.generate([1], greedy(1))
         assert len(answer.token_ids) == 1 or "NaN" in answer.error
+
+
+@pytest.fixture(scope="module")
+def family_folders(tmp_path_factory):
+    folders = {family: tmp_path_factory.mktemp("family") for family in FAMILIES}
+    for family, folder in folders.items():
+        build(family).save_pretrained(folder)
+    return folders
+
+
+@fuzz
+@given(st.sampled_from(list(FAMILIES)), st.data())
+def test_a_damaged_model_of_any_family(tmp_path, attempt, family_folders, family, data):
+    copy_with_damage(family_folders[family], tmp_path, data)
+    if llm := attempt(dspark.LLM, tmp_path, drafter=None, runtime="native", threads=1):
+        (answer,) = llm.generate([1], greedy(1))
+        assert len(answer.token_ids) == 1 or "NaN" in answer.error
+
+
+@fuzz
+@given(st.sampled_from(sorted(CONVERTED.glob("*.gguf"))), st.data())
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_gguf_file_of_any_family_with_damaged_settings_or_shapes(tmp_path, attempt, source, data):
+    content = bytearray(source.read_bytes())
+    # A number starts 4 bytes after its key. Further on are the items of a list, or the sizes of a tensor.
+    names = re.finditer(rb"(?<=\0)(llama|mistral|gemma|qwen|lfm|blk)\w*(\.\w+)+", content)
+    at = data.draw(st.sampled_from([found.end() for found in names])) + data.draw(st.sampled_from([4, 4, 12, 16, 20]))
+    content[at : at + 4] = data.draw(st.sampled_from([0, 1, 2, 3, 7, 64, 2**24, 2**32 - 1])).to_bytes(4, "little")
+    (tmp_path / "a.gguf").write_bytes(content)
+    use_gguf(attempt, tmp_path / "a.gguf")
 
 
 @pytest.fixture(scope="module")

@@ -224,7 +224,7 @@ def test_the_files_sampling_defaults_and_end_tokens_apply(tiny, tmp_path):
 @pytest.mark.parametrize(
     ("metadata", "tensors", "message"),
     [
-        ({"general.architecture": "gemma3"}, {}, 'architecture "gemma3", .* safetensors'),
+        ({"general.architecture": "phi3"}, {}, 'architecture "phi3", .* safetensors'),
         ({"general.type": "adapter"}, {}, 'type "adapter", and not a model'),
         ({"llama.expert_count": 8}, {}, '"llama.expert_count" to 8, which .* does not implement'),
         ({"llama.rope.dimension_count": 6}, {}, "llama.rope.dimension_count"),

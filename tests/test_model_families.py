@@ -126,7 +126,7 @@ def test_the_text_side_of_a_published_model_runs(name, tmp_path):
     model = build(name)
     model.save_pretrained(tmp_path)
     expected = texts(model)
-    llm = dspark.LLM(tmp_path, threads=1, **NEURAL)
+    llm = dspark.LLM(tmp_path, runtime="torch", threads=1, **NEURAL)
     assert answers(llm, PROMPTS, COUNT) == expected and pipeline_of(llm).model.target.is_packed
     pipeline_of(llm).model.target._packed = None
     assert answers(llm, PROMPTS, COUNT) == expected

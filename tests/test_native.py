@@ -89,7 +89,7 @@ def test_the_older_spelling_of_rope_settings(tiny, tmp_path):
     [
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}}, "dynamic"),
         ("llama", {"hidden_act": "gelu"}, "gelu"),
-        ("mistral", {}, "mistral"),
+        ("gpt_neox", {}, "gpt_neox"),
     ],
 )
 def test_what_native_lacks_is_refused_by_name_or_run_on_torch(tiny, tmp_path, monkeypatch, kind, changes, name):

@@ -45,8 +45,8 @@ def test_what_cannot_be_quantised_is_never_passed_over_in_silence(tiny, tmp_path
         load(hidden_size=64, intermediate_size=72)
     with pytest.raises(dspark.Error, match="cannot be quantised"):
         load(hidden_size=48)
-    with pytest.raises(dspark.Error, match=r"quantization needs the native runtime, but .*mistral"):
-        load("mistral")
+    with pytest.raises(dspark.Error, match=r"quantization needs the native runtime, but .*gpt_neox"):
+        load("gpt_neox")
     with pytest.raises(ValueError, match="leave out runtime='torch'"):
         load(options={"runtime": "torch"})
     for name in ("q4_k_m", "int8", 4, True):

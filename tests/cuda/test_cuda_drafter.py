@@ -1,5 +1,7 @@
 """Drafting on a GPU, against the fixtures and against the CPU."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -59,6 +61,21 @@ def test_fixture(gpu, name):
             got = {"hidden": gpu.get(draft.hidden)[0], "logits": gpu.get(draft.logits)[0][:, columns]}
             got |= {"confidence": gpu.get(draft.confidence)[0]} if "confidence" in want else {}
             torch.testing.assert_close(got, {name: want[name] for name in got}, atol=1e-4, rtol=0)
+
+
+def test_dflash2_finds_its_candidates_in_a_large_vocabulary(gpu, tmp_path):
+    source, vocab = FIXTURES / "zlab-dflash2", 70_000
+    tensors = {name: tensor.float().numpy() for name, tensor in load_file(source / "model.safetensors").items()}
+    tensors |= {name: random(vocab, 12).numpy() for name in tensors if "codebook" in name}
+    tensors |= dict.fromkeys(("embed_tokens.weight", "lm_head.weight"), np.zeros((vocab, 32), np.float32))
+    save_drafter(tmp_path, json.loads((source / "config.json").read_text()) | {"vocab_size": vocab}, tensors)
+    # One request has its best logits in the columns of one thread. The other has many ties.
+    base, hidden, anchors = random(2, 6, vocab).round(), random(2, 6, 32), torch.tensor([3, 69_999])
+    base[0, :, [5, 261, 65_541, 69_893]] += 20
+    expected = load(tmp_path, "cpu").head.sample(hidden, base, anchors, greedy())
+    found = load(tmp_path).head.sample(gpu.put(hidden), gpu.put(base), gpu.put(anchors), greedy())
+    assert (expected.logits.isfinite().sum(-1) == 5).all()
+    torch.testing.assert_close(gpu.get(found.logits), expected.logits, atol=2e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("name", DFLASH_VARIANTS)

@@ -9,7 +9,8 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
-from llama_tools import convert, server
+from families import FAMILIES, build
+from llama_tools import convert, convert_random_model, next_token_logprobs, server
 
 import dspark
 from dspark._loading.model_files import ModelFiles
@@ -92,3 +93,23 @@ def test_its_sample_vocabularies_give_the_ids_that_it_recorded_from_transformers
     expected = [list(map(int, line.split())) for line in Path(f"{file}.out").read_text().splitlines()]
     tokenizer = ModelFiles.find(file).read_tokenizer()
     assert len(texts) > 40 and [tokenizer.encode(text, add_special_tokens=False) for text in texts] == expected
+
+
+@pytest.mark.parametrize("family", ["Ministral 3", "Gemma 4 26B", "Qwen3-MoE", "LFM2-MoE", "Qwen3.5", "Qwen3.5-MoE"])
+def test_its_quantised_files_of_each_kind_of_layer_give_its_probabilities_here(tmp_path, family):
+    # Every row is whole blocks of the K types. All experts are chosen, so that rounding cannot change a choice.
+    sizes = dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 256)
+    sizes |= {"shared_expert_intermediate_size": 256, "head_dim": 64, "global_head_dim": 64, "initializer_range": 0.03}
+    sizes |= dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 64)
+    sizes |= dict.fromkeys(("num_experts", "num_experts_per_tok", "top_k_experts"), 3)
+    known = {"hidden_size", "intermediate_size", "initializer_range", *FAMILIES[family][1]}
+    changes = {key: size for key, size in sizes.items() if key in known}
+    model = build(family, vocab_size=257 if "Gemma" in family else 260, **changes)
+    whole, file = convert_random_model(SOURCE / "convert_hf_to_gguf.py", model, tmp_path, "f16"), tmp_path / "q.gguf"
+    subprocess.run([SOURCE / "build/bin/llama-quantize", whole, file, "Q4_K_M"], check=True, capture_output=True)
+    prompts = [list(range(length)) for length in (2, 30, 100)]
+    theirs = next_token_logprobs(SOURCE / "build/bin/llama-server", file, prompts)
+    ours = dspark.LLM(file, drafter=None).generate(prompts, dspark.SamplingParams(max_tokens=1, logprobs=-1))
+    distance = fmean(abs(a.logprobs[0][token] - b[token]) for a, b in zip(ours, theirs, strict=True) for token in b)
+    print(f"{family}: log-probabilities differ by {distance:.3f}")
+    assert distance < 0.1

@@ -275,6 +275,13 @@ impl DrafterConfig {
             Checkpoint,
             "{source}: draft_vocab_size {draft_vocab} is above vocab_size {vocab}"
         );
+        if let Some(MarkovConfig { kind: MarkovKind::Selector { candidates }, .. }) = self.markov {
+            ensure!(
+                candidates <= *draft_vocab,
+                Checkpoint,
+                "{source}: selector_top_k {candidates} is above the vocabulary's {draft_vocab} tokens"
+            );
+        }
         ensure!(
             self.copy_head.is_none() || self.markov.is_some(),
             Checkpoint,

@@ -45,12 +45,10 @@ fn run(shared: &SharedEngine<Cpu>, prompts: Vec<(Vec<u32>, Options)>) -> Vec<Ans
 
 #[test]
 fn a_recurrent_target_and_a_drafter_of_tokens_keep_in_step_through_rejections_and_preemptions() {
-    // The drafter would lose its place in a reused prefix.
-    let config = Config { kv_cache_bytes: 30, max_context: Some(256), prefix_cache: false, ..Config::default() };
-    let shared = SharedEngine::new(engine(Faults::default(), config));
-    let answers = run(&shared, (0..6).map(|first| (vec![first], greedy(250))).collect());
+    let shared = SharedEngine::new(engine(Faults::default(), Config { kv_cache_bytes: 8, ..Config::default() }));
+    let answers = run(&shared, (0..6).map(|first| (vec![first], greedy(200))).collect());
     for (first, found) in (0..).zip(answers) {
-        assert_eq!(found.tokens, answer(&[first], 250));
+        assert_eq!(found.tokens, answer(&[first], 200));
         let stats = found.last.stats;
         assert!(stats.accepted > stats.rounds && stats.accepted < stats.verified, "{stats:?}");
     }
@@ -96,7 +94,8 @@ fn a_thousand_streams_and_a_bulk_caller_get_their_own_text_despite_faults_everyw
 
 #[test]
 fn conversations_get_their_own_text_from_snapshots_that_come_and_go_among_faults() {
-    let faults = Faults { forward_period: 31, keep_period: 97, extend_period: 41, ..Faults::default() };
+    let faults =
+        Faults { forward_period: 31, keep_period: 97, extend_period: 41, reuses_prefixes: true, ..Faults::default() };
     let shared =
         SharedEngine::new(engine(faults, Config { kv_cache_bytes: 200, max_context: Some(512), ..Config::default() }));
     let (mut random, mut texts, mut failures) = (fastrand::Rng::with_seed(1), vec![vec![1; 70]], 0);

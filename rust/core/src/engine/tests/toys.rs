@@ -47,6 +47,8 @@ pub struct Faults {
     pub extend_period: usize,
     /// Allocating more pages than this fails.
     pub most_pages: Option<usize>,
+    /// Whether prefixes are reused. The drafter then loses its place, and its drafts are wrong.
+    pub reuses_prefixes: bool,
 }
 
 /// Counts a call, and fails if it is due to: with an error or, every other time, with a panic.
@@ -95,8 +97,9 @@ struct RecurrentTarget {
 
 impl Target<Cpu> for RecurrentTarget {
     fn info(&self) -> TargetInfo {
-        let state = StateSize { running_bytes: 2, snapshot_bytes: 1, ..StateSize::default() };
-        TargetInfo { vocab: VOCAB, hidden: 1, layers: 1, max_positions: 1 << 16, page_bytes: 1, state, paged: true }
+        let (paged, bytes) = (self.faults.reuses_prefixes, usize::from(self.faults.reuses_prefixes));
+        let state = StateSize { running_bytes: 2 * bytes, snapshot_bytes: bytes, ..StateSize::default() };
+        TargetInfo { vocab: VOCAB, hidden: 1, layers: 1, max_positions: 1 << 16, page_bytes: 1, state, paged }
     }
 
     fn allocate_pages(&mut self, pages: usize) -> Result<()> {
@@ -193,7 +196,7 @@ impl Drafter<Cpu> for ToyDrafter {
         inject(&mut self.proposals, self.faults.propose_period)?;
         let mut drafts = Vec::new();
         for context in contexts {
-            let mut state = advance(self.states[&context.request], context.anchor);
+            let mut state = advance(self.states.get(&context.request).copied().unwrap_or(0), context.anchor);
             for _ in 0..NUM_DRAFTS {
                 let token = next_token(state + u64::from(state >> 62 == 0));
                 drafts.push(DraftToken::certain(token));
