@@ -2,20 +2,9 @@
 
 import torch
 import transformers
+from toys import TINY_SHAPE
 
-SHAPE = {
-    "vocab_size": 160,
-    "hidden_size": 48,
-    "intermediate_size": 72,
-    "num_hidden_layers": 6,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 1024,
-    "initializer_range": 0.15,
-    "bos_token_id": None,
-    "eos_token_id": None,
-    "pad_token_id": None,
-}
+SHAPE = TINY_SHAPE | {"max_position_embeddings": 1024, "initializer_range": 0.15}
 WINDOW = 40
 ALTERNATING = ["sliding_attention", "full_attention"] * 3
 GEMMA = {"head_dim": 8, "sliding_window": WINDOW, "layer_types": ALTERNATING, "final_logit_softcapping": 3.0}

@@ -163,6 +163,9 @@ def test_tensors_that_the_model_does_not_use_are_passed_over(tmp_path, family, n
     ("family", "changes", "message"),
     [
         ("Gemma 3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("Gemma 3", {"sliding_window": None}, "sliding_window"),
+        ("Gemma 4 12B", {"sliding_window": 0}, "sliding_window"),
+        ("Ministral", {"sliding_window": None}, "sliding_window"),
         ("Gemma 4 12B", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("Gemma 4 12B", {"per_layer_config": {"1": {"sliding_window": 3}}}, "sliding_window.* in per_layer_config"),
         ("Gemma 4 E2B", {"num_kv_shared_layers": 5}, "num_kv_shared_layers"),
@@ -211,3 +214,18 @@ def test_a_recurrent_model_is_refused_as_a_draft_model(tmp_path):
     build("LFM2").save_pretrained(tmp_path)
     with pytest.raises(dspark.Error, match="recurrent layers"):
         native(tmp_path, drafter=tmp_path)
+    with pytest.warns(UserWarning, match="for more speed, make a drafter"):
+        native(tmp_path, drafter="auto")
+
+
+def test_layers_that_the_config_leaves_out_are_not_dropped_in_silence(tmp_path):
+    build("Qwen3-MoE").save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", num_hidden_layers=3)
+    with pytest.warns(UserWarning, match=r"does not account for, such as model\.layers\.3"):
+        dspark.LLM(tmp_path, drafter=None)
+
+
+def test_a_folder_in_mistrals_own_format_is_refused_by_name(tmp_path):
+    (tmp_path / "params.json").write_text("{}")
+    with pytest.raises(dspark.Error, match="Mistral's or Meta's own format"):
+        dspark.LLM(tmp_path)

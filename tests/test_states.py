@@ -115,6 +115,22 @@ def test_the_least_budget_runs_one_page_and_says_why_it_stops(folder):
     assert (len(first.token_ids), len(second.token_ids)) == (23, 12) and "raise kv_cache_bytes" in first.error
 
 
+def test_the_share_of_the_windows_gives_way_to_a_context_that_the_user_names(tmp_path):
+    build("Gemma 3", max_position_embeddings=1 << 20, sliding_window=4000).save_pretrained(tmp_path)
+    token_bytes, options = 3 * 2 * 2 * 8 * 4, {"drafter": None, "kv_cache_bytes": 20_000_000}
+    llm = dspark.LLM(tmp_path, **options)
+    with pytest.raises(dspark.Error, match="or set max_context=") as refusal:
+        llm.generate([1] * llm.engine.max_context)
+    longest = int(re.search(r"max_context=(\d+)", str(refusal.value))[1])
+    assert longest == pytest.approx(20_000_000 / token_bytes - 4300, abs=64) and longest <= 2 * llm.engine.max_context
+    assert dspark.LLM(tmp_path, max_context=longest, **options).engine.max_context == longest
+
+
+def test_a_model_whose_layers_all_slide_needs_no_memory_beyond_its_windows(tmp_path):
+    build("Mistral", max_position_embeddings=1 << 24).save_pretrained(tmp_path)
+    assert dspark.LLM(tmp_path, drafter=None, kv_cache_bytes=600_000).engine.max_context == 1 << 24
+
+
 @pytest.mark.parametrize("family", ["LFM2-MoE", "Qwen3.5-MoE"])
 def test_a_rejected_draft_that_is_not_a_number_leaves_no_trace_in_the_state(tmp_path, family):
     model, poisoned = with_poisoned_token(build(family, tie_word_embeddings=False), tmp_path, float("nan"))

@@ -640,7 +640,10 @@ class NativeModel:
         """The longest text that it can read, in tokens."""
     @property
     def token_bytes(self) -> int:
-        """The memory that one token takes in its KV cache."""
+        """The memory that one token takes in its KV cache, not counting the sliding layers."""
+    @property
+    def request_bytes(self) -> int:
+        """The memory that a running request's recurrent state takes."""
     def tables(self, device: Device) -> Tables:
         """Returns its embedding and its head, which a drafter may borrow."""
 

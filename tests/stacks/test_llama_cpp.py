@@ -99,7 +99,7 @@ def test_its_sample_vocabularies_give_the_ids_that_it_recorded_from_transformers
 def test_its_quantised_files_of_each_kind_of_layer_give_its_probabilities_here(tmp_path, family):
     # Every row is whole blocks of the K types. All experts are chosen, so that rounding cannot change a choice.
     sizes = dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 256)
-    sizes |= {"shared_expert_intermediate_size": 256, "head_dim": 64, "global_head_dim": 64, "initializer_range": 0.03}
+    sizes |= {"shared_expert_intermediate_size": 256, "head_dim": 64, "global_head_dim": 128, "initializer_range": 0.03}
     sizes |= dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 64)
     sizes |= dict.fromkeys(("num_experts", "num_experts_per_tok", "top_k_experts"), 3)
     known = {"hidden_size", "intermediate_size", "initializer_range", *FAMILIES[family][1]}

@@ -140,7 +140,7 @@ def export_drafter(
     if comparison:
         say(
             f"dropped {' and '.join(dropped) or 'nothing'}. Accepted length goes from {comparison.before:.2f} to "
-            f"{comparison.after:.2f} on {comparison.prompts} prompts at temperature {comparison.temperature:g}"
+            f"{comparison.after:.2f} on {comparison.prompts} prompt(s) at temperature {comparison.temperature:g}"
         )
     return report
 

@@ -105,9 +105,11 @@ def _choose_best(model: LoadedModel) -> LoadedDrafter:
         other = f". The community's {community} may be faster" if community else ""
         say(f"drafting with {choice.name}, {_MEANINGS[choice.kind]}{other}")
         return loaded
-    advice = f"pass the community's {community}, or" if community else "pass a smaller model of its family, or"
+    # The smaller models of a recurrent family are recurrent too, and so cannot draft.
+    advice = "" if getattr(model.target, "request_bytes", 0) else "pass a smaller model of its family, or "
+    advice = f"pass the community's {community}, or " if community else advice
     warnings.warn(
-        f"no drafter is at hand for {model.name}, so drafts are only copied; for more speed, {advice} make a drafter "
+        f"no drafter is at hand for {model.name}, so drafts are only copied; for more speed, {advice}make a drafter "
         "with `dspark train`",
         stacklevel=5,
     )

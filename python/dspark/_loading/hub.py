@@ -71,6 +71,11 @@ def resolve(
         raise _not_found(os.fspath(name), what)
     is_adapter = what == "model" and (found / ADAPTER_CONFIG).is_file()
     if found.is_dir() and what != "tokenizer" and not is_adapter and not (found / "config.json").is_file():
+        if (found / "params.json").is_file():
+            raise InvalidArgument(
+                f"{os.fspath(name)} is in Mistral's or Meta's own format, with params.json and no config.json; "
+                "pass the model's files for transformers, or a GGUF file"
+            )
         raise InvalidArgument(f"{os.fspath(name)} has no config.json, so it is not a {what}; pass the folder that has")
     return found
 

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -122,6 +123,13 @@ def _load_model(folder: Path, dtype: str, trust_remote_code: bool) -> Any:
     if missing := sorted(name for name in report["missing_keys"] if not _NOT_FOR_TEXT.search(name)):
         raise InvalidArgument(
             f"{folder} lacks the tensor {missing[0]}; check that its weights and config.json belong together"
+        )
+    # transformers leaves out of this list what a model is known not to need, such as a head for several tokens.
+    if unused := sorted(name for name in report["unexpected_keys"] if not _NOT_FOR_TEXT.search(name)):
+        warnings.warn(
+            f"{folder} has tensors that its config.json does not account for, such as {unused[0]}, and they are left "
+            "out; check that its weights and config.json belong together",
+            stacklevel=2,
         )
     return model
 

@@ -33,7 +33,8 @@ def review(model: _core.NativeModel, name: str, asked_for: str | None) -> str | 
     quantized = [each for each in types if each.is_quantized]
 
     def share(chosen: list[WeightType]) -> str:
-        return f"{sum(each.count for each in chosen) / sum(each.count for each in types):.0%}"
+        fraction = sum(each.count for each in chosen) / sum(each.count for each in types)
+        return f"{fraction:.0%}" if fraction >= 0.01 else "under 1%"
 
     def warn(message: str) -> None:
         warnings.warn(message, stacklevel=6)

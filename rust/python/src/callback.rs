@@ -15,7 +15,8 @@ pub struct CallbackTarget<B> {
     object: Py<PyAny>,
     info: TargetInfo,
     context_limit_reason: Option<String>,
-    /// The last pass's logits and features. A GPU may still be reading them after the round, so they last until the next.
+    /// The last pass's logits and features. A GPU may still be reading them after the round, so they last until the
+    /// next.
     output: Option<Arc<PythonOutput<B>>>,
     /// The requests that are still to be released. An exception leaves them here for the next call.
     released: Vec<u64>,

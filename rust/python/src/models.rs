@@ -140,6 +140,11 @@ impl NativeModel {
         self.info.page_bytes / PAGE
     }
 
+    #[getter]
+    fn request_bytes(&self) -> usize {
+        self.info.state.running_bytes
+    }
+
     #[allow(unused_variables)]
     fn tables(&self, device: &Device) -> PyTables {
         PyTables(self.tables.clone())

@@ -45,7 +45,13 @@ def examine(
         "ok", "model", f"{model.name}, on the {model.runtime} runtime, {model.device}, {model.describe_precision()}"
     )
     if model.no_drafts_reason:
-        yield Finding("problem", "drafter", f"the model can only decode plainly, since {model.no_drafts_reason}")
+        reason = f"the model can only decode plainly, since {model.no_drafts_reason}"
+        is_named = drafter.name not in ("auto", "none")
+        yield (
+            Finding("problem", "drafter", f"{reason}; leave out the drafter")
+            if is_named
+            else Finding("note", "drafter", reason)
+        )
         return
     for rank, each in enumerate(choice.choices(model), 1):
         yield Finding("note" if each.kind == "community" else "ok", f"choice {rank}", str(each))

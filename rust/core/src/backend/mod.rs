@@ -7,8 +7,8 @@
 //! [`sampling`] turns logits into tokens. Nothing here knows about configs, layers or the round. In shapes, R counts
 //! requests and V is the size of the vocabulary.
 //!
-//! - A new weight format is a new [`Encoding`] of a [`HostMatrix`], which [`Backend::pack`] lays out for its device, and
-//!   a kernel for its products in `cpu/matrix/`. Layers only ever hold the opaque [`Backend::Matrix`].
+//! - A new weight format is a new [`Encoding`] of a [`HostMatrix`], which [`Backend::pack`] lays out for its device,
+//!   and a kernel for its products in `cpu/matrix/`. Layers only ever hold the opaque [`Backend::Matrix`].
 //! - A new layer type that needs new arithmetic adds a method to [`Backend`], and implements it on both devices.
 //! - A new model family that is made of existing layer types needs nothing here.
 

@@ -21,7 +21,7 @@ mod safetensors;
 mod spec;
 mod weights;
 
-pub use drafter::{ConfidenceConfig, DrafterConfig, MarkovConfig, MarkovKind};
+pub use drafter::{ConfidenceConfig, DrafterConfig, MAX_BLOCK, MarkovConfig, MarkovKind};
 pub use families::TargetConfig;
 pub use gguf::Gguf;
 pub use json::{Json, check_replaceable, check_version, write_json};

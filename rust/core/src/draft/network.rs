@@ -35,7 +35,8 @@ impl<B: Backend> Network<B> {
         Ok(!weights.has("embed_tokens.weight") || !weights.has("lm_head.weight"))
     }
 
-    /// Loads a drafter. With `quantization`, its matrices are rounded to that type, and so is a borrowed head of floats.
+    /// Loads a drafter. With `quantization`, its matrices are rounded to that type, and so is a borrowed head of
+    /// floats.
     pub fn load(
         backend: &B,
         folder: &Path,

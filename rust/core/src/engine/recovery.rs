@@ -29,6 +29,9 @@ impl<B: Backend> Engine<B> {
                 batch.members.iter().for_each(|member| self.running[member.index].fail(failure.clone()));
             }
             Err(failure) => {
+                if matches!(*failure.error, Error::OutOfMemory(_)) {
+                    self.drop_all_snapshots();
+                }
                 // An exception keeps the failed pass's tensors alive, and the retry may need their memory.
                 drop(failure);
                 self.retry(&batch.members);
@@ -50,7 +53,8 @@ impl<B: Backend> Engine<B> {
         self.retire()
     }
 
-    /// Runs again the members of a batch that failed. The younger go first, so that they are the ones to give up memory.
+    /// Runs again the members of a batch that failed. The younger go first, so that they are the ones to give up
+    /// memory.
     fn retry(&mut self, members: &[Member]) {
         let (older, younger) = members.split_at(members.len() / 2);
         for half in [younger, older] {

@@ -1,18 +1,21 @@
-//! The memory for a target's recurrent states and sliding windows, and the snapshots of them that let prefixes be reused.
+//! The memory for a target's recurrent states and sliding windows, and the snapshots of them that let prefixes be
+//! reused.
 //!
-//! Such a target can skip a cached prefix only as far as a **snapshot** of its state. Snapshots are taken at the ends of
-//! pages, and in three places: shortly before the end of a prompt, where a prompt leaves a prefix that another has had,
-//! and at the last page that an answer has filled. They take the memory that running requests leave.
+//! Such a target can skip a cached prefix only as far as a **snapshot** of its state. Snapshots are taken at the ends
+//! of pages, and in three places: shortly before the end of a prompt, where a prompt leaves a prefix that another has
+//! had, and at the last page that an answer has filled. They take the memory that running requests leave.
 
 use std::collections::HashMap;
 
 use super::budget::PREFIX_CACHE_BYTES;
 use super::{Engine, Request};
 use crate::backend::{Backend, PAGE};
+use crate::checkpoint::MAX_BLOCK;
+use crate::draft::LONGEST_COPY;
 use crate::model::{Snapshot, StateSize};
 
 /// A request that is decoding has at most this many rows in a pass.
-const MOST_DECODING_ROWS: usize = 65;
+const MOST_DECODING_ROWS: usize = 1 + if MAX_BLOCK > LONGEST_COPY { MAX_BLOCK } else { LONGEST_COPY };
 /// A chat template may end a prompt with up to this many tokens, such as `<think>`, that the next turn's leaves out.
 const PROMPT_TAIL: usize = 8;
 /// However large snapshots are, this many are kept if the budget allows. However small, no more than the most are.
@@ -104,6 +107,7 @@ impl<B: Backend> Engine<B> {
         if let Some((prefix, saved)) = prefix.and_then(|prefix| Some((prefix, self.states.saved.get_mut(&prefix)?))) {
             self.states.clock += 1;
             saved.last_used = self.states.clock;
+            // A snapshot that has served another request than its own is made to last.
             saved.replaced_by = saved.replaced_by.filter(|&owner| owner == request.id);
             self.target.restore(request.id, prefix);
         }
@@ -121,25 +125,25 @@ impl<B: Backend> Engine<B> {
         let (id, owner) = (self.pool.prefix(request.pages[position / PAGE - 1]), request.id);
         let replaced_by = (!request.lasting_snapshots().contains(&position)).then_some(owner);
         if let Some(saved) = self.states.saved.get_mut(&id) {
+            // Two requests have come to the same text, so more may.
             saved.replaced_by = None;
             return None;
         }
         let replaced = self.states.saved.extract_if(|_, saved| saved.replaced_by == Some(owner));
         replaced.for_each(|(id, _)| self.target.drop_snapshot(id));
         let bytes = self.states.size.snapshot_bytes + self.states.size.window_bytes(position, 0);
-        self.make_room_for_snapshot(bytes).then(|| {
+        (self.make_room_for_snapshot(bytes) && self.target.allocate_snapshot(id).is_ok()).then(|| {
             self.states.clock += 1;
             self.states.saved.insert(id, Saved { bytes, last_used: self.states.clock, replaced_by });
             Snapshot { id, rows: position - start }
         })
     }
 
-    /// Says whether a snapshot that [`Engine::take_snapshot`] returned has not had to make room for another since.
-    pub(super) fn still_wants(&self, snapshot: &Snapshot) -> bool {
-        self.states.saved.contains_key(&snapshot.id)
+    /// Gives all the snapshots' memory to the requests, since the device has less than the budget.
+    pub(super) fn drop_all_snapshots(&mut self) {
+        self.states.saved.drain().for_each(|(id, _)| self.target.drop_snapshot(id));
     }
 
-    /// Forgets a snapshot that the target may have failed to take.
     pub(super) fn drop_snapshot(&mut self, id: u64) {
         self.states.saved.remove(&id);
         self.target.drop_snapshot(id);

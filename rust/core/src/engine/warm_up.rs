@@ -43,7 +43,8 @@ impl<B: Backend> Engine<B> {
                 break;
             }
             let start = self.now();
-            // The tokens differ, as a text's do, since in a mixture of experts a row costs more when it wakes more of them.
+            // The tokens differ, as a text's do, since in a mixture of experts a row costs more when it wakes more of
+            // them.
             let tokens = (0..rows).map(|row| (row * self.factory.target.vocab / (2 * rows)) as u32).collect();
             let segment = Segment { request: WARM_UP_ID, pages, start: 0, tokens, drafts: rows - 1, logit_rows: rows };
             let output = self.target.forward(&[segment], &self.layer_ids)?;

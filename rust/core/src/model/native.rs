@@ -121,6 +121,12 @@ impl<B: Backend> Target<B> for NativeTarget<B> {
         Ok(())
     }
 
+    fn allocate_snapshot(&mut self, snapshot: u64) -> Result<()> {
+        let slots = self.states.allocate_snapshot(snapshot).map_or(0, |slot| slot as usize + 1);
+        let grown = self.pass.backend.grow_states(&mut self.pass.recurrence.store, slots);
+        grown.inspect_err(|_| self.states.drop_snapshot(snapshot))
+    }
+
     fn restore(&mut self, request: u64, snapshot: u64) {
         self.states.restore(request, snapshot);
     }

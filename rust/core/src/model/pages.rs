@@ -136,7 +136,8 @@ impl PagePool {
         pages
     }
 
-    /// Returns the name of the prefix that ends with a published page. Equal prefixes have one name while any is cached.
+    /// Returns the name of the prefix that ends with a published page. Equal prefixes have one name while any is
+    /// cached.
     pub fn prefix(&self, page: u32) -> u64 {
         self.pages[page as usize].prefix
     }
@@ -151,14 +152,21 @@ impl PagePool {
         for index in known..chunks.len() {
             let before = index.checked_sub(1).map(|before| self.pages[pages[before] as usize].prefix);
             let key = (before.unwrap_or(empty_prefix(salt)), chunks[index]);
-            let twin = self.published.get(&key).map(|&twin| self.pages[twin as usize].prefix);
-            let page = &mut self.pages[pages[index] as usize];
+            let twin = self.published.get(&key).copied();
             self.counter += 1;
-            page.prefix = twin.unwrap_or(self.counter);
-            if twin.is_none() {
-                page.key = Some(key);
-                self.published.insert(key, pages[index]);
+            self.pages[pages[index] as usize].prefix = twin.map_or(self.counter, |twin| self.prefix(twin));
+            // An idle twin gives way, or it would be forgotten first, and cut off the pages that follow this one.
+            if let Some(twin) = twin {
+                let page = &mut self.pages[twin as usize];
+                if page.users > 0 {
+                    continue;
+                }
+                page.key = None;
+                self.idle.remove(&page.released);
+                self.free.push(twin);
             }
+            self.pages[pages[index] as usize].key = Some(key);
+            self.published.insert(key, pages[index]);
         }
     }
 

@@ -2,12 +2,12 @@
 //! sliding layers. This file only numbers them. The numbers stand for memory in a [`super::Pass`].
 //!
 //! A pass reads a request's recurrent state from one slot, and writes to another the state after the rows that are
-//! certain. So a pass that fails changes nothing, and there is nothing to undo when drafts are rejected. The drafts that
-//! were accepted are run through the recurrent layers once more, from inputs that the pass has put aside.
+//! no drafts. So a pass that fails changes nothing, and there is nothing to undo when drafts are rejected. The drafts
+//! that were accepted are run through the recurrent layers once more, from inputs that the pass has put aside.
 
 use std::collections::{BTreeSet, HashMap};
 
-use super::{KeptRows, Segment};
+use super::{KeptRows, Segment, Snapshot};
 use crate::backend::{NO_STATE, PAGE, StateSequence};
 
 /// Numbers that are handed out to one or more users. The lowest free one goes first, so that memory is not added while
@@ -52,7 +52,8 @@ struct State {
 #[derive(Clone, Copy, Default)]
 struct LastRows {
     start: usize,
-    certain: usize,
+    /// How many of them were no drafts.
+    known: usize,
     /// Where its drafts start among all of the pass's.
     first_draft: usize,
 }
@@ -65,6 +66,24 @@ struct Running {
     last_rows: LastRows,
 }
 
+impl Running {
+    /// Returns the work that writes to the slot `to` the state after that many of the last pass's rows.
+    fn replay(&self, rows: usize, to: u32) -> StateSequence {
+        let (first_row, drafts) = (self.last_rows.first_draft as u32, (rows - self.last_rows.known) as u32);
+        StateSequence { first_row, rows: drafts, settled_rows: drafts, from: self.state.slot.unwrap_or(NO_STATE), to }
+    }
+
+    /// Returns how many pages lie wholly before the window of the token after that many of the last pass's rows, and
+    /// the full pages between those and that token.
+    fn window_after(&self, rows: usize, window: Option<usize>) -> (usize, &[u32]) {
+        let Some(window) = window else { return (0, &[]) };
+        let (position, held_from) = (self.last_rows.start + rows, self.state.pages_dropped);
+        // A token's window includes the token itself.
+        let first = (position + 1).saturating_sub(window) / PAGE;
+        (first, &self.state.pages[first - held_from..position / PAGE - held_from])
+    }
+}
+
 pub(super) struct States {
     is_recurrent: bool,
     /// The size of the window, if the sliding layers have pages here.
@@ -73,6 +92,8 @@ pub(super) struct States {
     pages: Numbers,
     running: HashMap<u64, Running>,
     snapshots: HashMap<u64, State>,
+    /// The snapshots that have yet to be taken, with their slots.
+    allocated: HashMap<u64, Option<u32>>,
 }
 
 /// The recurrent layers' work in a pass.
@@ -91,8 +112,8 @@ pub(super) struct Replays {
 
 impl States {
     pub fn new(is_recurrent: bool, window: Option<usize>) -> Self {
-        let (slots, pages, running, snapshots) = Default::default();
-        Self { is_recurrent, window, slots, pages, running, snapshots }
+        let (slots, pages, running, snapshots, allocated) = Default::default();
+        Self { is_recurrent, window, slots, pages, running, snapshots, allocated }
     }
 
     fn is_empty(&self) -> bool {
@@ -104,8 +125,8 @@ impl States {
         let (mut pass, mut first_row) = (PassStates::default(), 0);
         for segment in if self.is_empty() { &[] } else { segments } {
             let (running, rows) = (self.running.entry(segment.request).or_default(), segment.tokens.len());
-            let (state, certain) = (&mut running.state, rows - segment.drafts);
-            running.last_rows = LastRows { start: segment.start, certain, first_draft: pass.draft_rows.len() };
+            let (state, known) = (&mut running.state, rows - segment.drafts);
+            running.last_rows = LastRows { start: segment.start, known, first_draft: pass.draft_rows.len() };
             while self.window.is_some() && (state.pages_dropped + state.pages.len()) * PAGE < segment.start + rows {
                 state.pages.push(self.pages.take());
             }
@@ -114,11 +135,11 @@ impl States {
                 pass.sequences.push(StateSequence {
                     first_row: first_row as u32,
                     rows: rows as u32,
-                    settled_rows: certain as u32,
+                    settled_rows: known as u32,
                     from: state.slot.unwrap_or(NO_STATE),
                     to: *running.next_slot.get_or_insert_with(|| self.slots.take()),
                 });
-                pass.draft_rows.extend((first_row + certain) as u32..(first_row + rows) as u32);
+                pass.draft_rows.extend((first_row + known) as u32..(first_row + rows) as u32);
             }
             first_row += rows;
         }
@@ -131,33 +152,33 @@ impl States {
         (&state.pages, state.pages_dropped * PAGE)
     }
 
+    /// Returns the slot for a snapshot that the next [`States::keep`] is to take, if the model needs one.
+    pub fn allocate_snapshot(&mut self, snapshot: u64) -> Option<u32> {
+        let slot = self.is_recurrent.then(|| self.slots.take());
+        self.allocated.insert(snapshot, slot);
+        slot
+    }
+
     /// Moves each request on to its last kept row, and takes the snapshots that are asked for.
     pub fn keep(&mut self, kept: &[KeptRows]) -> Replays {
         let mut replays = Replays::default();
-        for KeptRows { request, rows, snapshot } in kept {
-            let Some(Running { state, next_slot, last_rows }) = self.running.get_mut(request) else { continue };
-            self.slots.release(std::mem::replace(&mut state.slot, next_slot.take()));
-            let from = state.slot.unwrap_or(NO_STATE);
-            let replay = |rows: usize, to| {
-                let drafts = rows.saturating_sub(last_rows.certain) as u32;
-                StateSequence { first_row: last_rows.first_draft as u32, rows: drafts, settled_rows: drafts, from, to }
-            };
-            // A token sees itself and the rest of its window.
-            let first_page_after =
-                |rows: usize| self.window.map_or(0, |size| (last_rows.start + rows + 1).saturating_sub(size) / PAGE);
-
-            if let Some(snapshot) = snapshot.filter(|snapshot| !self.snapshots.contains_key(&snapshot.id)) {
-                let slot = self.is_recurrent.then(|| self.slots.take());
-                replays.snapshots.extend(slot.map(|slot| replay(snapshot.rows, slot)));
-                let (pages_dropped, end) = (first_page_after(snapshot.rows), (last_rows.start + snapshot.rows) / PAGE);
-                let numbered =
-                    (state.pages_dropped..end).zip(&state.pages).filter(|(index, _)| *index >= pages_dropped);
-                let pages = numbered.map(|(_, &page)| self.pages.share(page)).collect();
-                self.snapshots.insert(snapshot.id, State { slot, pages_dropped, pages });
+        for &KeptRows { request, rows, snapshot } in kept {
+            let Some(running) = self.running.get_mut(&request) else { continue };
+            self.slots.release(std::mem::replace(&mut running.state.slot, running.next_slot.take()));
+            if let Some(Snapshot { id, rows }) = snapshot
+                && let Some(slot) = self.allocated.remove(&id)
+            {
+                replays.snapshots.extend(slot.map(|slot| running.replay(rows, slot)));
+                let (pages_dropped, pages) = running.window_after(rows, self.window);
+                let pages = pages.iter().map(|&page| self.pages.share(page)).collect();
+                self.snapshots.insert(id, State { slot, pages_dropped, pages });
             }
-            replays.requests.extend(state.slot.filter(|_| *rows > last_rows.certain).map(|slot| replay(*rows, slot)));
-            self.pages.release(state.pages.drain(..first_page_after(*rows) - state.pages_dropped));
-            state.pages_dropped = first_page_after(*rows);
+            if let Some(slot) = running.state.slot.filter(|_| rows > running.last_rows.known) {
+                replays.requests.push(running.replay(rows, slot));
+            }
+            let (pages_dropped, _) = running.window_after(rows, self.window);
+            self.pages.release(running.state.pages.drain(..pages_dropped - running.state.pages_dropped));
+            running.state.pages_dropped = pages_dropped;
         }
         replays
     }
@@ -181,6 +202,7 @@ impl States {
     }
 
     pub fn drop_snapshot(&mut self, snapshot: u64) {
+        self.slots.release(self.allocated.remove(&snapshot).flatten());
         if let Some(state) = self.snapshots.remove(&snapshot) {
             self.slots.release(state.slot);
             self.pages.release(state.pages);

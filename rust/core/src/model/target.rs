@@ -110,13 +110,19 @@ pub trait Target<B: Backend>: Send {
         Ok(())
     }
 
+    /// Sets memory aside for a snapshot that the next `keep` will ask for. If this fails, the engine does without it.
+    fn allocate_snapshot(&mut self, _snapshot: u64) -> Result<()> {
+        Ok(())
+    }
+
     /// Gives a request that starts after a cached prefix the state that was saved at the end of that prefix.
     fn restore(&mut self, _request: u64, _snapshot: u64) {}
 
-    /// Frees a snapshot, if it exists.
+    /// Frees a snapshot, if it exists. One that is dropped before `keep` is not to be taken.
     fn drop_snapshot(&mut self, _snapshot: u64) {}
 
-    /// Drops what is held for a request outside the engine's pages. A preempted request starts again from a cached prefix.
+    /// Drops what is held for a request outside the engine's pages. A preempted request starts again from a cached
+    /// prefix.
     fn release(&mut self, _request: u64) -> Result<()> {
         Ok(())
     }

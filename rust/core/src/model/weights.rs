@@ -34,8 +34,8 @@ impl<B: Backend> Model<B> {
         Self::from_weights(backend, config, weights, quantization)
     }
 
-    /// Loads a draft model, which is rounded to `quantization` unless it is quantised already. It keeps all its keys and
-    /// values in the engine's pages, so that it can start again from any token.
+    /// Loads a draft model, which is rounded to `quantization` unless it is quantised already. It keeps all its keys
+    /// and values in the engine's pages, so that it can start again from any token.
     pub fn load_for_drafting(backend: &B, path: &Path, quantization: Option<Quantization>) -> Result<Self> {
         let (config, weights) = TargetConfig::open(path)?;
         ensure!(

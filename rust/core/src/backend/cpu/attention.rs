@@ -46,8 +46,8 @@ impl KvStore {
     /// Stores one head's key and value for one token. `narrowed` is scratch, with room for both.
     ///
     /// A value that is not finite would reach queries that do not see its cell, since 0 × NaN is NaN. So it is stored
-    /// as zeros under a key of NaN, which fails exactly the queries that do see it. So is a number that the store's type
-    /// cannot hold.
+    /// as zeros under a key of NaN, which fails exactly the queries that do see it. So is a number that the store's
+    /// type cannot hold.
     ///
     /// # Safety
     /// No other thread uses this head of the store.

@@ -13,7 +13,8 @@ use crate::{Error, Result, ensure};
 
 /// The newest version of our additions to the DeepSpec format.
 const FORMAT_VERSION: u32 = 2;
-const MAX_BLOCK: usize = 64;
+/// The most rows in a drafter's block.
+pub const MAX_BLOCK: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MarkovKind {

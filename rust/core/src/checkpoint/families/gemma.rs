@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use super::{TargetConfig, read_experts, refuse};
+use super::{TargetConfig, read_experts, refuse, require_window};
 use crate::checkpoint::decoder::{DecoderConfig, count_layers, read_layer_types};
 use crate::checkpoint::{AttentionSpec, FeedForwardSpec, Json, MixerSpec, ModelSpec};
 use crate::{Result, ensure};
@@ -96,7 +96,8 @@ pub(super) fn read_gemma4(mut config: Json) -> Result<TargetConfig> {
 /// Returns whether each layer slides. Without `layer_types`, all do but the last of every `period`.
 fn read_sliding_layers(config: &Json, period: usize) -> Result<Vec<bool>> {
     let by_period = (1..=count_layers(config)?).map(|number| !number.is_multiple_of(period));
-    Ok(read_layer_types(config, SLIDING)?.unwrap_or_else(|| by_period.collect()))
+    let slides = read_layer_types(config, SLIDING)?.unwrap_or_else(|| by_period.collect());
+    require_window(config, &slides).map(|()| slides)
 }
 
 fn rope_of(config: &Json, layer_type: &str) -> Result<Map<String, Value>> {

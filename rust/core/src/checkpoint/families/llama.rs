@@ -1,6 +1,6 @@
 //! Llama and Mistral.
 
-use super::{TargetConfig, read_uniform_decoder, refuse, refuse_window};
+use super::{TargetConfig, read_uniform_decoder, refuse, refuse_window, require_window};
 use crate::Result;
 use crate::backend::QueryGrowth;
 use crate::checkpoint::decoder::DecoderConfig;
@@ -38,8 +38,9 @@ fn read_mistral_decoder(config: &mut Json) -> Result<DecoderConfig> {
     config.set_defaults(&[("num_key_value_heads", 8)]);
     let mut decoder = read_uniform_decoder(config)?;
     if !config.has("layer_types") {
-        decoder.sliding.fill(true);
+        decoder.sliding.fill(config.has("sliding_window"));
     }
+    require_window(config, &decoder.sliding)?;
     let attention = &mut decoder.attention;
     (attention.qk_norm, attention.qkv_bias, attention.out_bias, decoder.mlp.bias) = (false, false, false, false);
     Ok(decoder)

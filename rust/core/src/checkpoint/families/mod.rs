@@ -169,6 +169,11 @@ fn refuse_window(config: &Json, decoder: &mut DecoderConfig) -> Result<()> {
     refuse(config, &[("sliding_window", window.is_some_and(|window| window < decoder.max_positions))])
 }
 
+/// Fails if layers slide, and the config gives them no window.
+fn require_window(config: &Json, slides: &[bool]) -> Result<()> {
+    if slides.contains(&true) { config.size("sliding_window").map(drop) } else { Ok(()) }
+}
+
 /// Reads a mixture whose experts are like `mlp` but for their size, and whose rows take their best by a softmax.
 fn read_experts(config: &Json, top_k_key: &str, mlp: GatedMlpSpec, normalizes: bool) -> Result<ExpertsSpec> {
     let (count, top_k) = (config.size("num_experts")?, config.size(top_k_key)?);

@@ -10,17 +10,16 @@ use crate::model::{KeptRows, TargetOutput};
 impl<B: Backend> Engine<B> {
     pub(super) fn update_caches(&mut self, kept: &[Kept], output: &dyn TargetOutput<B>) {
         self.extend_drafter(kept, output.features());
-        let mut settled: Vec<_> = kept.iter().map(|kept| self.settle(kept)).collect();
-        settled.iter_mut().for_each(|each| each.snapshot = each.snapshot.filter(|snapshot| self.still_wants(snapshot)));
-        if let Err(error) = catch_panic(|| self.target.keep(&settled)) {
-            settled.iter().filter_map(|each| each.snapshot).for_each(|snapshot| self.drop_snapshot(snapshot.id));
+        let rows: Vec<_> = kept.iter().map(|kept| self.advance(kept)).collect();
+        if let Err(error) = catch_panic(|| self.target.keep(&rows)) {
+            rows.iter().filter_map(|each| each.snapshot).for_each(|snapshot| self.drop_snapshot(snapshot.id));
             let unfinished = kept.iter().map(|kept| kept.index).filter(|&index| self.running[index].finish.is_none());
             self.fail_all(unfinished.collect::<Vec<_>>(), error);
         }
     }
 
     /// Counts a request's kept rows as cached, and offers its full pages to others. Returns what the target must know.
-    fn settle(&mut self, Kept { index, rows, known }: &Kept) -> KeptRows {
+    fn advance(&mut self, Kept { index, rows, known }: &Kept) -> KeptRows {
         let request = &mut self.running[*index];
         let (id, start) = (request.id, request.cached);
         request.cached += rows.len();

@@ -119,6 +119,16 @@ fn conversations_get_their_own_text_from_snapshots_that_come_and_go_among_faults
 }
 
 #[test]
+fn snapshots_give_way_when_the_device_has_less_memory_than_the_budget() {
+    let faults = Faults { most_snapshots: Some(1), reuses_prefixes: true, ..Faults::default() };
+    let shared = SharedEngine::new(engine(faults, Config::default()));
+    for first in 0..3 {
+        let [found] = &run(&shared, vec![(vec![first; 70], greedy(80))])[..] else { panic!() };
+        assert_eq!((&found.tokens, found.error()), (&answer(&[first; 70], 80), None));
+    }
+}
+
+#[test]
 fn a_drafter_that_cannot_extend_costs_drafts_and_does_not_overwrite_a_stop() {
     let shared = SharedEngine::new(engine(Faults { extend_period: 1, ..Faults::default() }, Config::default()));
     let stops = Options { stop_when: Some(Box::new(|_| Ok(true))), ..greedy(9) };

@@ -126,3 +126,19 @@ fn prefixes_are_shared_then_kept_then_given_up() {
     assert!(pool.reserve(&mut first, 2 * PAGE));
     assert_eq!(pool.adopt(0, &tokens).len(), 1);
 }
+
+#[test]
+fn a_page_that_was_computed_again_takes_the_place_of_its_idle_twin() {
+    let (mut pool, tokens) = (PagePool::new(8, 2), Vec::from_iter(0..2 * PAGE as u32));
+    for cells in [PAGE, 2 * PAGE] {
+        let mut pages = Vec::new();
+        assert!(pool.reserve(&mut pages, cells));
+        pool.publish(0, &pages, &tokens[..cells]);
+        pool.release(&mut pages);
+    }
+    let mut other = Vec::new();
+    assert!(pool.reserve(&mut other, PAGE));
+    pool.publish(1, &other, &tokens[..PAGE]);
+    pool.release(&mut other);
+    assert_eq!(pool.adopt(0, &tokens).len(), 1, "a prefix is forgotten from its end");
+}

@@ -47,6 +47,8 @@ pub struct Faults {
     pub extend_period: usize,
     /// Allocating more pages than this fails.
     pub most_pages: Option<usize>,
+    /// With this many snapshots it has no memory for another, nor for a pass that starts a request.
+    pub most_snapshots: Option<usize>,
     /// Whether prefixes are reused. The drafter then loses its place, and its drafts are wrong.
     pub reuses_prefixes: bool,
 }
@@ -119,6 +121,9 @@ impl Target<Cpu> for RecurrentTarget {
                 std::panic::resume_unwind(Box::new("the panic token"));
             }
             crate::ensure!(!segment.tokens.contains(&POISON), Device, "the poison token");
+            if segment.start == 0 && self.allocate_snapshot(0).is_err() {
+                return Err(Error::OutOfMemory("the toy has no room for a state".into()));
+            }
             let first = self.states.get(&segment.request).copied().unwrap_or(0);
             let states = segment.tokens.iter().scan(first, |state, &token| {
                 *state = advance(*state, token);
@@ -145,6 +150,11 @@ impl Target<Cpu> for RecurrentTarget {
         }
         self.provisional.clear();
         Ok(())
+    }
+
+    fn allocate_snapshot(&mut self, _: u64) -> Result<()> {
+        let has_room = self.faults.most_snapshots.is_none_or(|most| self.snapshots.len() < most);
+        if has_room { Ok(()) } else { Err(Error::OutOfMemory("the toy has no room for a snapshot".into())) }
     }
 
     fn restore(&mut self, request: u64, snapshot: u64) {

@@ -21,8 +21,8 @@ pub(super) struct Attention<B: Backend> {
 }
 
 impl<B: Backend> Attention<B> {
-    /// Loads the attention of the layer with this name and number. If the context comes from features, this also returns
-    /// the key and value projections, for the caller to fuse after the rest of the layer.
+    /// Loads the attention of the layer with this name and number. If the context comes from features, this also
+    /// returns the key and value projections, for the caller to fuse after the rest of the layer.
     pub fn load(
         loader: &mut Loader<B>,
         (layer, index): (&str, usize),

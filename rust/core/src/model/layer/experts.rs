@@ -31,8 +31,8 @@ impl<B: Backend> Experts<B> {
         Ok(Self { count, routing, gate_up: backend.experts(gate_up)?, down: backend.experts(down)? })
     }
 
-    /// Runs the rows of `pass.normed` through the experts that the router's logits in `pass.projected` choose. The result
-    /// replaces those logits.
+    /// Runs the rows of `pass.normed` through the experts that the router's logits in `pass.projected` choose. The
+    /// result replaces those logits.
     fn forward(&self, pass: &mut Pass<B>) -> Result<()> {
         let backend = &pass.backend;
         backend.route(pass.projected.view().columns(0..self.count), &self.routing, &mut pass.choices)?;

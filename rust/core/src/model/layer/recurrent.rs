@@ -56,6 +56,7 @@ impl<B: Backend> Recurrent<B> {
         let a = loader.exact_projection(&name("in_proj_a"), [shape.value_heads, hidden])?;
         let rule = DeltaRule {
             shape,
+            // The checkpoint's reader has turned these logarithms into the rates.
             decay_rates: backend.buffer(&loader.weights.vector(&name("A_log"), shape.value_heads)?)?,
             decay_biases: backend.buffer(&loader.weights.vector(&name("dt_bias"), shape.value_heads)?)?,
             norm: loader.norm(&name("norm"), shape.value_dim)?,

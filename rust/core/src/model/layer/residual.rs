@@ -70,8 +70,8 @@ impl<B: Backend> Residual<B> {
         backend.convolve_blocks(pass.spare_operand.view(), *shape, &bases[0], offsets, &mut pass.normed)
     }
 
-    /// Multiplies `pass.inner` by the branch's output projection, and adds the result to the residual stream. If nothing
-    /// stands between the two, they are one operation.
+    /// Multiplies `pass.inner` by the branch's output projection, and adds the result to the residual stream. If
+    /// nothing stands between the two, they are one operation.
     pub fn add(&self, pass: &mut Pass<B>, projection: &B::Matrix) -> Result<()> {
         if self.post_norm.is_none() && self.convolutions.is_none() && self.scale == 1.0 {
             return pass.backend.linear_add(pass.inner.view(), projection, &mut pass.x);
