@@ -109,6 +109,15 @@ def compare(pipeline: Pipeline, peer: llama_steps.Model, job: Job, text: Sequenc
     return f"| {job.name} | {ours:.1f} | {theirs:.1f} | {statistics.median(ratios):.2f} | {spread} |"
 
 
+def cost_of_verifying(pipeline: Pipeline, text: Sequence[int], turns: int) -> str:
+    """Times a step of 4 rows against a plain one, in short turns, since the memory's speed wanders."""
+    plain, four_rows = Job("plain", context=8, steps=3), Job("4 rows", context=8, rows=4, steps=3)
+    ratios = [time_dspark(pipeline, four_rows, text) / time_dspark(pipeline, plain, text) for _ in range(3 * turns)]
+    return (
+        f"A step of 4 rows costs {statistics.median(ratios):.2f} plain steps ({min(ratios):.2f} to {max(ratios):.2f})."
+    )
+
+
 def surprise(logits: NDArray[np.float32], token: int) -> float:
     shifted = logits.astype(np.float64) - logits.max()
     return float(np.log(np.exp(shifted).sum()) - shifted[token])
@@ -161,10 +170,11 @@ def measure(file: Path, args: argparse.Namespace) -> None:
         llm = stack.enter_context(dspark.LLM(file, **options))
         pipeline, peer = pipeline_of(llm), stack.enter_context(llama_steps.Model.open(file, args.threads))
         text, token_bytes = llm.tokenizer.encode(TEXT), pipeline.model.target.token_bytes
-        for job in JOBS:
+        for job in [JOBS[number] for number in args.jobs] if args.jobs else JOBS:
             print(compare(pipeline, peer, job, text, args.turns), flush=True)
         floor = pipeline.model.backend.time_reading(file.stat().st_size, 10)
-        print(f"\nReading as many bytes as the file has takes {1000 * floor:.1f} ms.")
+        print(f"\n{cost_of_verifying(pipeline, text, args.turns)}")
+        print(f"Reading as many bytes as the file has takes {1000 * floor:.1f} ms.")
         if args.chunks:
             ours, theirs = perplexities(llm, peer, [text[CHUNK * index :][:CHUNK] for index in range(args.chunks)])
             print(f"Perplexity is {ours:.4f}, and llama.cpp's {theirs:.4f}: {ours / theirs - 1:+.2%}.")
@@ -181,6 +191,7 @@ def main() -> None:
     parser.add_argument("files", nargs="+", type=Path, metavar="GGUF_FILE")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--jobs", type=int, nargs="+", choices=range(len(JOBS)), help="places in JOBS (default: all)")
     parser.add_argument("--chunks", type=int, default=16, help=f"of {CHUNK} tokens, for perplexity (default: 16)")
     args = parser.parse_args()
     timing.announce()

@@ -1,6 +1,6 @@
 """Writes GGUF files with random weights at the shapes of published models, for `quantized.py` to time.
 
-llama.cpp's own converter and quantiser make them. A step takes as long with these weights as with the real ones.
+llama.cpp's own converter and quantiser make them. A dense step takes as long with these as with real weights.
 """
 
 import argparse
