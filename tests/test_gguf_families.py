@@ -25,7 +25,7 @@ def largest_difference(file, name):
 @pytest.mark.parametrize("name", RECORDED["logprobs"])
 def test_log_probabilities_are_those_of_llama_cpp(name):
     # llama.cpp looks up Gemma's GELU in a table of 16-bit floats.
-    assert largest_difference(DATA / f"{name}.gguf", name) < (0.03 if "gemma" in name else 1e-3)
+    assert largest_difference(DATA / f"{name}.gguf", name) < (0.01 if "gemma" in name else 1e-3)
 
 
 def rewritten(name, path, metadata=None, change_tensors=dict):
