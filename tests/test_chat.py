@@ -296,8 +296,16 @@ def test_arrow_and_pandas_rows(same):
     same([user("Hi", timestamp=datetime.datetime(2024, 1, 1))])
 
 
-def test_a_schemas_null_default_stays(same):
+def test_nulls_in_a_schemas_values_stay(same):
     same("Hi", [user("Hi")], tools=[tool("tide", port={"default": None, "enum": ["Oslo", None]})])
+    place = {"port": "Oslo", "pier": None}
+    for schema in ({"const": place}, {"enum": [place]}, {"type": "object", "default": place, "examples": [place]}):
+        same("Hi", [user("Hi")], tools=[tool("tide", place=schema)])
+
+
+def test_a_property_that_is_named_like_a_keyword_loses_its_gaps(same):
+    padded = tool("tide", default={"type": "string", "minimum": None}, const=None)
+    same("Hi", [user("Hi")], tools=[padded], meant_tools=[tool("tide", default={"type": "string"})])
 
 
 def test_sharegpt_turns(same):

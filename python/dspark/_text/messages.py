@@ -27,6 +27,8 @@ MAX_VALUES = 1 << 20
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 MISPLACED_TEXT_FIELDS = frozenset(("text", "message", "parts"))
 """Other layouts keep a message's text under these names, which no chat template reads."""
+_SCHEMA_VALUE_KEYWORDS = ("const", "enum", "default", "examples")
+"""Under these keywords a JSON schema holds values, in which a null means null."""
 
 _SHAREGPT_ROLES = {
     "human": "user",
@@ -264,7 +266,7 @@ def _records(name: str, kind: str, given: Any) -> list[Any] | None:
         return None
     if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
         raise InvalidArgument(f"{name} must be a list of {kind}; got {records!r:.200}")
-    return [_without_none(record, keep_inside=()) for record in records]
+    return [_without_none(record, keep_inside=_SCHEMA_VALUE_KEYWORDS) for record in records]
 
 
 def _without_none(value: Any, keep_inside: Sequence[str]) -> Any:
@@ -276,11 +278,16 @@ def _without_none(value: Any, keep_inside: Sequence[str]) -> Any:
     gaps = {key for key, item in value.items() if item is None}
     if gaps <= {"default", "const"}:  # A schema can mean these to be null.
         gaps = set()
-    return {
-        key: item if key in keep_inside else _without_none(item, keep_inside)
-        for key, item in value.items()
-        if key not in gaps
-    }
+    kept = {}
+    for key, item in value.items():
+        if key in gaps:
+            continue
+        if key == "properties" and isinstance(item, dict):
+            # These keys are the user's own names, so one that is called "default" is no keyword.
+            kept[key] = {name: _without_none(each, keep_inside) for name, each in item.items() if each is not None}
+        else:
+            kept[key] = item if key in keep_inside else _without_none(item, keep_inside)
+    return kept
 
 
 def _says_something(message: dict[str, Any]) -> bool:
