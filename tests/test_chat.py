@@ -14,6 +14,7 @@ import transformers
 
 import dspark
 from dspark._text.chat import ChatWithTools
+from dspark._text.messages import as_documents
 from dspark._text.tokenizer import Tokenizer
 from dspark.errors import InvalidArgument
 
@@ -306,6 +307,11 @@ def test_nulls_in_a_schemas_values_stay(same):
 def test_a_property_that_is_named_like_a_keyword_loses_its_gaps(same):
     padded = tool("tide", default={"type": "string", "minimum": None}, const=None)
     same("Hi", [user("Hi")], tools=[padded], meant_tools=[tool("tide", default={"type": "string"})])
+
+
+def test_a_document_is_no_schema_and_loses_all_its_gaps():
+    document = {"text": "Tides", "examples": [{"port": "Oslo", "pier": None}]}
+    assert as_documents([document]) == [{"text": "Tides", "examples": [{"port": "Oslo"}]}]
 
 
 def test_sharegpt_turns(same):

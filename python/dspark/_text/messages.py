@@ -79,11 +79,11 @@ def as_messages(conversation: Any) -> Messages:
 def as_tools(tools: Any) -> list[Any] | None:
     if isinstance(tools, Sequence) and any(map(callable, tools)):
         raise InvalidArgument("tools must be JSON schemas; transformers.utils.get_json_schema makes one of a function")
-    return _records("tools", "JSON schemas", tools)
+    return _records("tools", "JSON schemas", tools, keep_inside=_SCHEMA_VALUE_KEYWORDS)
 
 
 def as_documents(documents: Any) -> list[Any] | None:
-    return _records("documents", "mappings, such as {'title': ..., 'text': ...}", documents)
+    return _records("documents", "mappings, such as {'title': ..., 'text': ...}", documents, keep_inside=())
 
 
 def text_of(content: Any) -> Any:
@@ -260,13 +260,13 @@ def _tool_calls(calls: Any, is_padded: bool) -> list[Any]:
     return [_without_none(call, keep_inside=() if is_padded else ("arguments",)) for call in listed]
 
 
-def _records(name: str, kind: str, given: Any) -> list[Any] | None:
+def _records(name: str, kind: str, given: Any, keep_inside: Sequence[str]) -> list[Any] | None:
     records = plain(given)
     if records is None or is_nan(records):
         return None
     if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
         raise InvalidArgument(f"{name} must be a list of {kind}; got {records!r:.200}")
-    return [_without_none(record, keep_inside=_SCHEMA_VALUE_KEYWORDS) for record in records]
+    return [_without_none(record, keep_inside) for record in records]
 
 
 def _without_none(value: Any, keep_inside: Sequence[str]) -> Any:
