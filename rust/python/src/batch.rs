@@ -133,3 +133,15 @@ pub fn row_count(name: &str, value: i64) -> Result<usize> {
     ensure!(u32::try_from(value).is_ok(), Invalid, "{name} must be from 0 to {}, got {value}", u32::MAX);
     Ok(value as usize)
 }
+
+/// Returns the positions that were given, or else those that the engine has attached to the `params` that it passed to
+/// a drafter written in Python.
+pub fn positions_of<'py>(
+    given: Option<&Bound<'py, PyAny>>,
+    params: Option<&Bound<'py, PyAny>>,
+) -> PyResult<Option<Bound<'py, PyAny>>> {
+    match (given, params) {
+        (None, Some(params)) => params.getattr_opt(pyo3::intern!(params.py(), "positions")),
+        _ => Ok(given.cloned()),
+    }
+}

@@ -1,5 +1,7 @@
 //! Tensors from Python, read in place through DLPack.
 
+use std::sync::Arc;
+
 use dlpark::DlpackFlags;
 use dlpark::ffi::{DLDataTypeCode, DLDevice, DLDeviceType};
 use dlpark::python::{DlpackStream, ImportRequest, ImportedDlpack, StreamArg};
@@ -42,9 +44,9 @@ pub struct Array {
     strides: Vec<isize>,
     start: *const u8,
     kind: Kind,
-    owner: ImportedDlpack,
+    owner: Arc<ImportedDlpack>,
     /// After [`Array::into_host`] has copied the elements from a GPU, `start` points into this.
-    host_copy: Vec<u8>,
+    host_copy: Arc<[u8]>,
 }
 
 // SAFETY: the host only reads the memory, and DLPack requires deleters to work from any thread.
@@ -69,8 +71,16 @@ impl Array {
         object.map(|object| Self::per_request(name, object, requests)).transpose()
     }
 
-    /// Takes anything with `__dlpack__`, or that NumPy can convert, with one axis for each name in `axes`.
+    /// Does as [`Array::of_any_shape`], for a tensor with one axis for each name in `axes`.
     pub fn anywhere(name: &'static str, object: &Bound<PyAny>, axes: &[&str]) -> Result<Self> {
+        let array = Self::of_any_shape(name, object)?;
+        let shape = &array.shape;
+        ensure!(shape.len() == axes.len(), Invalid, "{name} must have shape [{}], got {shape:?}", axes.join(", "));
+        Ok(array)
+    }
+
+    /// Takes anything with `__dlpack__`, or that NumPy can convert.
+    pub fn of_any_shape(name: &'static str, object: &Bound<PyAny>) -> Result<Self> {
         let py = object.py();
         let unreadable = |cause: &dyn std::fmt::Display| {
             invalid(format!(
@@ -88,7 +98,6 @@ impl Array {
         let tensor = owner.validate().map_err(|e| unreadable(&e))?;
         let location = location_of(tensor.device()).ok_or_else(elsewhere)?;
         let shape: Vec<usize> = tensor.shape().iter().map(|&size| size as usize).collect();
-        ensure!(shape.len() == axes.len(), Invalid, "{name} must have shape [{}], got {shape:?}", axes.join(", "));
         let dtype = tensor.dtype();
         let kind = match (dtype.code, dtype.bits, dtype.lanes) {
             (DLDataTypeCode::FLOAT, 32, 1) => Kind::Float(Dtype::F32),
@@ -112,7 +121,7 @@ impl Array {
         let strides =
             tensor.strides_or_compact().map_err(|e| unreadable(&e))?.iter().map(|&stride| stride as isize).collect();
         let start = tensor.data_ptr().cast::<u8>().wrapping_add(tensor.byte_offset() as usize);
-        Ok(Self { name, location, shape, strides, start, kind, owner, host_copy: Vec::new() })
+        Ok(Self { name, location, shape, strides, start, kind, owner: Arc::new(owner), host_copy: Arc::default() })
     }
 
     /// Returns the tensor on the host. One that is on a GPU is copied, which waits for the caller's stream.
@@ -131,9 +140,15 @@ impl Array {
         let mut bytes = vec![0; span];
         // SAFETY: the producer vouches for both of those elements, which are in one allocation that `owner` keeps.
         cuda.run(py, || Ok(unsafe { cuda.read_bytes(lowest as u64, &mut bytes) }?))?;
-        self.host_copy = bytes;
+        self.host_copy = bytes.into();
         self.start = self.host_copy[before..].as_ptr();
         Ok(self)
+    }
+
+    /// Does as [`Array::into_host`], and leaves this one as it is.
+    pub fn on_host(&self, py: Python) -> Result<Self> {
+        let (shape, strides, owner) = (self.shape.clone(), self.strides.clone(), self.owner.clone());
+        Self { shape, strides, owner, host_copy: self.host_copy.clone(), ..*self }.into_host(py)
     }
 
     /// Fails unless the leading axes have these sizes.

@@ -4,7 +4,7 @@ use dspark_core::backend::DraftToken;
 use dspark_core::backend::cpu::Cpu;
 use dspark_core::backend::cuda::{Cuda, Kind, Values};
 use dspark_core::backend::sampling::Rule;
-use dspark_core::checkpoint::DrafterConfig;
+use dspark_core::checkpoint::HeadConfig;
 use dspark_core::draft::{Draft, StackDraft, visible_token};
 use dspark_core::ensure;
 use dspark_core::survival::check_confidence;
@@ -20,17 +20,27 @@ use crate::outputs::{GpuOutput, Library};
 
 /// A draft that one of our drafters drew.
 pub struct Drawn<B: PyBackend> {
-    backend: B,
+    pub backend: B,
     pub block: StackDraft<B>,
-    sizes: Sizes,
+    sizes: DraftSizes,
 }
 
-/// The sizes of the tensors that a draft builds on request.
+/// The sizes of a draft's tensors.
 #[derive(Clone, Copy, Default)]
-struct Sizes {
-    vocab: usize,
-    block: usize,
-    hidden: usize,
+pub struct DraftSizes {
+    pub vocab: usize,
+    pub num_drafts: usize,
+    /// The rows and the width of a block's hidden states, if there are any.
+    pub hidden: Option<[usize; 2]>,
+    pub has_confidence: bool,
+}
+
+impl DraftSizes {
+    /// Returns the sizes of what a head draws, from a backbone of that width.
+    pub fn of(head: &HeadConfig, hidden: usize) -> Self {
+        let (hidden, has_confidence) = (Some([head.block_size, hidden]), head.confidence.is_some());
+        Self { vocab: head.vocab, num_drafts: head.num_drafts(), hidden, has_confidence }
+    }
 }
 
 /// It is locked only while the GIL is released.
@@ -69,7 +79,7 @@ pub struct PyDraft {
 /// A call that makes drafts. It writes them into `out`, or into a new `Draft`.
 pub struct DraftCall<'a, 'py> {
     pub py: Python<'py>,
-    pub config: &'a DrafterConfig,
+    pub sizes: DraftSizes,
     pub library: Library,
     pub requests: usize,
     pub batch: &'a Batch,
@@ -131,7 +141,7 @@ impl<'py> DraftCall<'_, 'py> {
     }
 
     fn shape(&self) -> [usize; 2] {
-        [self.requests, self.config.num_drafts()]
+        [self.requests, self.sizes.num_drafts]
     }
 
     fn misfit(&self) -> crate::errors::AnyError {
@@ -139,13 +149,12 @@ impl<'py> DraftCall<'_, 'py> {
     }
 
     fn empty<B: PyBackend>(&self, backend: &B) -> Drawn<B> {
-        Drawn { backend: backend.clone(), block: StackDraft::default(), sizes: Sizes::default() }
+        Drawn { backend: backend.clone(), block: StackDraft::default(), sizes: DraftSizes::default() }
     }
 
     /// Returns a function that records what the host knows of a draft, once it has been drawn.
     fn recorder<B: PyBackend>(&self) -> impl FnOnce(&mut Drawn<B>) + Send + use<B> {
-        let (config, knows_positions, rules) = (self.config, self.knows_positions, self.batch.known_rules());
-        let sizes = Sizes { vocab: config.spec.vocab, block: config.block_size, hidden: config.spec.hidden };
+        let (sizes, knows_positions, rules) = (self.sizes, self.knows_positions, self.batch.known_rules());
         move |drawn| {
             drawn.block.knows_positions = knows_positions;
             drawn.block.rules = rules;
@@ -159,7 +168,7 @@ impl<'py> DraftCall<'_, 'py> {
         contents: impl FnOnce() -> Contents,
         tensor: impl Fn(Kind, &[usize]) -> Result<Bound<'py, PyAny>>,
     ) -> Result<Bound<'py, PyDraft>> {
-        let (shape, has_confidence) = (self.shape(), self.config.confidence.is_some());
+        let (shape, has_confidence) = (self.shape(), self.sizes.has_confidence);
         if let Some(out) = self.out {
             let fits = out.get().shape == shape && out.get().confidence.is_some() == has_confidence;
             return if fits { Ok(out.clone()) } else { Err(self.misfit()) };
@@ -207,10 +216,40 @@ impl PyDraft {
         Ok(Self { tokens: tokens.unbind(), confidence: confidence.transpose()?, probs, contents: None, shape, library })
     }
 
-    /// The backbone's output at every depth of the block, [R, B, d], or None for drafts made elsewhere.
+    /// Draws a block for each request, depth by depth, from logits that you compute.
+    ///
+    /// This is the way to draw for a head or an autoregressive drafter of your own. It applies each request's
+    /// temperature and filters, shares the target's noise under a seed, and records what the verifier needs. It works
+    /// on the host, and copies there what is on any other device.
+    ///
+    /// Args:
+    ///     step: It is called as `step(depth, previous)`, where `previous` holds each request's last token, [R], and
+    ///         is a tensor like `anchors`. It returns the next token's logits, [R, V], or a pair of those and a
+    ///         confidence, [R]. By default confidence is estimated from the probability of the likeliest token.
+    ///     anchors: Each request's last token, [R].
+    ///     params: A `SamplingParams`, one for each request, or a `SamplingBatch`.
+    ///     num_drafts: K, the number of drafts in a block.
+    ///     positions: Where each request's first draft would stand, [R]. The coupled rule needs them, unless `params`
+    ///         is what the engine passed to your drafter.
+    #[staticmethod]
+    #[pyo3(signature = (step, anchors, params, num_drafts, *, positions=None))]
+    fn sample<'py>(
+        step: &Bound<'py, PyAny>,
+        anchors: &Bound<'py, PyAny>,
+        params: Option<&Bound<'py, PyAny>>,
+        num_drafts: i64,
+        positions: Option<&Bound<'py, PyAny>>,
+    ) -> Result<Bound<'py, Self>> {
+        crate::sampling::sample(step, anchors, params, num_drafts, positions)
+    }
+
+    /// The backbone's output at every depth of the block, [R, B, d], or None if no `SequentialHead` read it.
     #[getter]
     fn hidden<'py>(&self, py: Python<'py>) -> Result<Option<Bound<'py, PyAny>>> {
-        let shape = |sizes: Sizes| [self.shape[0], sizes.block, sizes.hidden];
+        let shape = |sizes: DraftSizes| {
+            let [rows, width] = sizes.hidden.unwrap_or_default();
+            [self.shape[0], rows, width]
+        };
         Ok(Some(match &self.contents {
             None => return Ok(None),
             Some(PerBackend::Cpu(drawn)) => {
@@ -218,6 +257,9 @@ impl PyDraft {
                     let drawn = drawn.read();
                     (drawn.block.draft.hidden.data().clone(), drawn.sizes)
                 });
+                if sizes.hidden.is_none() {
+                    return Ok(None);
+                }
                 self.library.export(py, values, &shape(sizes))?
             }
             Some(PerBackend::Cuda(drawn)) => self.fill(

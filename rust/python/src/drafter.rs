@@ -13,7 +13,7 @@ use crate::batch::{Batch, Staging, check_known_tokens};
 use crate::calibration::PyCalibration;
 use crate::device::{Device, Location, PerBackend, PyBackend};
 use crate::dlpack::Array;
-use crate::draft::{DraftCall, PyDraft};
+use crate::draft::{DraftCall, DraftSizes, PyDraft};
 use crate::errors::Result;
 use crate::head::PySequentialHead;
 use crate::hooks::hooks;
@@ -119,7 +119,11 @@ impl PyDrafter {
                 State::Cuda { cuda: cuda.clone(), drafter: Mutex::new(drafter), staging: Mutex::default() }
             }
         };
-        let head = Py::new(py, PySequentialHead::new(device, network.clone_ref(py))?)?;
+        let head = match &device.backend {
+            PerBackend::Cpu(cpu) => PySequentialHead::on_cpu(cpu, weights.get(cpu)?.head.clone()),
+            PerBackend::Cuda(cuda) => PySequentialHead::on_gpu(cuda, weights.get(cuda)?.head.clone()),
+        };
+        let head = Py::new(py, head)?;
         Ok(Self { network, state, max_requests, has_torch: AtomicBool::new(false), head })
     }
 
@@ -227,7 +231,8 @@ impl PyDrafter {
         let requests = slots.shape[0];
         let (anchors, batch) = (Array::per_request("anchors", anchors, requests)?, &Batch::new(py, params, requests)?);
         check_known_tokens(&anchors, config.spec.vocab)?;
-        let call = DraftCall { py, config, library, requests, batch, knows_positions: true, out };
+        let sizes = DraftSizes::of(&config.head(), config.spec.hidden);
+        let call = DraftCall { py, sizes, library, requests, batch, knows_positions: true, out };
         match &self.state {
             State::Cpu { cpu, drafter } => call.on_cpu(cpu, |draft| {
                 let sampling: Vec<_> = batch.on_host()?.iter().map(|request| request.sampling).collect();

@@ -3,19 +3,20 @@
 use dspark_core::backend::Dtype;
 use dspark_core::backend::cpu::Cpu;
 use dspark_core::backend::cuda::Cuda;
-use dspark_core::draft::{CopyDrafter, Drafter, ModelDrafter, NetworkDrafter, check_fit};
+use dspark_core::draft::{ChainDrafter, CopyDrafter, Drafter, ModelDrafter, NetworkDrafter, check_fit};
 use dspark_core::engine::{Config, Engine, Pace, Pieces, Replay, SharedEngine};
 use dspark_core::schedule::Policy;
 use pyo3::prelude::*;
 
 use crate::calibration::PyCalibration;
 use crate::caller::{PyCaller, wait};
+use crate::chain::PyChain;
 use crate::cost::PyCostTable;
 use crate::device::{Device, PerBackend, PyBackend, shared_cpu, with_backend};
 use crate::errors::{Result, invalid};
 use crate::models::{self, NativeModel, PyNetwork};
 use crate::options::policy;
-use crate::results;
+use crate::{own_drafter, results};
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
@@ -37,8 +38,11 @@ struct Settings<'py> {
 /// The drafters that Python can ask for.
 enum DrafterChoice<'py> {
     Network(Bound<'py, PyNetwork>),
+    Chain(Bound<'py, PyChain>),
     Model(DraftModel<'py>),
     Copy,
+    /// It is written in Python.
+    Own(Bound<'py, PyAny>),
 }
 
 /// A `dspark._loading.drafters.DraftModel`.
@@ -51,9 +55,13 @@ struct DraftModel<'py> {
 
 impl<'py> DrafterChoice<'py> {
     fn of(object: &Bound<'py, PyAny>) -> Result<Self> {
+        if let Ok(chain) = object.cast::<PyChain>() {
+            return Ok(Self::Chain(chain.clone()));
+        }
         match object.cast::<PyNetwork>() {
             Ok(network) => Ok(Self::Network(network.clone())),
             Err(_) if object.eq("copy")? => Ok(Self::Copy),
+            Err(_) if object.hasattr("propose")? => Ok(Self::Own(object.clone())),
             Err(_) => Ok(Self::Model(object.extract()?)),
         }
     }
@@ -83,6 +91,12 @@ fn build<B: PyBackend>(
             calibration.get_or_insert_with(|| network.calibration.clone());
             Some(Box::new(backend.run(py, || Ok(NetworkDrafter::new(backend, network, kv_dtype)?))?))
         }
+        Some(DrafterChoice::Chain(chain)) => {
+            calibration.get_or_insert_with(|| chain.get().calibration.clone());
+            let chain = chain.get().get(backend)?;
+            check_fit(&chain.config, target.info(), chain.real_tokens)?;
+            Some(Box::new(backend.run(py, || Ok(ChainDrafter::new(backend, chain, kv_dtype)?))?))
+        }
         Some(DrafterChoice::Model(DraftModel { weights, guesser, real_tokens })) => {
             let (model, kv_dtype) = (weights.get().get(backend)?, weights.get().device.kv_dtype);
             let guesser = guesser.map(|network| network.get().get(backend)).transpose()?;
@@ -90,6 +104,9 @@ fn build<B: PyBackend>(
             Some(Box::new(backend.run(py, || Ok(ModelDrafter::new(backend, model, guesser, real_tokens, kv_dtype)?))?))
         }
         Some(DrafterChoice::Copy) => Some(Box::new(CopyDrafter::new(backend))),
+        Some(DrafterChoice::Own(object)) => {
+            Some(Box::new(own_drafter::drafter(backend, &object, target.info(), settings.prefix_cache)?))
+        }
         None => None,
     };
     let config = Config {

@@ -12,6 +12,7 @@ use crate::errors::AnyError;
 pub struct Hooks {
     pub split_params: Py<PyAny>,
     pub load_network: Py<PyAny>,
+    pub open_device: Py<PyAny>,
     pub prepare_cuda: Py<PyAny>,
     pub current_stream: Py<PyAny>,
     pub empty_torch_tensor: Py<PyAny>,
@@ -26,13 +27,21 @@ pub fn hooks() -> PyResult<&'static Hooks> {
 
 /// Hands the extension the Python functions that it calls. Only the first call has any effect.
 #[pyfunction]
-#[pyo3(signature = (*, split_params, load_network, prepare_cuda, current_stream, empty_torch_tensor))]
+#[pyo3(signature = (*, split_params, load_network, open_device, prepare_cuda, current_stream, empty_torch_tensor))]
 pub fn install_hooks(
     split_params: Py<PyAny>,
     load_network: Py<PyAny>,
+    open_device: Py<PyAny>,
     prepare_cuda: Py<PyAny>,
     current_stream: Py<PyAny>,
     empty_torch_tensor: Py<PyAny>,
 ) {
-    HOOKS.get_or_init(|| Hooks { split_params, load_network, prepare_cuda, current_stream, empty_torch_tensor });
+    HOOKS.get_or_init(|| Hooks {
+        split_params,
+        load_network,
+        open_device,
+        prepare_cuda,
+        current_stream,
+        empty_torch_tensor,
+    });
 }

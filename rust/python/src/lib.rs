@@ -4,6 +4,7 @@ mod batch;
 mod calibration;
 mod callback;
 mod caller;
+mod chain;
 mod cost;
 mod device;
 #[allow(unsafe_code)]
@@ -19,9 +20,11 @@ mod models;
 mod options;
 #[allow(unsafe_code)]
 mod outputs;
+mod own_drafter;
 mod planner;
 mod replacement;
 mod results;
+mod sampling;
 mod scheduler;
 mod verifier;
 
@@ -31,6 +34,8 @@ mod _core {
     use crate::calibration::{PyCalibration, calibration_error};
     #[pymodule_export]
     use crate::caller::PyCaller;
+    #[pymodule_export]
+    use crate::chain::PyChain;
     #[pymodule_export]
     use crate::cost::PyCostTable;
     #[pymodule_export]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use dspark_core::backend::cpu::{Cpu, has_kernel};
 use dspark_core::backend::{Activation, CopyIndex, Dtype, PAGE, Quantization};
-use dspark_core::checkpoint::{DrafterConfig, Gguf};
+use dspark_core::checkpoint::{DrafterConfig, Gguf, StoredChain};
 use dspark_core::draft::{Ablations, MODEL_DRAFTS, Network, check_fit};
 use dspark_core::model::{Model, NativeTarget, Tables, Target, TargetInfo, WeightCount};
 use dspark_core::survival::Calibration;
@@ -48,6 +48,7 @@ pub struct NativeModel {
     tables: SharedWeights,
     info: TargetInfo,
     weight_counts: Vec<WeightCount>,
+    pub mtp_head: Option<StoredChain>,
     /// The device that it was given, with the type of KV cache that suits its weights.
     #[pyo3(get)]
     pub device: Device,
@@ -59,7 +60,8 @@ impl NativeModel {
         let is_quantized = weight_counts.iter().any(|counted| counted.encoding.quantization().is_some());
         let device = if is_quantized { device.for_quantized_weights() } else { device.clone() };
         let (info, tables) = (model.info(device.kv_dtype), SharedWeights::new(backend, model.tables.clone()));
-        Self { info, tables, weight_counts, device, model: SharedWeights::new(backend, model) }
+        let mtp_head = model.mtp_head.clone();
+        Self { info, tables, weight_counts, mtp_head, device, model: SharedWeights::new(backend, model) }
     }
 
     pub fn get<B: PyBackend>(&self, backend: &B) -> Result<Arc<Model<B>>> {
@@ -145,8 +147,13 @@ impl NativeModel {
         self.info.state.running_bytes
     }
 
+    #[getter]
+    fn has_mtp_head(&self) -> bool {
+        self.mtp_head.is_some()
+    }
+
     #[allow(unused_variables)]
-    fn tables(&self, device: &Device) -> PyTables {
+    pub fn tables(&self, device: &Device) -> PyTables {
         PyTables(self.tables.clone())
     }
 }
@@ -163,7 +170,7 @@ pub fn target<B: PyBackend>(backend: &B, kv_dtype: Dtype, object: &Bound<PyAny>)
 pub struct PyTables(SharedWeights);
 
 impl PyTables {
-    fn get<B: PyBackend>(&self, backend: &B) -> Result<Arc<Tables<B>>> {
+    pub fn get<B: PyBackend>(&self, backend: &B) -> Result<Arc<Tables<B>>> {
         self.0.get(backend, "the target")
     }
 }

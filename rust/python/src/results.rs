@@ -39,7 +39,8 @@ pub fn delta(py: Python, delta: Delta) -> PyResult<Bound<PyDict>> {
     record.set_item(intern!(py, "prompt_tokens"), delta.prompt_tokens)?;
     record.set_item(intern!(py, "trace"), to_python(py, &delta.trace)?)?;
     record.set_item(intern!(py, "features"), features)?;
-    record.set_item(intern!(py, "drafter_error"), delta.drafter_error)?;
+    let drafter_error = delta.drafter_error.map(|error| to_exception(py, &error).into_value(py));
+    record.set_item(intern!(py, "drafter_error"), drafter_error)?;
     record.set_item(intern!(py, "culprit"), failure.map(culprit))?;
     record
         .set_item(intern!(py, "exception"), failure.map(|failure| to_exception(py, &failure.error).into_value(py)))?;

@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{Backend, Dtype, PAGE, Rows, Tensor};
+use crate::Result;
 use crate::backend::sampling::{Filters, Sampling};
 
 /// The function that a linear layer applies to its output, in the same kernel as the product.
@@ -131,6 +132,17 @@ pub struct Vocabulary<B: Backend> {
     pub tokens: Option<B::Buffer<u32>>,
     /// The columns from here on are ids that the target lacks.
     pub live: usize,
+}
+
+impl<B: Backend> Vocabulary<B> {
+    /// Gives a column to each of `tokens`, which increase and are below `vocab`. Those below `real_tokens` are live.
+    pub fn new(backend: &B, tokens: &[u32], vocab: usize, real_tokens: usize) -> Result<Self> {
+        Ok(Self {
+            columns: tokens.len(),
+            tokens: (tokens.len() < vocab).then(|| backend.buffer(tokens)).transpose()?,
+            live: tokens.partition_point(|&token| (token as usize) < real_tokens),
+        })
+    }
 }
 
 /// Stands for "no token" in device records.

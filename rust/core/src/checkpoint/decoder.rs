@@ -17,13 +17,13 @@ pub(super) struct DecoderConfig {
     pub vocab: usize,
     pub hidden: usize,
     pub max_positions: usize,
-    norm_eps: f32,
+    pub norm_eps: f32,
     pub cache: KvCacheSpec,
     /// Its `window` is not read: `sliding` and `window` below give each layer's.
     pub attention: AttentionSpec,
     pub mlp: GatedMlpSpec,
-    norms: NormSpec,
-    has_output_scale: bool,
+    pub norms: NormSpec,
+    pub has_output_scale: bool,
     /// This says for each layer whether `window` applies to it.
     pub sliding: Vec<bool>,
     pub window: Option<usize>,
@@ -128,6 +128,7 @@ impl DecoderConfig {
             norms: self.norms,
             has_output_scale: self.has_output_scale,
             block_convolution: None,
+            embedding_input: None,
         };
         ModelSpec {
             vocab: self.vocab,

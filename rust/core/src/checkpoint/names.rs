@@ -21,14 +21,21 @@ pub(super) struct Conventions {
 }
 
 impl Conventions {
+    /// Takes the tensors of a head for multi-token prediction out of `weights`, under a chain drafter's names.
+    pub fn take_mtp_head(self, weights: &mut Weights) -> Weights {
+        let prefix = if weights.has("model.mtp.fc.weight") { "model.mtp." } else { "mtp." };
+        let mut head = weights.split_off(|name| name.starts_with(prefix));
+        head.rename(|stored| Some(stored[prefix.len()..].into()), move |ours| format!("{prefix}{ours}"));
+        head.convert(|name| self.norms_lack_one && name.contains("norm"), Conversion::AddOne);
+        head
+    }
+
     pub fn apply(self, weights: &mut Weights) -> Result<()> {
         let has_layers = |prefix: &&str| weights.names().any(|name| name.starts_with(&format!("{prefix}layers.")));
         let prefix = PREFIXES.into_iter().find(has_layers).unwrap_or("model.");
         let ours = |stored: &str| {
             let name = match stored.strip_prefix(prefix) {
                 _ if stored == "lm_head.weight" || stored == "language_model.lm_head.weight" => "lm_head.weight".into(),
-                // This is Qwen3.5's head for predicting several tokens.
-                _ if stored.starts_with("mtp.") => return None,
                 Some(rest) => format!("model.{rest}"),
                 None if self.is_multimodal => return None,
                 None => stored.into(),
@@ -50,7 +57,7 @@ impl Conventions {
 }
 
 /// Gives each expert tensors of its own, where one tensor holds a matrix of every expert.
-pub(super) fn separate_experts(weights: &mut Weights) -> Result<()> {
+pub fn separate_experts(weights: &mut Weights) -> Result<()> {
     for name in Vec::from_iter(weights.names().map(str::to_owned)) {
         let Some((module, matrix)) = name.rsplit_once('.').filter(|(module, _)| module.ends_with(".experts")) else {
             continue;

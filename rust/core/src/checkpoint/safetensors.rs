@@ -31,7 +31,10 @@ impl Weights {
                     other => Elements::Other(other.to_string()),
                 };
                 let (offset, shape) = (data + info.data_offsets.0 as u64, info.shape.clone());
-                entries.insert(name, Entry { file: file.clone(), offset, shape, elements, conversion: None });
+                entries.insert(
+                    name,
+                    Entry { file: file.clone(), offset, shape, elements, conversion: None, values: None },
+                );
             }
         }
         Ok(Self::new(folder, Format::Safetensors, entries))

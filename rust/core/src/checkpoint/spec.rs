@@ -40,6 +40,14 @@ pub struct LayerSpec {
     pub has_output_scale: bool,
     /// DFlash2 convolves the input and the output of each branch, along the rows of a block.
     pub block_convolution: Option<BlockConvolutionShape>,
+    pub embedding_input: Option<EmbeddingInput>,
+}
+
+/// Eagle3's attention reads a token's embedding and then the residual stream, side by side, each after its own norm.
+#[derive(Clone, Copy, Debug)]
+pub struct EmbeddingInput {
+    /// Whether the residual stream goes on from its norm's output.
+    pub normalizes_residual: bool,
 }
 
 /// The part of a layer that carries information from one position to another.

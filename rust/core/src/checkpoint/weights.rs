@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rayon::prelude::*;
 
@@ -20,6 +21,8 @@ const READ_BYTES: usize = 1 << 20;
 pub(super) enum Format {
     Safetensors,
     Gguf,
+    /// They were handed over in memory.
+    Memory,
 }
 
 /// Where a tensor is stored. Its file has been checked to be long enough.
@@ -30,6 +33,8 @@ pub(super) struct Entry {
     pub shape: Vec<usize>,
     pub elements: Elements,
     pub conversion: Option<Conversion>,
+    /// A tensor that is in no file has its values here.
+    pub values: Option<HostMatrix>,
 }
 
 /// What is done to a tensor as it is read.
@@ -55,23 +60,39 @@ pub(super) enum Elements {
 }
 
 /// The tensors of a checkpoint that have not been taken yet. Each is read when it is taken.
+#[derive(Clone)]
 pub struct Weights {
     /// The folder, or the GGUF file.
     path: PathBuf,
     format: Format,
     entries: BTreeMap<String, Entry>,
     /// Gives the name that a tensor has in the file, for a message.
-    stored_name: Box<dyn Fn(&str) -> String + Send + Sync>,
+    stored_name: Arc<dyn Fn(&str) -> String + Send + Sync>,
 }
 
 impl Weights {
     pub(super) fn new(path: &Path, format: Format, entries: BTreeMap<String, Entry>) -> Self {
-        Self { path: path.to_owned(), format, entries, stored_name: Box::new(str::to_owned) }
+        Self { path: path.to_owned(), format, entries, stored_name: Arc::new(str::to_owned) }
+    }
+
+    /// Takes tensors that are in memory, each with its name and shape. Messages call them all `title`.
+    pub fn in_memory(title: &str, tensors: Vec<(String, Vec<usize>, Vec<f32>)>) -> Self {
+        let entries = tensors.into_iter().map(|(name, shape, values)| {
+            let values = HostMatrix::from_f32(values, 1);
+            let elements = Elements::Numbers(values.encoding);
+            (name, Entry { file: title.into(), offset: 0, shape, elements, conversion: None, values: Some(values) })
+        });
+        Self::new(Path::new(title), Format::Memory, entries.collect())
     }
 
     /// Opens a model's tensors, which are in a GGUF file or in a folder of safetensors files.
     pub fn open_model(path: &Path) -> Result<Self> {
         if path.is_dir() { Self::open(path) } else { Ok(gguf::Gguf::open(path)?.into_weights()) }
+    }
+
+    /// The folder, or the GGUF file.
+    pub fn path(&self) -> &Path {
+        &self.path
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -125,6 +146,12 @@ impl Weights {
         Ok(values)
     }
 
+    /// Moves the chosen tensors to a set of their own.
+    pub(super) fn split_off(&mut self, is_chosen: impl Fn(&str) -> bool) -> Self {
+        let entries = self.entries.extract_if(.., |name, _| is_chosen(name)).collect();
+        Self { path: self.path.clone(), format: self.format, entries, stored_name: self.stored_name.clone() }
+    }
+
     /// Takes `prefix` off the names that start with it.
     pub fn strip_prefix(&mut self, prefix: &str) {
         let moved: Vec<_> = self.entries.extract_if(.., |name, _| name.starts_with(prefix)).collect();
@@ -165,7 +192,7 @@ impl Weights {
             // Of two tensors that would share a name, one is left for `finish` to report.
             self.entries.insert(if self.has(&new_name) { format!("{name} (a duplicate)") } else { new_name }, entry);
         }
-        self.stored_name = Box::new(stored);
+        self.stored_name = Arc::new(stored);
     }
 
     /// Replaces a tensor, if it is there, by consecutive parts with these names and numbers of rows. The rows of a
@@ -254,6 +281,7 @@ impl Format {
         match self {
             Self::Safetensors => "config.json",
             Self::Gguf => "metadata",
+            Self::Memory => "design",
         }
     }
 
@@ -262,6 +290,7 @@ impl Format {
         match self {
             Self::Safetensors => "check that its weights and config.json belong together",
             Self::Gguf => "convert the model again, or load it from its safetensors files",
+            Self::Memory => "check the tensors' names and shapes",
         }
     }
 }
@@ -278,6 +307,10 @@ impl Display for Elements {
 
 impl Entry {
     fn read(&self, to: &mut [u8]) -> Result<()> {
+        if let Some(values) = &self.values {
+            to.copy_from_slice(values.bytes());
+            return Ok(());
+        }
         let read = |(index, piece): (usize, &mut [u8])| {
             let mut file = File::open(&self.file)?;
             file.seek(SeekFrom::Start(self.offset + (index * READ_BYTES) as u64))?;

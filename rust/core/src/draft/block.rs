@@ -19,6 +19,8 @@ pub struct Draft<B: Backend> {
     /// For each depth, the logits of `q` over the vocabulary's columns and the extra one.
     pub(super) logits: Vec<Tensor<B>>,
     pub(super) vocabulary: Arc<Vocabulary<B>>,
+    /// Drafts that were sampled elsewhere have their `q` here instead, by token id, as [requests · width, V].
+    pub probabilities: Option<Tensor<B>>,
 }
 
 impl<B: Backend> Default for Draft<B> {
@@ -32,6 +34,7 @@ impl<B: Backend> Default for Draft<B> {
             draft_tokens: Default::default(),
             logits: Vec::new(),
             vocabulary: Arc::new(Vocabulary { columns: 0, tokens: None, live: 0 }),
+            probabilities: None,
         }
     }
 }
@@ -60,7 +63,25 @@ impl<B: Backend> Draft<B> {
     /// Replaces the tokens by blocks of `width`. Those that were not drawn into this draft must be certain.
     pub fn set_tokens(&mut self, backend: &B, draft_tokens: &[DraftToken], width: usize) -> Result<()> {
         (self.requests, self.width) = (draft_tokens.len() / width, width);
+        self.probabilities = None;
         backend.upload(draft_tokens, &mut self.draft_tokens)
+    }
+
+    /// Copies the distributions of a draft that is on this same device.
+    pub fn copy_distributions(&mut self, backend: &B, from: &Self) -> Result<()> {
+        self.vocabulary = from.vocabulary.clone();
+        self.logits.resize_with(from.logits.len(), Tensor::default);
+        self.logits.iter_mut().zip(&from.logits).try_for_each(|(to, from)| backend.concat(&[from.view()], to))
+    }
+
+    /// Copies the distributions of a draft that is on another device, through the host.
+    pub fn fetch_distributions<A: Backend>(&mut self, backend: &B, from: &Draft<A>, source: &A) -> Result<()> {
+        let Vocabulary { columns, ref tokens, live } = *from.vocabulary;
+        let tokens = tokens.as_ref().map(|tokens| backend.buffer(&source.download(tokens)?)).transpose()?;
+        self.vocabulary = Arc::new(Vocabulary { columns, tokens, live });
+        self.logits.resize_with(from.logits.len(), Tensor::default);
+        let mut pairs = self.logits.iter_mut().zip(&from.logits);
+        pairs.try_for_each(|(to, from)| to.upload(backend, &source.download(from.data())?, from.cols()))
     }
 
     /// Copies the tokens and their confidences to the host, as [requests, width].
@@ -74,7 +95,7 @@ impl<B: Backend> Draft<B> {
             draft_tokens: &self.draft_tokens,
             logits: &self.logits,
             vocabulary: &self.vocabulary,
-            probabilities: None,
+            probabilities: self.probabilities.as_ref().map(Tensor::view),
         }
     }
 

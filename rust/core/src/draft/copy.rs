@@ -37,6 +37,7 @@ impl<B: Backend> Drafter<B> for CopyDrafter<B> {
             layer_ids: Vec::new(),
             num_drafts: NUM_DRAFTS,
             is_stepwise: false,
+            needs_real_context: false,
             block_size: 0,
             max_positions: usize::MAX,
             page_bytes: 0,

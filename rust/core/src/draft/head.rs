@@ -11,14 +11,12 @@ use crate::backend::{
     Activation, Backend, COPY_FEATURES, Copies, Depth, DrawArgs, GateFunction, HostMatrix, MarkovBias, Rows, Scores,
     Tensor, Vocabulary,
 };
-use crate::checkpoint::{ConfidenceConfig, DrafterConfig, MarkovConfig, MarkovKind};
+use crate::checkpoint::{ConfidenceConfig, HeadConfig, MarkovConfig, MarkovKind, Weights};
 use crate::model::Loader;
 
 /// The Markov, copy and confidence heads.
 pub struct SequentialHead<B: Backend> {
-    block_size: usize,
-    first_draft_row: usize,
-    always_greedy: bool,
+    pub config: HeadConfig,
     vocabulary: Arc<Vocabulary<B>>,
     markov: Option<Markov<B>>,
     confidence: Option<ConfidenceHead<B>>,
@@ -107,16 +105,25 @@ impl<B: Backend> HeadScratch<B> {
 }
 
 impl<B: Backend> SequentialHead<B> {
-    /// Loads the head. `tokens` is the draft vocabulary. Ids from `real_tokens` up are never proposed.
+    /// Makes a head of its tensors alone. [`HeadConfig::of_weights`] explains the other arguments.
+    pub fn of_weights(backend: &B, weights: Weights, num_drafts: usize, hidden: Option<usize>) -> Result<Self> {
+        let config = HeadConfig::of_weights(&weights, num_drafts, hidden)?;
+        let (mut loader, tokens) = (Loader::new(backend, weights, None), Vec::from_iter(0..config.vocab as u32));
+        let head = Self::load(&mut loader, config, None, &tokens, config.vocab, Ablations::default())?;
+        loader.weights.finish().map(|()| head)
+    }
+
+    /// Loads the head. `tokens` is the draft vocabulary. Ids from `real_tokens` up are never proposed. An `embedding`
+    /// is given if `markov_w1` is stored as a projection of it.
     pub(super) fn load(
         loader: &mut Loader<B>,
-        config: &DrafterConfig,
-        embedding: &B::Matrix,
+        config: HeadConfig,
+        embedding: Option<&B::Matrix>,
         tokens: &[u32],
         real_tokens: usize,
         ablations: Ablations,
     ) -> Result<Self> {
-        let (hidden, rank) = (config.spec.hidden, config.markov.map_or(0, |markov| markov.rank));
+        let (hidden, rank) = (config.hidden.unwrap_or(0), config.markov.map_or(0, |markov| markov.rank));
         let mut markov = None;
         if let Some(MarkovConfig { kind, rank }) = config.markov {
             let [w1_name, w2_name] = match kind {
@@ -128,12 +135,11 @@ impl<B: Backend> SequentialHead<B> {
                 }),
                 _ => ["markov_head.markov_w1", "markov_head.markov_w2"].map(String::from),
             };
-            let w1 = match config.compact_markov {
-                true => expand_w1(loader, config, rank, embedding, tokens)?,
-                false => loader.linear(&w1_name, [config.spec.vocab, rank], false, Activation::Plain)?,
+            let w1 = match embedding {
+                Some(embedding) => expand_w1(loader, [config.vocab, hidden], rank, embedding, tokens)?,
+                None => loader.linear(&w1_name, [config.vocab, rank], false, Activation::Plain)?,
             };
-            let w1 =
-                if ablations.sequential { average_rows(loader.backend, &w1, tokens, config.spec.vocab)? } else { w1 };
+            let w1 = if ablations.sequential { average_rows(loader.backend, &w1, tokens, config.vocab)? } else { w1 };
             let mut linear = |name: &str, shape, bias| loader.linear(name, shape, bias, Activation::Plain);
             let update = match kind {
                 MarkovKind::Vanilla => MarkovUpdate::Vanilla,
@@ -148,9 +154,9 @@ impl<B: Backend> SequentialHead<B> {
             };
             markov = Some(Markov { rank, w1, w2: linear(&w2_name, [tokens.len(), rank], false)?, update });
         }
-        let confidence = config.confidence.map(|ConfidenceConfig { reads_markov }| -> Result<_> {
+        let confidence = config.confidence.map(|ConfidenceConfig { reads_markov, has_bias }| -> Result<_> {
             let inputs = hidden + if reads_markov { rank } else { 0 };
-            let projection = loader.linear("confidence_head.proj", [1, inputs], true, Activation::Plain)?;
+            let projection = loader.linear("confidence_head.proj", [1, inputs], has_bias, Activation::Plain)?;
             Ok(ConfidenceHead { projection, reads_markov })
         });
         let confidence = confidence.transpose()?;
@@ -167,20 +173,8 @@ impl<B: Backend> SequentialHead<B> {
             })
         });
         let copy = copy.transpose()?.filter(|_| !ablations.copying);
-        let vocabulary = Vocabulary {
-            columns: tokens.len(),
-            tokens: (tokens.len() < config.spec.vocab).then(|| loader.backend.buffer(tokens)).transpose()?,
-            live: tokens.partition_point(|&token| (token as usize) < real_tokens),
-        };
-        Ok(Self {
-            block_size: config.block_size,
-            first_draft_row: config.first_draft_row,
-            always_greedy: config.always_greedy,
-            vocabulary: Arc::new(vocabulary),
-            markov,
-            confidence,
-            copy,
-        })
+        let vocabulary = Vocabulary::new(loader.backend, tokens, config.vocab, real_tokens)?;
+        Ok(Self { config, vocabulary: Arc::new(vocabulary), markov, confidence, copy })
     }
 
     /// Takes from each context its anchor, its text and its sampling options, for [`SequentialHead::sample_blocks`].
@@ -191,7 +185,7 @@ impl<B: Backend> SequentialHead<B> {
         scratch: &mut HeadScratch<B>,
         out: &mut Draft<B>,
     ) -> Result<()> {
-        let sampling = contexts.iter().map(|context| match self.always_greedy {
+        let sampling = contexts.iter().map(|context| match self.config.always_greedy {
             true => Sampling { top_k: 1, ..context.sampling },
             false => context.sampling,
         });
@@ -208,7 +202,7 @@ impl<B: Backend> SequentialHead<B> {
 
     /// Returns how many of each block's leading rows need base logits.
     pub(super) fn rows_with_logits(&self, scratch: &HeadScratch<B>) -> usize {
-        self.block_size.min(self.first_draft_row.saturating_add(scratch.depths))
+        self.config.block_size.min(self.config.first_draft_row.saturating_add(scratch.depths))
     }
 
     /// Draws a block for each request. `out.hidden` has `block_size` rows for each request. So does `base`, unless no
@@ -222,16 +216,16 @@ impl<B: Backend> SequentialHead<B> {
         out: &mut Draft<B>,
     ) -> Result<()> {
         let base_rows = self.rows_with_logits(scratch);
-        let (requests, width) = (base.rows() / base_rows, self.block_size - self.first_draft_row);
+        let (requests, width) = (base.rows() / base_rows, self.config.num_drafts());
         out.prepare(backend, [requests, width], &self.vocabulary)?;
         out.has_confidence = self.confidence.is_some();
         let HeadScratch { filters, depths, previous, texts, copies, masked, tensors: t } = scratch;
-        let filters = Filters { top_k: filters.top_k || self.always_greedy, ..*filters };
+        let filters = Filters { top_k: filters.top_k || self.config.always_greedy, ..*filters };
         if let Some(markov @ Markov { update: MarkovUpdate::Rnn(_), .. }) = &self.markov {
             t.state.reshape(backend, requests, markov.rank)?;
             backend.clear(&mut t.state)?;
-            for unused in 0..self.first_draft_row {
-                markov.step(backend, out.hidden.view().every(unused, self.block_size), previous, t)?;
+            for unused in 0..self.config.first_draft_row {
+                markov.step(backend, out.hidden.view().every(unused, self.config.block_size), previous, t)?;
             }
         }
         let candidates = match &self.markov {
@@ -240,8 +234,8 @@ impl<B: Backend> SequentialHead<B> {
         };
         for (index, logits) in out.logits.iter_mut().enumerate().take(*depths) {
             let depth = Depth { index, width };
-            let hidden = out.hidden.view().every(self.first_draft_row + index, self.block_size);
-            let mut base = base.every(self.first_draft_row + index, base_rows);
+            let hidden = out.hidden.view().every(self.config.first_draft_row + index, self.config.block_size);
+            let mut base = base.every(self.config.first_draft_row + index, base_rows);
             let guide = Guide::at(backend, contexts, &out.draft_tokens, depth)?;
             if guide.is_some() || candidates.is_some() {
                 backend.concat(&[base], masked)?;
@@ -334,16 +328,16 @@ fn average_rows<B: Backend>(backend: &B, table: &B::Matrix, tokens: &[u32], rows
 /// token of the draft vocabulary.
 fn expand_w1<B: Backend>(
     loader: &mut Loader<B>,
-    config: &DrafterConfig,
+    [vocab, hidden]: [usize; 2],
     rank: usize,
     embedding: &B::Matrix,
     tokens: &[u32],
 ) -> Result<B::Matrix> {
     let backend = loader.backend;
-    let projection = loader.linear("markov_head.embed_proj", [rank, config.spec.hidden], true, Activation::Plain)?;
+    let projection = loader.linear("markov_head.embed_proj", [rank, hidden], true, Activation::Plain)?;
     let own = loader.weights.matrix("markov_head.draft_w1.weight", tokens.len(), rank)?.to_f32();
     let (mut table, mut embedded, mut projected) = (Vec::new(), Tensor::default(), Tensor::default());
-    for ids in (0..config.spec.vocab as u32).collect::<Vec<_>>().chunks(512) {
+    for ids in (0..vocab as u32).collect::<Vec<_>>().chunks(512) {
         backend.lookup(embedding, &backend.buffer(ids)?, 1.0, &mut embedded)?;
         backend.linear(embedded.view(), &projection, &mut projected)?;
         table.extend(backend.download(projected.data())?);

@@ -8,27 +8,33 @@
 //! serving stack whose inputs the host never reads. The engine does not use them.
 
 mod block;
+mod chain;
 mod copy;
 mod fit;
+mod foreign;
 mod guide;
 mod head;
 mod long_copy;
 mod network;
 mod resident;
+mod sampler;
 mod slots;
 mod small_model;
 mod stack;
+mod tables;
 
 pub use block::Draft;
+pub use chain::{Chain, ChainDrafter};
 pub use copy::CopyDrafter;
 pub use fit::check_fit;
+pub use foreign::{ForeignDrafter, ForeignNeeds, NewRows, Proposed, Proposer};
 pub use head::{Ablations, HeadScratch, SequentialHead};
 pub use long_copy::{LONGEST_COPY, copies_after};
-pub use network::{Network, NetworkDrafter};
+pub use network::{Network, NetworkDrafter, stored_calibration};
 pub use resident::{ResidentDrafter, ResidentHead};
 pub use slots::{Append, SlotDrafter, check_slots};
 pub use small_model::{MODEL_DRAFTS, ModelDrafter};
-pub use stack::{StackDraft, StackHead, check_positions, visible_token};
+pub use stack::{StackDraft, StackHead, StackSampler, check_positions, visible_token};
 
 use std::ops::Range;
 
@@ -49,6 +55,8 @@ pub struct DrafterInfo {
     pub num_drafts: usize,
     /// Whether it drafts by [`Drafter::step`], and so can be stopped before its block is full.
     pub is_stepwise: bool,
+    /// Whether it may be asked only about contexts that it has been given. The warm-up then cannot time it.
+    pub needs_real_context: bool,
     /// How many cells of the KV cache, and positions, a proposal uses beyond the context.
     pub block_size: usize,
     pub max_positions: usize,

@@ -3,19 +3,20 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use super::tables::DraftTables;
 use super::{Ablations, Context, Draft, Drafter, DrafterInfo, Extension, HeadScratch, SequentialHead};
 use crate::backend::cuda::BlockSpec;
 use crate::backend::{Activation, Backend, Dtype, Quantization, Rows, Tensor};
 use crate::checkpoint::{Conversion, DrafterConfig, Weights};
 use crate::model::{ContextSource, Layer, LayoutBuilder, Loader, Pass, Tables};
 use crate::survival::Calibration;
-use crate::{Error, Result, ensure};
+use crate::{Result, ensure};
 
 /// A drafter's weights. Any number of [`NetworkDrafter`]s can share them.
 pub struct Network<B: Backend> {
     pub config: DrafterConfig,
     pub calibration: Calibration,
-    pub head: SequentialHead<B>,
+    pub head: Arc<SequentialHead<B>>,
     /// Ids from here up are never proposed.
     pub real_tokens: usize,
     embedding: Arc<B::Matrix>,
@@ -55,33 +56,14 @@ impl<B: Backend> Network<B> {
                 |name: &str| [".q_proj.", ".k_proj.", ".q_norm.", ".k_norm."].iter().any(|part| name.contains(part));
             loader.weights.convert(is_rotated, Conversion::SeparatePairs { head_dim: spec.caches[0].head_dim });
         }
-        let tokens = read_vocabulary(&mut loader.weights, &config, folder)?;
-        let lender = |name: &str| {
-            let folder = folder.display();
-            let tables = target
-                .ok_or_else(|| Error::Invalid(format!("{folder} borrows {name} from its target; pass target=")))?;
-            let (own, lent) = ([spec.vocab, spec.hidden], [tables.vocab, tables.hidden]);
-            ensure!(
-                own == lent,
-                Invalid,
-                "{folder} needs its target's {name} of shape {own:?}, but this target's is {lent:?}; use the target that it was trained for"
-            );
-            Ok::<_, Error>(tables)
-        };
-        let embedding = match loader.weights.has("embed_tokens.weight") {
-            true => Arc::new(loader.linear("embed_tokens", [spec.vocab, spec.hidden], false, Activation::Plain)?),
-            false => lender("embed_tokens")?.embedding.clone(),
-        };
+        let DraftTables { embedding, head: lm_head, tokens } =
+            DraftTables::load(&mut loader, spec, config.draft_vocab, config.softcap, target)?;
         let fc = loader.linear("fc", [spec.hidden, config.feature_width()], false, Activation::Plain)?;
         let layers = Layer::load_all(&mut loader, "", spec, ContextSource::Features)?;
-        let activation = config.softcap.map_or(Activation::Plain, Activation::Softcap);
-        let lm_head = if loader.weights.has("lm_head.weight") {
-            Arc::new(loader.linear("lm_head", [tokens.len(), spec.hidden], false, activation)?)
-        } else {
-            borrow_head(&loader, lender("lm_head")?, &tokens, activation)?
-        };
         let real_tokens = real_tokens.unwrap_or(usize::MAX).min(spec.vocab);
-        let head = SequentialHead::load(&mut loader, &config, &embedding, &tokens, real_tokens, ablations)?;
+        let projected = config.compact_markov.then_some(&*embedding);
+        let head =
+            Arc::new(SequentialHead::load(&mut loader, config.head(), projected, &tokens, real_tokens, ablations)?);
         let hidden_norm = loader.norm("hidden_norm", spec.hidden)?;
         let norm = loader.weights.vector("norm.weight", spec.hidden)?;
         let scaled: Vec<_> = norm.iter().map(|weight| weight * config.output_multiplier).collect();
@@ -89,16 +71,7 @@ impl<B: Backend> Network<B> {
         let norm = backend.buffer(&norm)?;
         loader.weights.finish()?;
 
-        let stored = folder.join("calibration.json");
-        let calibration =
-            if stored.exists() { Calibration::load(&stored)? } else { Calibration::identity(config.num_drafts()) };
-        let (found, drafts) = (calibration.temperatures().len(), config.num_drafts());
-        ensure!(
-            found == drafts,
-            Checkpoint,
-            "{} has {found} temperatures for {drafts} drafts; delete it, and run `dspark calibrate`",
-            stored.display()
-        );
+        let calibration = stored_calibration(folder, config.num_drafts())?;
         Ok(Self {
             config,
             calibration,
@@ -131,38 +104,18 @@ impl<B: Backend> Network<B> {
     }
 }
 
-/// Returns the rows of the target's head for `tokens`. The target's own matrix is shared wherever it will do.
-fn borrow_head<B: Backend>(
-    loader: &Loader<B>,
-    target: &Tables<B>,
-    tokens: &[u32],
-    activation: Activation,
-) -> Result<Arc<B::Matrix>> {
-    let backend = loader.backend;
-    match loader.quantization.filter(|quantization| quantization.suits(target.head_encoding, target.hidden)) {
-        Some(quantization) => {
-            backend.pack(&[&target.quantize_head(backend, tokens, quantization)?], None, activation).map(Arc::new)
-        }
-        None if tokens.len() == target.vocab && activation == target.head_activation => Ok(target.head.clone()),
-        None => backend.select(&target.head, tokens, activation).map(Arc::new),
-    }
-}
-
-/// Returns the token id of each of the head's rows.
-fn read_vocabulary(weights: &mut Weights, config: &DrafterConfig, folder: &Path) -> Result<Vec<u32>> {
-    weights.ignore("t2d");
-    if config.draft_vocab == config.spec.vocab && !weights.has("d2t") {
-        return Ok((0..config.draft_vocab as u32).collect());
-    }
-    let offsets = weights.integers("d2t", config.draft_vocab)?;
-    let tokens: Vec<i64> = offsets.iter().zip(0..).map(|(offset, index)| offset.saturating_add(index)).collect();
+/// Returns the calibration in a drafter's folder, or the identity if there is none.
+pub fn stored_calibration(folder: &Path, drafts: usize) -> Result<Calibration> {
+    let stored = folder.join("calibration.json");
+    let calibration = if stored.exists() { Calibration::load(&stored)? } else { Calibration::identity(drafts) };
+    let found = calibration.temperatures().len();
     ensure!(
-        tokens.is_sorted_by(|a, b| a < b) && tokens[0] >= 0 && tokens[tokens.len() - 1] < config.spec.vocab as i64,
+        found == drafts,
         Checkpoint,
-        "tensor d2t in {} must hold offsets that give increasing token ids below vocab_size",
-        folder.display()
+        "{} has {found} temperatures for {drafts} drafts; delete it, and run `dspark calibrate`",
+        stored.display()
     );
-    Ok(tokens.into_iter().map(|token| token as u32).collect())
+    Ok(calibration)
 }
 
 /// A network with a KV store of its own.
@@ -267,6 +220,7 @@ impl<B: Backend> Drafter<B> for NetworkDrafter<B> {
             layer_ids: config.layer_ids.clone(),
             num_drafts: config.num_drafts(),
             is_stepwise: false,
+            needs_real_context: false,
             block_size: config.block_size,
             max_positions: config.spec.max_positions,
             page_bytes: config.spec.kv_shape(0, self.kv_dtype).page_bytes(),

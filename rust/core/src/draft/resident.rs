@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::slots::{check_features, check_slot_count};
-use super::{Draft, Drafter, HeadScratch, Network, NetworkDrafter};
+use super::{Draft, Drafter, HeadScratch, Network, NetworkDrafter, SequentialHead};
 use crate::backend::cuda::{Appends, BlockInputs, Contexts, Cuda, HeadInputs, RequestEncoder, Requests, Values};
 use crate::backend::sampling::first_round;
 use crate::backend::{Backend, Rows};
@@ -67,19 +67,14 @@ impl ResidentDrafter {
 /// The device-resident form of [`super::StackHead`].
 pub struct ResidentHead {
     cuda: Cuda,
-    network: Arc<Network<Cuda>>,
+    head: Arc<SequentialHead<Cuda>>,
     scratch: HeadScratch<Cuda>,
     encoder: RequestEncoder,
 }
 
 impl ResidentHead {
-    pub fn new(cuda: &Cuda, network: Arc<Network<Cuda>>) -> Self {
-        Self {
-            cuda: cuda.clone(),
-            network,
-            scratch: HeadScratch::new(cuda),
-            encoder: RequestEncoder::new(first_round()),
-        }
+    pub fn new(cuda: &Cuda, head: Arc<SequentialHead<Cuda>>) -> Self {
+        Self { cuda: cuda.clone(), head, scratch: HeadScratch::new(cuda), encoder: RequestEncoder::new(first_round()) }
     }
 
     /// Draws a block after each anchor. `hidden` and `base_logits` have a row for every depth of every block.
@@ -93,16 +88,16 @@ impl ResidentHead {
         positions: Values,
         out: &mut Draft<Cuda>,
     ) -> Result<()> {
-        let Self { cuda, network, scratch, encoder } = self;
-        let (vocab, always_greedy) = (network.config.spec.vocab, network.config.always_greedy);
+        let Self { cuda, head, scratch, encoder } = self;
+        let (vocab, always_greedy) = (head.config.vocab, head.config.always_greedy);
         let begin =
             HeadInputs { anchors, vocab, always_greedy, sampling: &mut out.sampling, previous: &mut scratch.previous };
         encoder.start_head(cuda, requests, begin, positions)?;
         scratch.filters = requests.filters();
-        if network.config.copy_head.is_some() {
+        if head.config.copy_head.is_some() {
             cuda.set_texts(&vec![None; requests.count], &mut scratch.texts)?;
         }
         cuda.concat(&[hidden], &mut out.hidden)?;
-        network.head.sample_blocks(cuda, &[], base_logits, scratch, out)
+        head.sample_blocks(cuda, &[], base_logits, scratch, out)
     }
 }

@@ -18,7 +18,7 @@ pub struct Delta {
     pub trace: Vec<RoundTrace>,
     pub features: Vec<f32>,
     /// Why the request went without drafts, if the drafter failed.
-    pub drafter_error: Option<String>,
+    pub drafter_error: Option<Arc<Error>>,
     pub finish: Option<FinishReason>,
     /// The request's totals so far.
     pub stats: Stats,

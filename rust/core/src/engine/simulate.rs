@@ -140,6 +140,7 @@ impl<B: Backend> Drafter<B> for ReplayDrafter<B> {
     fn info(&self) -> DrafterInfo {
         DrafterInfo {
             layer_ids: Vec::new(),
+            needs_real_context: false,
             num_drafts: self.machine.traces[0][0].confidence.len(),
             is_stepwise: self.is_stepwise,
             block_size: 0,

@@ -57,12 +57,11 @@ impl<B: Backend> Engine<B> {
         Ok(steps)
     }
 
-    /// Returns the time to draft for one request, and what each further request adds to that.
-    fn time_drafts(&mut self, pages: &[u32], room: usize) -> Result<DraftTime> {
+    /// Returns the time to draft for one request, and what each further request adds to that. Returns `None` if
+    /// only real rounds can tell.
+    fn time_drafts(&mut self, pages: &[u32], room: usize) -> Result<Option<DraftTime>> {
         let drafter = self.drafter.as_mut().filter(|(_, info)| info.block_size <= room.min(info.max_positions));
-        let Some((drafter, info)) = drafter else {
-            return Ok(DraftTime { one_request: 0.0, each_further_request: 0.0 });
-        };
+        let Some((drafter, info)) = drafter.filter(|(_, info)| !info.needs_real_context) else { return Ok(None) };
         let index = CopyIndex::default();
         let context = || Context {
             request: WARM_UP_ID,
@@ -89,6 +88,6 @@ impl<B: Backend> Engine<B> {
         let [few, many] = if info.is_stepwise { STEPWISE_BATCHES } else { BATCHES };
         let (long, short) = (time(many)?, time(few)?);
         let (long, short) = (long.min(time(many)?), short.min(time(few)?));
-        Ok(DraftTime { one_request: short, each_further_request: (long - short) / (many - few) as f64 })
+        Ok(Some(DraftTime { one_request: short, each_further_request: (long - short) / (many - few) as f64 }))
     }
 }

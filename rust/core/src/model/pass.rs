@@ -95,6 +95,8 @@ pub struct Pass<B: Backend> {
     pub backend: B,
     /// The residual stream.
     pub x: Tensor<B>,
+    /// The embeddings that Eagle3's attention reads beside that.
+    pub embedded: Tensor<B>,
     /// The input of the current branch.
     pub normed: Tensor<B>,
     /// The f32 result of a product, such as queries, keys and values, or a branch's output before it is added.
@@ -127,6 +129,7 @@ impl<B: Backend> Pass<B> {
         Ok(Self {
             backend: backend.clone(),
             x: Tensor::default(),
+            embedded: Tensor::default(),
             normed: Tensor::operand(backend),
             projected: Tensor::default(),
             inner: Tensor::operand(backend),

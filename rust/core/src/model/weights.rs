@@ -5,13 +5,15 @@ use std::path::Path;
 use super::layer_inputs::LayerInputs;
 use super::{ContextSource, Layer, Loader, StateSize, Tables, TargetInfo, WeightCount};
 use crate::backend::{Activation, Backend, Dtype, Quantization};
-use crate::checkpoint::{ModelSpec, TargetConfig, Weights};
+use crate::checkpoint::{ModelSpec, StoredChain, TargetConfig, Weights};
 use crate::{Result, ensure};
 
 /// A target's weights. Any number of [`super::NativeTarget`]s can share them.
 pub struct Model<B: Backend> {
     pub tables: Tables<B>,
     pub weight_counts: Vec<WeightCount>,
+    /// Its own head for multi-token prediction, which is read only if it is to draft.
+    pub mtp_head: Option<StoredChain>,
     pub(super) spec: ModelSpec,
     pub(super) embedding_scale: f32,
     pub(super) layer_inputs: Option<LayerInputs<B>>,
@@ -50,7 +52,7 @@ impl<B: Backend> Model<B> {
 
     fn from_weights(
         backend: &B,
-        TargetConfig { spec, tied, embedding_scale, softcap, .. }: TargetConfig,
+        TargetConfig { spec, tied, embedding_scale, softcap, mtp_head, .. }: TargetConfig,
         weights: Weights,
         quantization: Option<Quantization>,
     ) -> Result<Self> {
@@ -77,6 +79,7 @@ impl<B: Backend> Model<B> {
         Ok(Self {
             tables,
             weight_counts: loader.counts,
+            mtp_head,
             spec,
             embedding_scale,
             layer_inputs,

@@ -31,6 +31,8 @@ const DRAFT_DRIFT: f64 = 0.02;
 const MIN_SECONDS: f64 = 1e-9;
 /// A surprise counts for at most this many standard deviations, so that one stall does little harm.
 const MAX_SURPRISE: f64 = 2.0;
+/// If the warm-up could not time the drafter, the fastest of this many passes stands in. A first pass may be slow.
+const FIRST_PASSES: usize = 3;
 
 /// The time of one request's step of that many rows, with no context.
 #[derive(Clone, Copy, Debug)]
@@ -52,17 +54,20 @@ pub struct CostLearner {
     /// Each number's typical size.
     scale: [f64; SIZE],
     table: CostTable,
+    /// The drafter's first passes, while the drafting terms wait for them.
+    first_passes: Option<Vec<Timing>>,
 }
 
 impl CostLearner {
-    /// Starts from the engine's warm-up. `steps` rise from 1 row up.
-    pub fn new(steps: &[StepTime], draft: DraftTime) -> Self {
+    /// Starts from the engine's warm-up. `steps` rise from 1 row up. With no `draft`, drafting counts as nearly free
+    /// until a few passes have been observed.
+    pub fn new(steps: &[StepTime], draft: Option<DraftTime>) -> Self {
         let (rows, seconds) = steps.iter().map(|step| (step.rows, step.seconds.max(MIN_SECONDS))).unzip();
         let mut measured = CostTable::from_curve(rows, seconds);
         let (first, last) = (measured.seconds[0], steps.len() - 1);
         let per_row = measured.seconds[last] / measured.rows[last].max(8) as f64;
-        let one_draft = draft.one_request.max(1e-3 * first);
-        let further = draft.each_further_request.clamp(0.01 * one_draft, 0.9 * one_draft);
+        let one_draft = draft.map_or(0.0, |draft| draft.one_request).max(1e-3 * first);
+        let further = draft.map_or(0.0, |draft| draft.each_further_request).clamp(0.01 * one_draft, 0.9 * one_draft);
         // Attention is taken to cost as much as the weights at some thousands of tokens, until steps show better.
         measured.terms = Terms {
             per_request: per_row / 50.0,
@@ -72,7 +77,7 @@ impl CostLearner {
             draft_per_request: further,
             draft_per_context_token: one_draft / 4000.0,
         };
-        Self::from_prior(&measured)
+        Self { first_passes: draft.is_none().then(Vec::new), ..Self::from_prior(&measured) }
     }
 
     /// Starts from a serving stack's warm-up: at least one step and one drafting pass, at any loads, oldest first.
@@ -84,13 +89,14 @@ impl CostLearner {
         };
         let latest = drafts[drafts.len() - 1];
         let draft = latest.seconds.max(1e-3 * least_share(|_| 1));
+        let [draft, draft_per_request, draft_per_context_token] = drafting_terms(latest.load, draft);
         let terms = Terms {
             per_request: least_share(|load| 50 * load.rows.max(8)),
             per_context_token: least_share(|load| 8000 + 4 * load.context),
             per_row_and_context_token: least_share(|load| 6000 * load.rows.max(8) + 4 * load.row_context),
-            draft: 0.6 * draft,
-            draft_per_request: 0.3 * draft / latest.load.requests as f64,
-            draft_per_context_token: draft / (4000 + 10 * latest.load.context) as f64,
+            draft,
+            draft_per_request,
+            draft_per_context_token,
         };
 
         // The curve is what the terms leave. It never falls, and its points stay far enough apart to give a slope.
@@ -126,7 +132,7 @@ impl CostLearner {
         };
         let covariance = Box::new(std::array::from_fn(|i| std::array::from_fn(|j| mean[i] * mean[j] * relative(i, j))));
         let table = CostTable::from_curve(KNOTS.to_vec(), vec![0.0; TERMS]);
-        let mut learner = Self { mean, covariance, scale: mean, table };
+        let mut learner = Self { mean, covariance, scale: mean, table, first_passes: None };
         learner.publish();
         learner
     }
@@ -152,12 +158,29 @@ impl CostLearner {
     }
 
     pub fn observe_draft(&mut self, load: Load, seconds: f64) {
+        if let Some(passes) = &mut self.first_passes {
+            passes.push(Timing { load, seconds });
+            if let Some(passes) = self.first_passes.take_if(|passes| passes.len() == FIRST_PASSES) {
+                passes.iter().min_by(|a, b| a.seconds.total_cmp(&b.seconds)).inspect(|pass| self.start_drafting(pass));
+            }
+            return;
+        }
         for i in TERMS + 3..TERMS + 5 {
             self.covariance[i][i] += (DRAFT_DRIFT * self.mean[i].max(self.scale[i])).powi(2);
         }
         let mut weights = [0.0; SIZE];
         weights[TERMS + 3..].copy_from_slice(&[1.0, load.requests as f64, load.context as f64]);
         self.observe(&weights, seconds, 4.0 * NOISE);
+    }
+
+    /// Forgets the drafting terms, and guesses them from one pass.
+    fn start_drafting(&mut self, pass: &Timing) {
+        for (i, term) in (TERMS + 3..).zip(drafting_terms(pass.load, pass.seconds.max(MIN_SECONDS))) {
+            (self.mean[i], self.scale[i], self.covariance[i]) = (term, term, [0.0; SIZE]);
+            self.covariance.iter_mut().for_each(|row| row[i] = 0.0);
+            self.covariance[i][i] = term * term;
+        }
+        self.publish();
     }
 
     fn observe(&mut self, weights: &[f64; SIZE], seconds: f64, noise: f64) {
@@ -185,4 +208,9 @@ impl CostLearner {
         }
         self.table.terms = Terms::from_array(std::array::from_fn(|i| self.mean[TERMS + i]));
     }
+}
+
+/// Guesses how the time of a drafting pass divides: what is fixed, what a request adds, and what a token of context does.
+fn drafting_terms(load: Load, seconds: f64) -> [f64; 3] {
+    [0.6 * seconds, 0.3 * seconds / load.requests as f64, seconds / (4000 + 10 * load.context) as f64]
 }

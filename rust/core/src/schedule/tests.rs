@@ -143,7 +143,7 @@ fn the_learner_finds_the_true_cost_through_noise_stalls_and_a_change_of_speed() 
     truth.terms =
         Terms { per_context_token: 2e-6, per_row_and_context_token: 5e-7, draft_per_request: 1e-3, ..Terms::default() };
     let steps = [StepTime { rows: 1, seconds: 0.012 }, StepTime { rows: 8, seconds: 0.013 }];
-    let mut learner = CostLearner::new(&steps, DraftTime { one_request: 0.003, each_further_request: 0.0018 });
+    let mut learner = CostLearner::new(&steps, Some(DraftTime { one_request: 0.003, each_further_request: 0.0018 }));
     let mut rng = Rng::with_seed(3);
     let random_load = |rng: &mut Rng| {
         let (mut load, context) = (Load::default(), rng.usize(50..3000));

@@ -50,14 +50,18 @@ impl Format {
             (_, "Lfm2DSparkDraftModel", _) => return Ok(Self::Lfm2),
             (_, "DSparkDraftModel" | "Qwen3DSparkModel" | "DFlashDraftModel", _) => return Ok(Self::SpecForge),
             (_, "DeepseekV4ForCausalLM", _) => {
-                "DeepSeek-V4, whose drafter is a mixture of experts inside the target".into()
+                return Err(Error::Unsupported(format!(
+                    "{} describes DeepSeek-V4, whose drafter is stored inside it; load it as the model, with the \
+                     drafter \"auto\"",
+                    config.source
+                )));
             }
             (_, "", _) => "a config without \"architectures\"".into(),
             (_, class, _) => format!("a {class}"),
         };
         Err(Error::Unsupported(format!(
-            "{} describes {what}, which is no trained drafter that dspark reads. Use a DSpark, DFlash or DFlash2 \
-             drafter (in the DeepSpec, speculators, SpecForge or z-lab format), or make one with `dspark train`",
+            "{} describes {what}, which is no trained drafter that dspark reads. Use a DSpark, DFlash, DFlash2 or \
+             Eagle3 drafter (in the DeepSpec, speculators, SpecForge or z-lab format), or make one with `dspark train`",
             config.source
         )))
     }

@@ -1,13 +1,16 @@
 //! The `config.json` of a drafter, in the DeepSpec, speculators, SpecForge and z-lab formats.
 
 mod format;
+mod head;
 mod unknown;
 
 use std::path::Path;
 
 use self::format::{Algorithm, Format, Keys};
+pub use self::head::{ConfidenceConfig, HeadConfig, MarkovConfig, MarkovKind};
+pub(super) use self::unknown::refuse_unknown_eagle_keys;
 use super::decoder::DecoderConfig;
-use super::{FeedForwardSpec, Json, ModelSpec, Rope, check_version};
+use super::{ChainConfig, FeedForwardSpec, Json, ModelSpec, Rope, check_version};
 use crate::backend::BlockConvolutionShape;
 use crate::{Error, Result, ensure};
 
@@ -15,32 +18,6 @@ use crate::{Error, Result, ensure};
 const FORMAT_VERSION: u32 = 2;
 /// The most rows in a drafter's block.
 pub const MAX_BLOCK: usize = 64;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum MarkovKind {
-    Vanilla,
-    Gated,
-    Rnn,
-    /// DFlash2's selector, which biases only that many of the backbone's likeliest tokens, and rules out the rest.
-    Selector {
-        candidates: usize,
-    },
-}
-
-/// The Markov head, which biases each draft's logits by the token drawn before it.
-#[derive(Clone, Copy, Debug)]
-pub struct MarkovConfig {
-    pub kind: MarkovKind,
-    /// The width of its token embedding.
-    pub rank: usize,
-}
-
-/// The confidence head, which predicts whether each draft will be accepted.
-#[derive(Clone, Copy, Debug)]
-pub struct ConfidenceConfig {
-    /// Whether it reads the Markov embedding beside the backbone's output.
-    pub reads_markov: bool,
-}
 
 /// A drafter, with every format's conventions made explicit.
 #[derive(Clone, Debug)]
@@ -88,6 +65,13 @@ pub struct DrafterConfig {
 impl DrafterConfig {
     pub fn read(folder: &Path) -> Result<Self> {
         let mut config = Json::read(&folder.join("config.json"))?;
+        ensure!(
+            !ChainConfig::is_eagle(folder)?,
+            Unsupported,
+            "{} is an Eagle3 drafter, which runs only inside dspark's engine, as in LLM(drafter=...). Here, use a \
+             DSpark or DFlash drafter",
+            folder.display()
+        );
         let ours = config.optional_child("dspark")?;
         ours.as_ref().map(|ours| check_version(ours, FORMAT_VERSION)).transpose()?;
         let is_version_1 = ours.as_ref().map(|ours| ours.or("format_version", 1)).transpose()? == Some(1);
@@ -137,8 +121,10 @@ impl DrafterConfig {
             mask_token: keys.required("mask_token_id")?,
             draft_vocab: keys.holding("draft_vocab_size").size_or("draft_vocab_size", decoder.vocab)?,
             markov,
-            confidence: has_confidence
-                .then_some(ConfidenceConfig { reads_markov: confidence_reads_markov && markov.is_some() }),
+            confidence: has_confidence.then_some(ConfidenceConfig {
+                reads_markov: confidence_reads_markov && markov.is_some(),
+                has_bias: true,
+            }),
             embedding_scale: family_scale * keys.or("input_embedding_scale", 1.0)?,
             output_multiplier: keys.or("output_multiplier", 1.0)?,
             softcap: keys
@@ -178,6 +164,21 @@ impl DrafterConfig {
 
     pub fn num_drafts(&self) -> usize {
         self.block_size - self.first_draft_row
+    }
+
+    pub fn head(&self) -> HeadConfig {
+        let Self { block_size, first_draft_row, draft_vocab, markov, confidence, .. } = *self;
+        HeadConfig {
+            vocab: self.spec.vocab,
+            draft_vocab,
+            hidden: Some(self.spec.hidden),
+            block_size,
+            first_draft_row,
+            markov,
+            confidence,
+            copy_head: self.copy_head,
+            always_greedy: self.always_greedy,
+        }
     }
 
     /// Returns its conventions by name, for code outside this crate that trains, rewrites or wraps a checkpoint.
@@ -297,14 +298,7 @@ fn read_decoder(config: &Json, format: Format) -> Result<DecoderConfig> {
     let source = layers.source.clone();
     ensure!(!layers.or("enable_moe_block", false)?, Unsupported, "{source}: enable_moe_block is not supported");
     let mut decoder = match format {
-        Format::Gemma4 => {
-            let keys_are_values = layers.or("attention_k_eq_v", false)?;
-            let kv_heads = match keys_are_values {
-                true => layers.size("num_global_key_value_heads")?,
-                false => layers.size_or("num_key_value_heads", layers.size("num_attention_heads")?)?,
-            };
-            DecoderConfig::read_gemma4(&layers, "global_head_dim", kv_heads, keys_are_values)?
-        }
+        Format::Gemma4 => read_gemma4_decoder(&layers)?,
         _ => {
             // Of rotary settings by layer type, which come from a Gemma target, speculators takes the sliding ones.
             let sliding = Rope::settings(&layers)?.optional("sliding_attention")?.filter(|_| format.is_speculators());
@@ -318,6 +312,16 @@ fn read_decoder(config: &Json, format: Format) -> Result<DecoderConfig> {
         decoder.window = None;
     }
     Ok(decoder)
+}
+
+/// Reads the layers of a DeepSpec drafter for Gemma 4, which are like the target's full ones.
+pub(super) fn read_gemma4_decoder(config: &Json) -> Result<DecoderConfig> {
+    let keys_are_values = config.or("attention_k_eq_v", false)?;
+    let kv_heads = match keys_are_values {
+        true => config.size("num_global_key_value_heads")?,
+        false => config.size_or("num_key_value_heads", config.size("num_attention_heads")?)?,
+    };
+    DecoderConfig::read_gemma4(config, "global_head_dim", kv_heads, keys_are_values)
 }
 
 /// Sets which layers slide and how far, as DFlash does.

@@ -52,19 +52,45 @@ pub(super) fn refuse_unknown_keys(config: &Json, shifts_labels: bool, is_dflash2
                 _ => may_matter(key, &value, is_about_drafter),
             };
             if is_refused {
-                return Err(Error::Unsupported(format!(
-                    "{}: dspark does not implement {key:?}: {value}, which may change the drafter's arithmetic. Use \
-                     another drafter; or if it changes nothing, delete the key",
-                    object.source
-                )));
+                return Err(refusal(object, key));
             }
         }
     }
     Ok(())
 }
 
+/// Does the same for an Eagle3 drafter. Unless it `is_strict`, only keys that are known to matter are refused.
+pub(in crate::checkpoint) fn refuse_unknown_eagle_keys(config: &Json, is_strict: bool) -> Result<()> {
+    const READ_FOR_EAGLE: &str = "eagle_config eagle_aux_hidden_state_layer_ids norm_before_residual norm_before_fc \
+        fc_norm norm_output ttt_length draft_num_hidden_layers embed_requires_grad num_aux_hidden_states";
+    for object in [Some(config), config.optional_child("transformer_layer_config")?.as_ref()].into_iter().flatten() {
+        for (key, value) in object.fields().iter().filter(|(_, value)| !value.is_null()) {
+            let is_refused = match key.as_str() {
+                "use_aux_hidden_state" | "logit_scale" | "parallel_drafting" => may_matter(key, value, true),
+                _ => is_strict && !lists(READ_FOR_EAGLE, key) && may_matter(key, value, false),
+            };
+            if is_refused {
+                return Err(refusal(object, key));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn refusal(object: &Json, key: &str) -> Error {
+    Error::Unsupported(format!(
+        "{}: dspark does not implement {key:?}: {}, which may change the drafter's arithmetic. Use another drafter; or \
+         if it changes nothing, delete the key",
+        object.source,
+        object.fields()[key]
+    ))
+}
+
+fn lists(list: &str, word: &str) -> bool {
+    list.split(' ').any(|listed| listed == word)
+}
+
 fn may_matter(key: &str, value: &Value, is_drafter_setting: bool) -> bool {
-    let lists = |list: &str, word: &str| list.split(' ').any(|listed| listed == word);
     let mentions = |list| key.split('_').any(|word| lists(list, word));
     if lists(READ, key) || lists(HARMLESS, key) || key.starts_with('_') || mentions(BOOKKEEPING) {
         return false;

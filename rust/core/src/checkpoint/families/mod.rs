@@ -9,9 +9,10 @@ mod qwen;
 
 use std::path::Path;
 
+use super::chain::find_mtp_head;
 use super::decoder::DecoderConfig;
 use super::names::Conventions;
-use super::{ExpertsSpec, GatedMlpSpec, Gguf, Json, ModelSpec, Weights};
+use super::{ExpertsSpec, GatedMlpSpec, Gguf, Json, ModelSpec, StoredChain, Weights};
 use crate::backend::{RoutingRule, Scoring};
 use crate::{Error, Result, ensure};
 
@@ -57,6 +58,8 @@ pub struct TargetConfig {
     pub embedding_scale: f32,
     /// The bound that the logits approach, if they have one.
     pub softcap: Option<f32>,
+    /// The model's own head for multi-token prediction, if its files hold one.
+    pub mtp_head: Option<StoredChain>,
     pub(super) conventions: Conventions,
 }
 
@@ -66,8 +69,9 @@ impl TargetConfig {
         if !path.is_dir() {
             return Gguf::open(path)?.into_target();
         }
-        let config = Self::from_json(Json::read(&path.join("config.json"))?)?;
+        let mut config = Self::from_json(Json::read(&path.join("config.json"))?)?;
         let mut weights = Weights::open(path)?;
+        config.mtp_head = find_mtp_head(&config.spec, config.conventions.take_mtp_head(&mut weights));
         config.conventions.apply(&mut weights)?;
         Ok((config, weights))
     }
@@ -106,7 +110,14 @@ impl TargetConfig {
     /// Describes a model that treats its embeddings and its logits plainly. `ties` is the family's default.
     fn new(spec: ModelSpec, config: &Json, ties: bool) -> Result<Self> {
         let tied = config.or("tie_word_embeddings", ties)?;
-        Ok(Self { spec, tied, embedding_scale: 1.0, softcap: None, conventions: Conventions::default() })
+        Ok(Self {
+            spec,
+            tied,
+            embedding_scale: 1.0,
+            softcap: None,
+            mtp_head: None,
+            conventions: Conventions::default(),
+        })
     }
 }
 

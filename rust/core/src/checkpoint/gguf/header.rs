@@ -69,7 +69,8 @@ impl Header {
                 byte_len(&info).ok_or_else(|| damaged(path, format!("its tensor {name:?} has no valid shape")))?;
             ranges.push(offset..offset.saturating_add(len));
             let (shape, elements) = (info.shape.dims().to_vec(), Elements::Numbers(info.ggml_dtype.into()));
-            tensors.insert(name, Entry { file: path.to_owned(), offset, shape, elements, conversion: None });
+            tensors
+                .insert(name, Entry { file: path.to_owned(), offset, shape, elements, conversion: None, values: None });
         }
         ranges.sort_by_key(|range| (range.start, range.end));
         let (size, expected) = (reader.file_size, ranges.iter().map(|range| range.end).max().unwrap_or(0));

@@ -1,6 +1,8 @@
 //! A GGUF file as a target: what its tensors add to its config, and where their layout differs from transformers'.
 
 use super::Gguf;
+use super::names::Names;
+use crate::checkpoint::chain::find_mtp_head;
 use crate::checkpoint::names::separate_experts;
 use crate::checkpoint::weights::Conversion;
 use crate::checkpoint::{FeedForwardSpec, MixerSpec, ModelSpec, TargetConfig, Weights};
@@ -20,7 +22,7 @@ impl Gguf {
         // The blocks after the model's own layers predict further tokens.
         let is_beyond =
             |name: &str| layer_number(name).is_some_and(|layer| (spec.layers.len()..blocks).contains(&layer));
-        weights.ignore_all(is_beyond);
+        let beyond = weights.split_off(is_beyond);
         separate_experts(&mut weights)?;
         for index in 0..spec.layers.len() {
             adapt_layer(spec, index, &mut weights)?;
@@ -41,8 +43,31 @@ impl Gguf {
                 "{source}: {FREQUENCY_DIVISORS} must be positive; download or copy the file again"
             );
         }
+        target.mtp_head = find_mtp_head(spec, name_mtp_head(beyond, spec.layers.len(), Names::of(&architecture)));
         Ok((target, weights))
     }
+}
+
+/// Gives the tensors of a head for multi-token prediction, which is block number `block`, a chain drafter's names.
+fn name_mtp_head(mut weights: Weights, block: usize, names: Names) -> Weights {
+    let own_parts = [
+        ("eh_proj", "fc"),
+        ("enorm", "pre_fc_norm_embedding"),
+        ("hnorm", "pre_fc_norm_hidden"),
+        ("shared_head_norm", "norm"),
+        ("embed_tokens", "embed_tokens"),
+        ("shared_head_head", "lm_head"),
+    ];
+    let own_parts = own_parts.map(|(stored, ours)| [format!("blk.{block}.nextn.{stored}."), format!("{ours}.")]);
+    let prefixes = [&own_parts[..], &[[format!("model.layers.{block}."), "layers.0.".into()]]].concat();
+    let translate = move |name: &str, from: usize, to: usize| {
+        let translated =
+            prefixes.iter().find_map(|pair| Some(format!("{}{}", pair[to], name.strip_prefix(&pair[from])?)));
+        translated.unwrap_or_else(|| name.to_owned())
+    };
+    let back = translate.clone();
+    weights.rename(|stored| Some(translate(stored, 0, 1)), move |ours| names.stored(&back(ours, 1, 0)));
+    weights
 }
 
 fn layer_number(name: &str) -> Option<usize> {

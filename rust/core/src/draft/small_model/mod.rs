@@ -5,14 +5,13 @@
 
 mod contents;
 mod guesser;
-mod sampler;
 
 use std::sync::Arc;
 
 use self::contents::{Contents, Prefix};
 use self::guesser::Guesser;
-use self::sampler::Sampler;
 use super::guide::Guide;
+use super::sampler::Sampler;
 use super::{Context, Draft, Drafter, DrafterInfo, Extension, Network, SHORT_BACKLOG, check_fit};
 use crate::Result;
 use crate::backend::{Backend, DraftToken, Dtype, NO_TOKEN, Rows, Vocabulary};
@@ -47,7 +46,7 @@ impl<B: Backend> ModelDrafter<B> {
             model: NativeTarget::new(backend, model, kv_dtype)?,
             guesser: guesser.map(|network| Guesser::new(backend, network, kv_dtype)).transpose()?,
             contents: Contents::default(),
-            sampler: Sampler::new(backend, vocabulary),
+            sampler: Sampler::new(backend, Arc::new(vocabulary)),
         })
     }
 
@@ -110,6 +109,7 @@ impl<B: Backend> Drafter<B> for ModelDrafter<B> {
             layer_ids: Vec::new(),
             num_drafts: MODEL_DRAFTS,
             is_stepwise: true,
+            needs_real_context: false,
             block_size: MODEL_DRAFTS + guesser.as_ref().map_or(0, |info| info.block_size),
             max_positions: own.max_positions.min(guesser.as_ref().map_or(usize::MAX, |info| info.max_positions)),
             page_bytes: own.page_bytes + guesser.as_ref().map_or(0, |info| info.page_bytes),

@@ -56,7 +56,7 @@ impl<B: Backend> Engine<B> {
         }
         if let Err(error) = catch_panic(|| drafter.extend(features, &extensions)) {
             current.iter().for_each(|kept| self.running[kept.index].drafter_is_behind = true);
-            self.report_drafter_failure(current.iter().map(|kept| kept.index), &error);
+            self.report_drafter_failure(current.iter().map(|kept| kept.index), error);
         }
     }
 }

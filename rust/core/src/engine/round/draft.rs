@@ -1,6 +1,7 @@
 //! Drafting for a batch, and estimating how far the drafts will survive.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use crate::backend::sampling::Rule;
 use crate::backend::{Backend, CopyText, DraftToken, NO_TOKEN};
@@ -96,7 +97,7 @@ impl<B: Backend> Engine<B> {
         }
         catch_panic(|| self.make_drafts(mode, &blocks, demand)).unwrap_or_else(|error| {
             self.draft = Draft::default();
-            self.report_drafter_failure(blocks.iter().map(|block| block.index), &error);
+            self.report_drafter_failure(blocks.iter().map(|block| block.index), error);
             Drafts::none()
         })
     }
@@ -115,9 +116,10 @@ impl<B: Backend> Engine<B> {
         load
     }
 
-    pub(super) fn report_drafter_failure(&mut self, indices: impl Iterator<Item = usize>, error: &Error) {
+    pub(super) fn report_drafter_failure(&mut self, indices: impl Iterator<Item = usize>, error: Error) {
         self.usage.drafter_failures += 1;
-        indices.for_each(|index| self.running[index].pending.drafter_error = Some(error.to_string()));
+        let error = Arc::new(error);
+        indices.for_each(|index| self.running[index].pending.drafter_error = Some(error.clone()));
     }
 
     /// Returns the requests that can take drafts, and what the planner needs to know of the round.
@@ -168,7 +170,9 @@ impl<B: Backend> Engine<B> {
             _ => self.propose_at_once(blocks)?,
         };
         let mut is_on_device = mode != Mode::Skip && !is_stepwise;
-        for (block, drafts) in blocks.iter().zip(&mut proposed).filter(|_| mode != Mode::Skip) {
+        // Probabilities that came from elsewhere have rows only for the drafter's own depths.
+        let may_continue = mode != Mode::Skip && self.draft.probabilities.is_none();
+        for (block, drafts) in blocks.iter().zip(&mut proposed).filter(|_| may_continue) {
             is_on_device &= !self.continue_block(block, drafts);
         }
         let width = proposed.iter().map(Vec::len).fold(num_drafts, usize::max);

@@ -185,6 +185,7 @@ impl Drafter<Cpu> for ToyDrafter {
         let (layer_ids, num_drafts) = (Vec::new(), NUM_DRAFTS);
         DrafterInfo {
             layer_ids,
+            needs_real_context: false,
             num_drafts,
             is_stepwise: false,
             block_size: 0,

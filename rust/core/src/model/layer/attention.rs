@@ -34,7 +34,8 @@ impl<B: Backend> Attention<B> {
         let (hidden, KvCacheSpec { kv_heads, head_dim, .. }) = (model.hidden, &model.caches[spec.cache]);
         let (query_width, kv_width) = (spec.query_heads * head_dim, kv_heads * head_dim);
 
-        let mut project = |part, width| loader.projection(&name(part), [width, hidden], spec.qkv_bias);
+        let inputs = if model.layers[index].embedding_input.is_some() { 2 * hidden } else { hidden };
+        let mut project = |part, width| loader.projection(&name(part), [width, inputs], spec.qkv_bias);
         let (queries, gates) = if spec.has_output_gate {
             // Each head's queries are followed by its gates.
             let both = project("q_proj", 2 * query_width)?;
@@ -68,12 +69,18 @@ impl<B: Backend> Attention<B> {
         Ok((attention, keys_and_values.filter(|_| context == ContextSource::Features)))
     }
 
-    /// Caches the keys and values of the rows in `pass.normed`, attends, and adds the result to the residual stream.
-    pub fn forward(&self, pass: &mut Pass<B>, residual: &Residual<B>) -> Result<()> {
+    /// Projects the rows in `pass.normed`, and caches their keys and values.
+    pub fn store_rows(&self, pass: &mut Pass<B>) -> Result<()> {
         let (backend, cache) = (&pass.backend, &mut pass.caches[self.spec.cache]);
-        let args = self.args(&cache.layout, &cache.rotary);
         backend.linear(pass.normed.view(), &self.input, &mut pass.projected)?;
-        backend.store_kv(&mut pass.projected, &args, &mut cache.store)?;
+        backend.store_kv(&mut pass.projected, &self.args(&cache.layout, &cache.rotary), &mut cache.store)
+    }
+
+    /// Does that, attends, and adds the result to the residual stream.
+    pub fn forward(&self, pass: &mut Pass<B>, residual: &Residual<B>) -> Result<()> {
+        self.store_rows(pass)?;
+        let (backend, cache) = (&pass.backend, &pass.caches[self.spec.cache]);
+        let args = self.args(&cache.layout, &cache.rotary);
         if self.spec.has_output_gate {
             backend.attend(&pass.projected, &args, &cache.store, &mut pass.spare)?;
             let gates = pass.projected.view().columns(pass.projected.cols() - pass.spare.cols()..pass.projected.cols());

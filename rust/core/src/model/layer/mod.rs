@@ -105,6 +105,13 @@ impl<B: Backend> Layer<B> {
         self.own_input.as_ref().map_or(Ok(()), |branch| branch.forward(pass))
     }
 
+    /// Caches the keys and values that [`Layer::forward`] would, for rows whose output nobody reads.
+    pub fn store_rows(&self, pass: &mut Pass<B>) -> Result<()> {
+        let Mixer::Attention(attention) = &self.mixer else { panic!("only attention has keys and values") };
+        self.residuals[0].enter(pass)?;
+        attention.store_rows(pass)
+    }
+
     /// Advances a recurrent mixer's states by drafts of the last pass. Attention has cached those already.
     pub(super) fn replay(&self, pass: &mut Pass<B>) -> Result<()> {
         match &self.mixer {

@@ -2,13 +2,15 @@
 
 use crate::Result;
 use crate::backend::{Activation, Backend, BlockConvolutionShape};
-use crate::checkpoint::{LayerSpec, ModelSpec, NormSpec};
+use crate::checkpoint::{EmbeddingInput, LayerSpec, ModelSpec, NormSpec};
 use crate::model::{Loader, Pass};
 
 /// The residual connection around one branch.
 pub(super) struct Residual<B: Backend> {
     norm_eps: f32,
     pre_norm: Option<B::Buffer<f32>>,
+    /// If the branch reads embeddings too, `pre_norm` is for those, and this norm is for the residual stream.
+    embedding_input: Option<(EmbeddingInput, B::Buffer<f32>)>,
     convolutions: Option<BlockConvolutions<B>>,
     post_norm: Option<B::Buffer<f32>>,
     /// The factor on the residual stream once the branch has been added to it.
@@ -40,7 +42,11 @@ impl<B: Backend> Residual<B> {
                 spec.block_convolution.map(|shape| BlockConvolutions::load(loader, &name, model.hidden, shape));
             Ok(Self { convolutions: convolutions.transpose()?, ..Self::load(loader, layer, model, norms)? })
         };
-        Ok([load(mixer, "attention_conv")?, load(feed_forward, "mlp_conv")?])
+        let mut pair = [load(mixer, "attention_conv")?, load(feed_forward, "mlp_conv")?];
+        if let Some(input) = spec.embedding_input {
+            pair[0].embedding_input = Some((input, loader.norm(&format!("{layer}.hidden_norm"), model.hidden)?));
+        }
+        Ok(pair)
     }
 
     /// Loads a connection that has the named norms before and after its branch.
@@ -50,6 +56,7 @@ impl<B: Backend> Residual<B> {
         Ok(Self {
             norm_eps: model.norm_eps,
             pre_norm: pre_norm?,
+            embedding_input: None,
             convolutions: None,
             post_norm: post_norm?,
             scale: 1.0,
@@ -59,6 +66,15 @@ impl<B: Backend> Residual<B> {
     /// Writes the branch's input to `pass.normed`.
     pub fn enter(&self, pass: &mut Pass<B>) -> Result<()> {
         let backend = &pass.backend;
+        if let (Some((input, hidden_norm)), Some(embedding_norm)) = (&self.embedding_input, &self.pre_norm) {
+            backend.norm(&pass.embedded, embedding_norm, self.norm_eps, &mut pass.projected)?;
+            backend.norm(&pass.x, hidden_norm, self.norm_eps, &mut pass.spare)?;
+            backend.concat(&[pass.projected.view(), pass.spare.view()], &mut pass.normed)?;
+            if input.normalizes_residual {
+                std::mem::swap(&mut pass.x, &mut pass.spare);
+            }
+            return Ok(());
+        }
         let normed = if self.convolutions.is_some() { &mut pass.spare_operand } else { &mut pass.normed };
         match &self.pre_norm {
             Some(weight) => backend.norm(&pass.x, weight, self.norm_eps, normed)?,

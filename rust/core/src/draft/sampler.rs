@@ -1,4 +1,4 @@
-//! Drawing a draft from a draft model's logits, and saying how likely it is to be accepted.
+//! Drawing a draft from the logits of one step of a drafter, and saying how likely it is to be accepted.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use crate::backend::{
 use crate::draft::guide::Guide;
 use crate::draft::{Context, Draft};
 
-/// A first estimate of confidence, from the probability of the draft model's likeliest token. The planner corrects it
+/// A first estimate of confidence, from the probability of the drafter's likeliest token. The planner corrects it
 /// as it runs. It is a straight line in logits, which was fitted to SmolLM2's 135M model drafting for its 1.7B one.
 struct Confidence {
     slope: f32,
@@ -44,10 +44,10 @@ pub(super) struct Sampler<B: Backend> {
 }
 
 impl<B: Backend> Sampler<B> {
-    pub fn new(backend: &B, vocabulary: Vocabulary<B>) -> Self {
+    pub fn new(backend: &B, vocabulary: Arc<Vocabulary<B>>) -> Self {
         Self {
             backend: backend.clone(),
-            vocabulary: Arc::new(vocabulary),
+            vocabulary,
             sampling: Vec::new(),
             rows: Default::default(),
             logits: Tensor::default(),

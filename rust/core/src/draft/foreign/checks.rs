@@ -1,0 +1,116 @@
+//! Checking a foreign drafter's drafts before the target reads them.
+//!
+//! The greedy and coupled rules are exact for any drafts. So is the rejection rule for a draft that counts as certain.
+//! It relies on the drafter only where that says which distribution it sampled from, and that claim is put to a test.
+
+use super::Proposed;
+use crate::backend::sampling::Rule;
+use crate::backend::{Backend, DraftToken, NO_TOKEN};
+use crate::draft::{Context, Draft};
+use crate::{Error, Result, ensure};
+
+/// Sampling is tested in this many rounds with probabilities, and then in one of every so many.
+const TESTED_ROUNDS: usize = 64;
+/// The test takes about e to this power of honest drafts to raise a false alarm.
+const ALARM: f64 = 21.0;
+
+pub(super) struct Checker {
+    num_drafts: usize,
+    vocab: usize,
+    real_tokens: usize,
+    rounds_with_probabilities: usize,
+    /// A CUSUM of the log-likelihood ratio between "drafts follow q², normalised" and "drafts follow q". It rises if
+    /// the drafter takes its likeliest token, or samples more sharply than it says.
+    sharpness: f64,
+    /// Once the test has failed, all drafts count as certain.
+    is_distrusted: bool,
+}
+
+impl Checker {
+    pub fn new(num_drafts: usize, vocab: usize, real_tokens: usize) -> Self {
+        let real_tokens = real_tokens.min(vocab);
+        Self { num_drafts, vocab, real_tokens, rounds_with_probabilities: 0, sharpness: 0.0, is_distrusted: false }
+    }
+
+    /// Fails if the drafts are unusable. Otherwise it makes them the tokens of `out`, in blocks of full width.
+    pub fn admit<B: Backend>(
+        &mut self,
+        backend: &B,
+        contexts: &[Context],
+        Proposed { shape: [blocks, width], tokens, rules }: Proposed,
+        out: &mut Draft<B>,
+    ) -> Result<()> {
+        let (requests, num_drafts, vocab) = (contexts.len(), self.num_drafts, self.vocab);
+        ensure!(
+            blocks == requests && width <= num_drafts,
+            Invalid,
+            "propose returned tokens of shape [{blocks}, {width}]; return a row for each of its {requests} slots, \
+             of up to num_drafts ({num_drafts}) tokens"
+        );
+        if let Some(draft) = tokens.iter().find(|draft| draft.token != NO_TOKEN && draft.token as usize >= vocab) {
+            let token = draft.token;
+            return Err(Error::Invalid(format!("propose returned the token {token}; the model has only {vocab}")));
+        }
+        let mut probabilities = out.probabilities.take().filter(|_| !self.is_distrusted && width > 0);
+        if let Some(rows) = &mut probabilities {
+            let (columns, real_tokens) = (rows.cols(), self.real_tokens);
+            ensure!(
+                columns >= real_tokens,
+                Invalid,
+                "propose returned probs over {columns} tokens; give a column to each of the model's {real_tokens}"
+            );
+            if let Some(block) = self.block_to_test(contexts) {
+                let drafts = block * width..(block + 1) * width;
+                self.test_sampling(&tokens[drafts.clone()], &backend.read(rows.view().slice(drafts))?)?;
+            }
+            // The verifier expects a row for every depth of a full block.
+            if width < num_drafts {
+                let padded = (0..requests * num_drafts).map(|row| row / num_drafts * width + row % num_drafts % width);
+                let (ids, given) =
+                    (backend.buffer(&Vec::from_iter(padded.map(|row| row as u32)))?, std::mem::take(rows));
+                rows.reshape(backend, requests * num_drafts, columns)?;
+                backend.gather(given.view(), Some(&ids), rows, 0)?;
+            }
+        }
+
+        let mut full = vec![DraftToken::missing(); requests * num_drafts];
+        for (index, &draft) in tokens.iter().enumerate() {
+            // Under another rule the noise is the same from round to round, so the draft is no fresh sample.
+            let is_sample = rules.get(index / width) == Some(&Rule::Rejection);
+            full[index / width * num_drafts + index % width] =
+                if is_sample { draft } else { DraftToken { total: 0.0, ..draft } };
+        }
+        out.set_tokens(backend, &full, num_drafts)?;
+        out.probabilities = probabilities;
+        Ok(())
+    }
+
+    /// Returns the block whose sampling is tested in this round, if any is.
+    fn block_to_test(&mut self, contexts: &[Context]) -> Option<usize> {
+        self.rounds_with_probabilities += 1;
+        let round = self.rounds_with_probabilities;
+        let is_due = round < TESTED_ROUNDS || round.is_multiple_of(TESTED_ROUNDS);
+        contexts.iter().position(|context| context.sampling.rule() == Rule::Rejection).filter(|_| is_due)
+    }
+
+    /// Fails, and distrusts the drafter from then on, once its drafts are shown not to follow their `rows` of `q`.
+    fn test_sampling(&mut self, drafts: &[DraftToken], rows: &[f32]) -> Result<()> {
+        let mut fault = None;
+        for (draft, row) in drafts.iter().zip(rows.chunks(rows.len() / drafts.len())) {
+            let sum = |term: fn(f64) -> f64| row.iter().map(|&q| term(q.into())).sum::<f64>();
+            let own = row.get(draft.token as usize).copied().unwrap_or(0.0);
+            self.sharpness = (self.sharpness + (f64::from(own) * sum(|q| q) / sum(|q| q * q)).ln()).max(0.0);
+            if own == 0.0 || !row.iter().all(|&q| q >= 0.0 && q.is_finite()) {
+                fault = Some("its probs are not distributions that its tokens could be drawn from");
+            } else if self.sharpness > ALARM {
+                fault = Some("its tokens are not samples from its probs, but lean towards the likeliest ones");
+            }
+        }
+        let Some(fault) = fault else { return Ok(()) };
+        self.is_distrusted = true;
+        Err(Error::Invalid(format!(
+            "{fault}. That would bias the output, so its probs are not used from now on. Draw with \
+             dspark.Draft.sample, or leave out probs"
+        )))
+    }
+}
