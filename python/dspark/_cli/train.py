@@ -38,6 +38,7 @@ def register(commands: Any) -> None:
     add = parser.add_argument_group("design").add_argument
     add("--init", metavar="DRAFTER", help="go on training this one: a folder, a Hugging Face id, or auto")
     add("--init-model", metavar="MODEL", help="its own target, if that is another size and it does not name it")
+    add("--num-drafts", type=int, metavar="N", help="tokens proposed in a round, up to 64 (default: 7, or as --init)")
     add("--preset", help="quick or paper (default: quick)")
     add("--head", help="vanilla, gated, rnn or none")
     add("--layers", type=int)

@@ -64,6 +64,7 @@ class Job:
         self._model = ServedModel(pipeline.model.name, loading.revision, loading.trust_remote_code)
         self._init = processes.on_rank_zero(lambda: init.read(options, loading, pipeline.model, run))
         self._starting_point = StartingPoint.read(pipeline.model, self._model.revision, options.design, self._init)
+        self._other_num_drafts = self._check_num_drafts()
         lacks_gpu = pipeline.model.device.startswith("cuda") and not torch.cuda.is_available()
         self._device = torch.device("cpu" if lacks_gpu else pipeline.model.device)
         self._on_gpu = self._device.type == "cuda"
@@ -108,6 +109,21 @@ class Job:
         self._clear_up()
         return figures
 
+    def _check_num_drafts(self) -> int | None:
+        """Returns the number of drafts that was asked for, or None if the run would have that many anyway."""
+        wanted, start = self._options.num_drafts, self._starting_point
+        if wanted is None or wanted == start.num_drafts:
+            return None
+        if start.init_config is not None:
+            # This fails now, and not once the answers are written, if the block would be too long.
+            recipe.with_num_drafts(start.init_config, wanted)
+        if wanted >= self._options.max_tokens:
+            self._progress.say(
+                f"answers of {self._options.max_tokens} tokens are too short to teach all {wanted} drafts; "
+                "raise max_tokens, or lower num_drafts"
+            )
+        return wanted
+
     def _claim(self, prompts: PromptSet | None) -> str:
         processes, target = self._processes, self._starting_point.target
         # Both types of `quantization` hold the embedding at 8 bits, so the sample does not tell them apart.
@@ -117,6 +133,7 @@ class Job:
             "prompts": prompts and prompts.digest,
             "revision": self._model.revision,
             "init": self._init and self._init.digest,
+            "num_drafts": self._other_num_drafts,
             "number of processes": processes.world_size,
         }
         name, resumes = processes.on_rank_zero(lambda: self._run.claim(identity, self._options.init, self._init))
@@ -191,7 +208,10 @@ class Job:
                 processes.all_gather(recipe.AnswerStatistics.of(store.answers, starting_point.target.vocab))
             )
             fresh = recipe.config(options.design, starting_point.target, statistics, run_state.expected_tokens)
-            self._plan = recipe.Plan(starting_point.init_config or fresh, statistics)
+            config = starting_point.init_config or fresh
+            if self._other_num_drafts is not None:
+                config = recipe.with_num_drafts(config, self._other_num_drafts)
+            self._plan = recipe.Plan(config, statistics)
             run_state.large_steps = (
                 all(processes.all_gather(self._on_gpu))
                 and run_state.expected_tokens > MANY_TOKENS * processes.world_size
@@ -222,13 +242,14 @@ class Job:
 
     def _move(self, store: AnswerStore) -> tuple[dict[str, torch.Tensor], float]:
         """Fits the initial drafter to the target's features, and returns its tensors and the time that this took."""
-        assert self._init is not None and self._plan is not None
+        moved_config = self._starting_point.init_config
+        assert self._init is not None and self._plan is not None and moved_config is not None
         source, started = transfer.load_source(self._init.config, self._options, self._loading), time.monotonic()
         self._progress.say(f"moving the drafter from {source.name}")
         fc = transfer.fit(
             self._init, source, store.answers, self._plan.statistics.feature_power, self._seconds("moving")
         )
-        moved = replace(self._init, config=self._plan.config, tensors=self._init.tensors | {"fc.weight": fc})
+        moved = replace(self._init, config=moved_config, tensors=self._init.tensors | {"fc.weight": fc})
         self._run.save_init(moved)
         return moved.tensors, time.monotonic() - started
 

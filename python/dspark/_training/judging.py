@@ -12,7 +12,7 @@ from dspark._loading import drafters
 from dspark._measuring.calibrate import refit
 from dspark._measuring.comparison import Comparison, compare
 from dspark._measuring.figures import summarize
-from dspark._measuring.recording import WHOLE_BLOCK, record
+from dspark._measuring.recording import WHOLE_BLOCK, record, whole_rounds
 from dspark._training.starting_point import StartingPoint
 
 
@@ -21,10 +21,16 @@ def calibrate(
 ) -> dict[str, Any]:
     """Writes the calibration of the drafter in `folder`, and returns the figures of the decoding that it is from."""
     pipeline = plain.with_drafter(folder, WHOLE_BLOCK)
-    params = SamplingParams(max_tokens=128, min_tokens=16, seed=seed, rule="rejection")
+    # Only a round that no stop cuts short counts, so an answer must have room for a few whole blocks.
+    round_tokens = drafters.DrafterSpec.read(folder).num_drafts + 1
+    params = SamplingParams(
+        max_tokens=max(128, 4 * round_tokens), min_tokens=max(16, 2 * round_tokens), seed=seed, rule="rejection"
+    )
     recording = record(pipeline.engine, prompts, params, seconds=seconds)
     figures = summarize(recording)
-    if figures["ece_uncalibrated"] is None:
+    # The fit is tested on each half of the answers. When time is short, long blocks may leave one with no whole round.
+    can_fit = all(whole_rounds(recording.rounds[start::2]) for start in (0, 1))
+    if figures["ece_uncalibrated"] is None or not can_fit:
         return figures
     assert pipeline.calibration is not None
     fit = refit(recording, pipeline.calibration)

@@ -12,7 +12,8 @@ _NETWORK_SHARE = 0.25
 """The share of the loss on the network without copying, which is what other engines run."""
 _PAPER_SHARES = (0.1, 0.9)
 """The paper gives these shares to cross-entropy and to the L1 distance."""
-_PAPER_DECAY = 4.0
+_PAPER_DECAY = 4 / 7
+"""A draft's weight falls by a factor of e over this share of the block. DeepSpec's does over 4 of its 7 drafts."""
 
 
 def objective(
@@ -33,7 +34,7 @@ def objective(
 
     if paper:
         shares = _PAPER_SHARES
-        weights = sampled_weights = greedy_weights = (-torch.arange(p.shape[1], device=p.device) / _PAPER_DECAY).exp()
+        weights = sampled_weights = greedy_weights = paper_weights(p.shape[1], p.device)
     else:
         shares = (1 - 0.5 * progress, 1.5 * progress)
         accepted, on_path = acceptance(prediction, batch), (prediction.best_token == batch.label).float()
@@ -62,6 +63,11 @@ def objective(
         "greedy_length": 1 + (hit * batch.supervised).cumprod(-1).sum(-1).mean(),
     }
     return loss, {name: value.detach() for name, value in figures.items()}
+
+
+def paper_weights(num_drafts: int, device: torch.device) -> Tensor:
+    """Returns the weight of each depth. The decay stretches with the block, so that its last drafts still learn."""
+    return (-torch.arange(num_drafts, device=device) / (_PAPER_DECAY * num_drafts)).exp()
 
 
 def acceptance(prediction: Prediction, batch: Batch) -> Tensor:

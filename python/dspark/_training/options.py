@@ -7,6 +7,10 @@ from typing import Any
 from dspark._support.checks import choice, integer, number, optional_integer
 from dspark.errors import InvalidArgument
 
+DEFAULT_DRAFTS = 7
+MAX_BLOCK = 64
+"""The core runs no drafter whose block has more rows, on a CPU or on a GPU."""
+
 
 @dataclass
 class Design:
@@ -47,12 +51,14 @@ class TrainOptions:
     keep_run: bool
     temperatures: Sequence[float] | None = None
     init_model: str | None = None
+    num_drafts: int | None = None
 
     def __post_init__(self) -> None:
         self.minutes = number("minutes", self.minutes, 0, above=True)
         self.max_tokens = integer("max_tokens", self.max_tokens, 2)
         self.max_disk_bytes = integer("max_disk_bytes", self.max_disk_bytes, 1, 2**63)
         self.seed = integer("seed", self.seed, 0)
+        self.num_drafts = optional_integer("num_drafts", self.num_drafts, 1, MAX_BLOCK)
         if self.learning_rate is not None:
             self.learning_rate = number("learning_rate", self.learning_rate, 0, 1, above=True)
         if (listed := self.temperatures) is not None:

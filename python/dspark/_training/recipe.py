@@ -1,5 +1,6 @@
 """The config of the drafter that `dspark train` makes for a given target."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from dspark._loading.drafters import WeightSample
+from dspark._loading.drafters import DrafterSpec, WeightSample
 from dspark._training.answers import StoredAnswer
-from dspark._training.options import Design
+from dspark._training.options import DEFAULT_DRAFTS, MAX_BLOCK, Design
+from dspark.errors import InvalidArgument
 
 FORMAT_VERSION = 2
 _OWN_DESIGN_VERSION = 1
@@ -111,7 +113,7 @@ def config(design: Design, target: TargetInfo, statistics: AnswerStatistics, tok
         "attention_bias": False,
         "rms_norm_eps": 1e-6,
         "max_position_embeddings": target.max_positions,
-        "block_size": 7,
+        "block_size": DEFAULT_DRAFTS,
         "mask_token_id": int(statistics.mass.argmin()),
         "target_layer_ids": layer_ids(design, target.layers),
         "num_target_layers": target.layers,
@@ -136,6 +138,24 @@ def for_target(source: Mapping[str, Any], target: TargetInfo) -> dict[str, Any]:
     outdated = ("target_revision", "target_sample_tolerance")
     earlier = {key: value for key, value in (source.get("dspark") or {}).items() if key not in outdated}
     return {**source, "dspark": earlier | ours}
+
+
+def with_num_drafts(source: Mapping[str, Any], num_drafts: int) -> dict[str, Any]:
+    """Returns the config of the same network with a block of another length, on which no tensor's shape depends."""
+    spec, resized = DrafterSpec.of(source), copy.deepcopy(dict(source))
+    block_size = num_drafts + spec.block_size - spec.num_drafts
+    if block_size > MAX_BLOCK:
+        raise InvalidArgument(
+            f"num_drafts must be at most {MAX_BLOCK - 1} with this init, whose block has a first row that proposes "
+            f"nothing; got {num_drafts}"
+        )
+    resized["block_size"] = block_size
+    if "block_size" in (resized.get("dflash_config") or {}):
+        resized["dflash_config"]["block_size"] = block_size
+    # In the speculators format, this number can be all that says whether the first row proposes a token.
+    for method in (resized.get("speculators_config") or {}).get("proposal_methods") or []:
+        method["speculative_tokens"] = num_drafts
+    return resized
 
 
 def _layer_shape(target: TargetInfo, paper: bool) -> dict[str, Any]:

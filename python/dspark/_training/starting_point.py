@@ -8,7 +8,7 @@ from torch import Tensor
 from dspark._loading import drafters
 from dspark._loading.loaded import LoadedModel
 from dspark._training import recipe, transfer
-from dspark._training.options import Design
+from dspark._training.options import DEFAULT_DRAFTS, Design
 from dspark._training.run import InitialDrafter
 
 
@@ -46,6 +46,11 @@ class StartingPoint:
         init_config = recipe.for_target(transfer.moved_config(init.config, model) if must_move else init.config, target)
         spec = drafters.DrafterSpec.of(init_config)
         return cls(target, spec.layer_ids, not spec.compact_markov, init_config, init.tensors, must_move)
+
+    @property
+    def num_drafts(self) -> int:
+        """How many drafts the new drafter has, unless the user asks for another number."""
+        return DEFAULT_DRAFTS if self.init_config is None else drafters.DrafterSpec.of(self.init_config).num_drafts
 
     @property
     def has_own_width(self) -> bool:

@@ -29,6 +29,7 @@ def train(
     temperatures: Sequence[float] | None = None,
     init: StrPath | None = None,
     init_model: StrPath | None = None,
+    num_drafts: int | None = None,
     preset: str | None = None,
     head: str | None = None,
     layers: int | None = None,
@@ -70,6 +71,8 @@ def train(
             design, so `preset` and the five arguments after it must be left out. It may have been trained for another
             size of the model's family.
         init_model: The model that `init` was trained for, if that is of another size and `init` does not name it.
+        num_drafts: How many tokens the drafter proposes in a round, from 1 to 64. The default is 7, or with `init` as
+            many as that drafter proposes.
         preset: "quick" (the default), which is sized to the time, or "paper". The next five arguments change it.
         head: The kind of sequential head: "vanilla", "gated", "rnn" or "none".
         layers: How many layers the backbone has.
@@ -111,6 +114,7 @@ def train(
         design=Design(preset=preset, head=head, layers=layers, rank=rank, draft_vocab=draft_vocab, copying=copying),
         init=None if init is None else os.fspath(init),
         init_model=None if init_model is None else os.fspath(init_model),
+        num_drafts=num_drafts,
         minutes=minutes,
         max_tokens=max_tokens,
         max_disk_bytes=max_disk_bytes,
