@@ -24,6 +24,8 @@ from dspark._generation.trace import Trace
 from dspark._measuring.bench.sweep import bench
 from dspark._measuring.calibrate import calibrate
 from dspark._measuring.evaluate import Evaluation, evaluate
+from dspark._measuring.evaluate_table import evaluate_table
+from dspark._measuring.table import EvaluationTable
 from dspark._training.train import train
 from dspark.errors import Error
 
@@ -38,6 +40,7 @@ __all__ = [
     "Engine",
     "Error",
     "Evaluation",
+    "EvaluationTable",
     "Planner",
     "SamplingBatch",
     "SamplingParams",
@@ -51,6 +54,7 @@ __all__ = [
     "bench",
     "calibrate",
     "evaluate",
+    "evaluate_table",
     "export",
     "generate",
     "plot",

@@ -7,13 +7,14 @@ import numpy as np
 
 from dspark._core import Calibration, CostTable
 from dspark._measuring.evaluate import Evaluation
+from dspark._measuring.table import MEAN, EvaluationTable
 from dspark._support import extras
 from dspark.errors import InvalidArgument
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["acceptance", "cost", "frontier", "reliability", "thresholds", "verified"]
+__all__ = ["acceptance", "accepted_lengths", "cost", "frontier", "reliability", "thresholds", "verified"]
 
 _Rows = Sequence[Mapping[str, Any]]
 _BINS = 10
@@ -48,6 +49,38 @@ def acceptance(evaluations: Evaluation | Mapping[str, Evaluation], *, ax: "Axes 
     ax.set_ylim(0, 1)
     ax.locator_params("x", integer=True)
     ax.legend(title="bars: one standard error", fontsize=9, title_fontsize=8)
+    return ax
+
+
+def accepted_lengths(table: EvaluationTable, *, ax: "Axes | None" = None) -> "Axes":
+    """Plots a bar for each drafter on each dataset, and for its mean over them, with 95% intervals.
+
+    Args:
+        table: A result of `dspark.evaluate_table`. A pair that failed has no bar.
+        ax: The matplotlib axes to draw on. The default is a new figure's.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> dspark.plot.accepted_lengths(dspark.evaluate_table(llm, ["math.jsonl", "chat.jsonl"], ["auto", "copy"]))
+    """
+    ax = _axes(ax, "Accepted length, with 95% intervals", "", "tokens in a round")
+    groups, width = [*table.datasets, *([MEAN] if len(table.datasets) > 1 else [])], 0.8 / len(table.drafters)
+    bars = []
+    for index, drafter in enumerate(table.drafters):
+        estimates = [*(table.accepted_length(drafter, dataset) for dataset in table.datasets), table.mean(drafter)]
+        # As floats, what is missing becomes NaN, which matplotlib leaves out.
+        value, low, high = np.array(estimates[: len(groups)], float).T
+        places = np.arange(len(groups)) - 0.4 + (index + 0.5) * width
+        bars.append(ax.bar(places, value, width, label=drafter))
+        ax.vlines(places, low, high, color="black", linewidth=1.2)
+    is_crowded = sum(map(len, groups)) > 40
+    slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if is_crowded else {}
+    ax.set_xticks(range(len(groups)), list(map(_literal, groups)), **slant)
+    ax.set_xlim(-0.6, len(groups) - 0.4)
+    ax.xaxis.grid(False)
+    ax.legend(bars, list(map(_literal, table.drafters)), fontsize=9, loc="center left", bbox_to_anchor=(1, 0.5))
     return ax
 
 
@@ -183,6 +216,11 @@ def _axes(ax: "Axes | None", title: str, across: str, up: str) -> "Axes":
     ax.set(title=title, xlabel=across, ylabel=up, axisbelow=True)
     ax.grid(alpha=0.3)
     return ax
+
+
+def _literal(name: str) -> str:
+    """Keeps matplotlib from typesetting what stands between two dollar signs."""
+    return name.replace("$", r"\$")
 
 
 def _confidence(evaluation: Evaluation) -> Any:

@@ -6,10 +6,11 @@ import inspect
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from dspark._cli import arguments
 from dspark._generation.defaults import overridden
 from dspark._generation.llm import LLM, pipeline_of
 from dspark._generation.params import SamplingParams
@@ -32,6 +33,21 @@ class Once(argparse.Action):
         if getattr(namespace, self.dest) is not None:
             parser.error(f"{option} is given twice, and takes one file; join the files")
         setattr(namespace, self.dest, value)
+
+
+class Several(argparse.Action):
+    """Gathers the values of every use of an option. `for_each_value` hands them out, and checks them."""
+
+    def __call__(self, parser: Parser, namespace: Args, values: Any, option: str | None = None) -> None:
+        setattr(namespace, self.dest, (*(getattr(namespace, self.dest) or ()), *values))
+
+
+def for_each_value(args: Args, name: str, values: Sequence[str | None]) -> list[Args]:
+    """Returns, for each value, the arguments as they would be had the option `name` been given only that."""
+    copies = [Args(**vars(args) | {name: value}) for value in values]
+    for each in copies:
+        arguments.check(each)
+    return copies
 
 
 def command(
@@ -63,9 +79,11 @@ def command(
     return parser
 
 
-def add_engine(parser: Parser) -> None:
+def add_engine(parser: Parser, *, several_drafters: bool = False) -> None:
     add = parser.add_argument_group("engine").add_argument
-    add("--drafter", help="auto, copy, none, or a drafter or a smaller model, named as --model is")
+    several: dict[str, Any] = {"action": Several, "nargs": "+", "dest": "drafters"} if several_drafters else {}
+    kinds = "auto, copy, none, or a drafter or a smaller model, named as --model is"
+    add("--drafter", metavar="DRAFTER", help=kinds, **several)
     add("--max-batch", type=int, help="the most requests in a round")
     add("--max-context", type=int, help="the most tokens in a request")
     add("--kv-cache-bytes", type=int, help="how far the KV cache may grow")
@@ -106,10 +124,11 @@ def add_stops_and_penalties(parser: Parser) -> None:
         add(f"--{penalty}-penalty", type=float)
 
 
-def add_prompts(parser: Parser, *, required: bool) -> None:
+def add_prompts(parser: Parser, *, required: bool, several_files: bool = False) -> None:
     formats = "JSON Lines, JSON, CSV, TSV, Parquet or text; - is standard input"
-    parser.add_argument("--prompts", action=Once, metavar="FILE", required=required, help=formats)
-    parser.add_argument("--limit", type=int, metavar="N", help="use only the first N prompts")
+    how: dict[str, Any] = {"action": Several, "nargs": "+", "dest": "files"} if several_files else {"action": Once}
+    parser.add_argument("--prompts", metavar="FILE", required=required, help=formats, **how)
+    parser.add_argument("--limit", type=int, metavar="N", help="use only the first N prompts of a file")
     parser.add_argument("--raw", action="store_true", help="apply no chat template")
     add_template(parser)
 

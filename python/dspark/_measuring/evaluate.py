@@ -13,7 +13,7 @@ from dspark._generation.llm import LLM, pipeline_of
 from dspark._generation.params import SamplingParams, for_each
 from dspark._generation.pipeline import Pipeline
 from dspark._measuring.figures import Outcomes, calibration_error, shown, summarize
-from dspark._measuring.recording import WHOLE_BLOCK, record, whole_rounds
+from dspark._measuring.recording import WHOLE_BLOCK, Recording, record, whole_rounds
 from dspark._support.files import StrPath
 from dspark._support.progress import Progress
 from dspark._text.prompts import listed
@@ -34,12 +34,16 @@ class Evaluation:
             It is NaN for a drafter with no such head.
         survival: [N, K], the chance that a draft and all before it are accepted, as the scheduler saw it.
         accepted: [N], how many drafts each round accepted. `Calibration.fit` takes `confidence` and this.
+        emitted_by_prompt: For each prompt, how many tokens all its rounds emitted.
+        rounds_by_prompt: For each prompt, how many rounds it took.
     """
 
     figures: dict[str, Any]
     confidence: NDArray[np.float64] = field(repr=False)
     survival: NDArray[np.float64] = field(repr=False)
     accepted: NDArray[np.int64] = field(repr=False)
+    emitted_by_prompt: Sequence[int] = field(default=(), repr=False)
+    rounds_by_prompt: Sequence[int] = field(default=(), repr=False)
 
     def records(self) -> list[dict[str, Any]]:
         """Returns a flat record for each draft, ready for `pandas.DataFrame`.
@@ -105,9 +109,26 @@ def evaluate(
 
 def evaluate_on(engine: Engine, prompts: Sequence[Sequence[int]], params: SamplingParams) -> Evaluation:
     """Does the work of `evaluate`, on prompts that are encoded already and under the engine's own schedule."""
-    recording = record(engine, Progress().counting(prompts, len(prompts), "prompt"), params)
+    return evaluation_of(record(engine, Progress().counting(prompts, len(prompts), "prompt"), params))
+
+
+def evaluation_of(recording: Recording) -> Evaluation:
+    """Returns the figures and the rounds of prompts that have been decoded."""
     outcomes = Outcomes.of(whole_rounds(recording.rounds))
-    return Evaluation(summarize(recording), outcomes.confidence, outcomes.survival, outcomes.accepted)
+    # An answer's first token belongs to no round. A round that drafted nothing is not recorded, and emitted one token.
+    emitted = [max(len(answer) - 1, 0) for answer in recording.answers]
+    rounds = [
+        tokens - sum(each.emitted - 1 for each in drafted)
+        for tokens, drafted in zip(emitted, recording.rounds, strict=True)
+    ]
+    return Evaluation(
+        figures=summarize(recording),
+        confidence=outcomes.confidence,
+        survival=outcomes.survival,
+        accepted=outcomes.accepted,
+        emitted_by_prompt=emitted,
+        rounds_by_prompt=rounds,
+    )
 
 
 def measuring_params(pipeline: Pipeline, given: SamplingParams | None) -> SamplingParams:
