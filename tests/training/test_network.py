@@ -35,12 +35,12 @@ def tables_of(folder):
     return list(map(torch.from_numpy, _core.Tables.read(device, folder).arrays(device)))
 
 
-def made(model, design):
+def made(model, design, num_drafts=7):
     """A network of that design with no weight left at 0 or 1, and its plan."""
     torch.manual_seed(0)
     statistics = recipe.AnswerStatistics(torch.rand(256), 0.5 + torch.rand(48 * len(recipe.layer_ids(design, 6))))
     target = recipe.TargetInfo("tiny", NO_SAMPLE, 256, 48, 6, 512, json.loads((model / "config.json").read_text()))
-    plan = recipe.Plan(recipe.config(design, target, statistics, 1e6), statistics)
+    plan = recipe.Plan(recipe.with_num_drafts(recipe.config(design, target, statistics, 1e6), num_drafts), statistics)
     if "context_window" in plan.config["dspark"]:
         plan.config["dspark"]["context_window"] = 20
     net, scales = weights.build(plan, tables_of(model), {}, paper=design.preset == "paper", seed=0, device=CPU)
@@ -95,6 +95,15 @@ def test_rust_runs_what_pytorch_trained(model, tmp_path, design, temperature):
     weights.save(net, tmp_path, plan.config, {}, torch.float32)
     logits = check_against_rust(net, dspark.Drafter.load(tmp_path, target=model), temperature)
     assert (logits.isfinite().sum(-1).max() > net.spec.draft_vocab) == bool(net.spec.copy_head)
+
+
+@pytest.mark.parametrize("num_drafts", [1, 3, 12, 64])
+@pytest.mark.parametrize("design", ["quick vanilla", "quick rnn", "paper with copying"])
+def test_rust_agrees_at_other_lengths_of_block(model, tmp_path, design, num_drafts):
+    """The copy gate reads a draft's depth as a share of the block."""
+    net, plan = made(model, DESIGNS[design], num_drafts)
+    weights.save(net, tmp_path, plan.config, {}, torch.float32)
+    assert check_against_rust(net, dspark.Drafter.load(tmp_path, target=model), 1).shape[1] == num_drafts
 
 
 @pytest.mark.parametrize("design", DESIGNS.values(), ids=DESIGNS)

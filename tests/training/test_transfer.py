@@ -94,6 +94,12 @@ def test_training_goes_on_and_ends_in_a_comparison(cli, large, small_drafter, tm
     )
 
 
+def test_a_moved_drafter_may_change_its_length_and_still_resume(large, small_drafter, tmp_path, train_until):
+    options = {"prompts": PROMPTS, "init": small_drafter, "num_drafts": 3, "minutes": 1e9, "max_tokens": 12}
+    train_until(2, large, out=tmp_path, **options)
+    assert len(dspark.train(large, out=tmp_path, **options)["acceptance_by_position"]) == 3
+
+
 def test_a_killed_run_resumes_without_the_other_model(model, large, small_drafter, tmp_path, monkeypatch, train_until):
     monkeypatch.setattr(fit, "_CHECKPOINT_SECONDS", 0)
     other = shutil.copytree(model, tmp_path / "other")
