@@ -16,6 +16,7 @@ from dspark._support.files import StrPath
 __all__ = [
     "Calibration",
     "Caller",
+    "Chain",
     "CostTable",
     "Device",
     "DeviceArray",
@@ -142,7 +143,16 @@ class Drafter:
 
 @final
 class SequentialHead:
-    """A drafter's heads, for a stack that runs its own backbone. It is `Drafter.head`.
+    """A drafter's heads, for a backbone that you run yourself. `Drafter.head` is one, and you can make one of tensors.
+
+    Args:
+        weights: Tensors by the names that a checkpoint gives them. "markov_head.markov_w1.weight" and
+            "markov_head.markov_w2.weight" are needed, each [V, rank]. Those of a confidence head, a gate or a
+            recurrence may follow. They are copied.
+        num_drafts: K, the number of drafts in a block. The backbone gives one row for each.
+        hidden_size: d, the width of the backbone's output. It is needed only for a confidence head that reads
+            nothing but that output.
+        device: "cpu", "cuda" or "cuda:N".
 
     Example:
         ```python
@@ -150,6 +160,9 @@ class SequentialHead:
         ```
     """
 
+    def __new__(
+        cls, weights: Mapping[str, _Tensor], num_drafts: int, *, hidden_size: int | None = None, device: Any = "cpu"
+    ) -> SequentialHead: ...
     def sample(
         self,
         hidden: _Tensor,
@@ -167,7 +180,8 @@ class SequentialHead:
             base_logits: The backbone's logits, [R, B, size of the draft vocabulary].
             anchors: Each request's last token, [R].
             params: A `SamplingParams`, one for each request, or a `SamplingBatch`.
-            positions: Where each request's first draft would stand, [R]. The coupled rule needs them.
+            positions: Where each request's first draft would stand, [R]. The coupled rule needs them, unless `params`
+                is what the engine passed to your drafter.
             out: An earlier result of the same shape, to be written again.
         """
 
@@ -191,6 +205,31 @@ class Draft:
     """
 
     def __new__(cls, tokens: _Tensor, probs: _Tensor | None = None, confidence: _Tensor | None = None) -> Draft: ...
+    @staticmethod
+    def sample(
+        step: Callable[[int, Any], Any],
+        anchors: _Tensor,
+        params: _Params,
+        num_drafts: int,
+        *,
+        positions: _Tensor | None = None,
+    ) -> Draft:
+        """Draws a block for each request, depth by depth, from logits that you compute.
+
+        This is the way to draw for a head or an autoregressive drafter of your own. It applies each request's
+        temperature and filters, shares the target's noise under a seed, and records what the verifier needs. It works
+        on the host, and copies there what is on any other device.
+
+        Args:
+            step: It is called as `step(depth, previous)`, where `previous` holds each request's last token, [R], and
+                is a tensor like `anchors`. It returns the next token's logits, [R, V], or a pair of those and a
+                confidence, [R]. By default confidence is estimated from the probability of the likeliest token.
+            anchors: Each request's last token, [R].
+            params: A `SamplingParams`, one for each request, or a `SamplingBatch`.
+            num_drafts: K, the number of drafts in a block.
+            positions: Where each request's first draft would stand, [R]. The coupled rule needs them, unless `params`
+                is what the engine passed to your drafter.
+        """
     @property
     def tokens(self) -> _Tensor:
         """The drafted token ids, [R, K]."""
@@ -199,7 +238,7 @@ class Draft:
         """The chance that each draft is accepted if those before it are, [R, K], or None if unknown."""
     @property
     def hidden(self) -> _Tensor | None:
-        """The backbone's output at every depth of the block, [R, B, d], or None for drafts made elsewhere."""
+        """The backbone's output at every depth of the block, [R, B, d], or None if no `SequentialHead` read it."""
     @property
     def logits(self) -> _Tensor | None:
         """Logits over the target's vocabulary, [R, K, V], or None for drafts made elsewhere.
@@ -624,6 +663,9 @@ class NativeModel:
     def device(self) -> Device:
         """The device that it was given, with the type of KV cache that suits its weights."""
     @property
+    def has_mtp_head(self) -> bool:
+        """Whether its files hold a head for multi-token prediction."""
+    @property
     def weight_types(self) -> list[dict[str, Any]]:
         """The fields of a `WeightType`, for each type that its matrices were read in."""
     @property
@@ -659,6 +701,29 @@ class Tables:
         """Returns the fields of a `WeightSample`, by which to tell this target from others of its shape."""
     def arrays(self, device: Device) -> list[NDArray[np.float32]]:
         """Returns the embedding and the head as float32 arrays."""
+
+@final
+class Chain:
+    """The weights of an Eagle3 drafter, or of a native model's head for multi-token prediction. It is internal."""
+
+    @staticmethod
+    def is_eagle(folder: StrPath) -> bool:
+        """Returns whether the folder's `config.json` describes an Eagle3 drafter."""
+    @staticmethod
+    def eagle_target_name(folder: StrPath) -> str | None:
+        """Returns the name of the target that it was trained for, if its config gives one."""
+    @staticmethod
+    def check_eagle(folder: StrPath, target: object, real_tokens: int | None) -> None:
+        """Fails unless the folder's `config.json` is understood, and fits the target."""
+    @staticmethod
+    def eagle(device: Device, folder: StrPath, target_layers: int, tables: Tables, real_tokens: int | None) -> Chain:
+        """Loads an Eagle3 drafter, in the type in which it is fastest on the device."""
+    @staticmethod
+    def mtp(model: NativeModel, real_tokens: int | None) -> Chain:
+        """Loads a model's own head in the same way."""
+    @property
+    def calibration(self) -> Calibration:
+        """The calibration that is stored with it, or the identity."""
 
 @final
 class Network:
@@ -715,6 +780,7 @@ def install_hooks(
     *,
     split_params: Callable[[object, int], tuple[list[SamplingParams], list[Any]]],
     load_network: Callable[[StrPath, Any, object, str, Any], tuple[Network, Device]],
+    open_device: Callable[[object], Device],
     prepare_cuda: Callable[[], Path | None],
     current_stream: Callable[[int], int],
     empty_torch_tensor: Callable[[Sequence[int], bool, int], Any],

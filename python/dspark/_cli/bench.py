@@ -24,8 +24,7 @@ def register(commands: Any) -> None:
     add(
         "--schedules",
         type=_listed(str),
-        default=",".join(sweep.SCHEDULES),
-        help="(default: %(default)s)",
+        help=f"(default: {','.join(sweep.SCHEDULES)}, and {sweep.MTP_1} if the model has an MTP head)",
     )
     add("--users", type=_listed(int), help="closed-loop loads (default, without --rates: 1,2,4,8,16,32)")
     add(
@@ -43,7 +42,7 @@ def register(commands: Any) -> None:
         "--required-speed",
         type=float,
         metavar="TOKENS_PER_S",
-        help="for each user (default: fixed:1's median)",
+        help="for each user (default: the median of mtp-1, or else of fixed:1)",
     )
     add("--simulate", metavar="COST.json", help="replay recorded drafts under this cost table")
     add("--cost", metavar="FILE", help="a cost table for the scheduler, in place of the learned one")
@@ -88,6 +87,7 @@ def run_bench(args: options.Args) -> None:
     cost = _core.CostTable.load(args.simulate) if args.simulate else None
     conversations, pipeline = options.conversations(args), options.pipeline(args, schedule="fixed:0")
     params = options.params(args, pipeline)
+    args.schedules = args.schedules or sweep.default_schedules(pipeline, is_simulated=cost is not None)
     prompts = options.encode(pipeline, conversations, args, enable_thinking=False)
     model = pipeline.model
     hardware = machine.describe(model.backend) if model.device == model.backend.name else model.device
@@ -136,9 +136,10 @@ def _check_options(args: options.Args) -> None:
         raise InvalidArgument("a simulation schedules by the table that it runs under; leave out --cost")
     if args.required_speed is not None:
         number("--required-speed", args.required_speed, 0, above=True)
-        if not {"auto", "fixed:1"} <= set(args.schedules) or (args.rates and not args.users):
+        listed = set(args.schedules or sweep.SCHEDULES)
+        if "auto" not in listed or listed.isdisjoint(frontier.BASELINES) or (args.rates and not args.users):
             raise InvalidArgument(
-                "--required-speed compares auto with fixed:1 in a closed loop; "
+                "--required-speed compares auto with fixed:1 or mtp-1 in a closed loop; "
                 "list both in --schedules and give --users, or leave it out"
             )
 
@@ -173,11 +174,12 @@ def _line(row: Mapping[str, Any]) -> str:
 def _headline(headline: Any) -> str:
     if headline is None:
         return "(Run auto and fixed:1 with --users to compare their frontiers.)"
+    baseline = headline["baseline"]
 
     def versus(entry: Mapping[str, Any]) -> str:
-        ours, theirs = ("out of reach" if entry[name] is None else f"{entry[name]:.1f}" for name in ("auto", "fixed:1"))
-        gain = f" ({entry['auto'] / entry['fixed:1'] - 1:+.0%})" if entry["auto"] and entry["fixed:1"] else ""
-        return f"auto {ours}, fixed:1 {theirs}{gain}"
+        ours, theirs = ("out of reach" if entry[name] is None else f"{entry[name]:.1f}" for name in ("auto", baseline))
+        gain = f" ({entry['auto'] / entry[baseline] - 1:+.0%})" if entry["auto"] and entry[baseline] else ""
+        return f"auto {ours}, {baseline} {theirs}{gain}"
 
     required = headline["throughput_at_required_speed"]
     lines = [

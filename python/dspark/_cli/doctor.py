@@ -16,7 +16,7 @@ _MAX_TOKENS = 64
 
 def register(commands: Any) -> None:
     parser = options.command(commands, "doctor", run, "check this machine, and a model with its drafter", None)
-    parser.add_argument("--drafter", help="auto, copy, or a drafter or a smaller model, named as --model is")
+    parser.add_argument("--drafter", help="auto, mtp, copy, or a drafter or a smaller model, named as --model is")
     parser.add_argument("--max-tokens", type=int, help=f"for each prompt (default: {_MAX_TOKENS})")
     options.add_prompts(parser, required=False)
     parser.epilog = (

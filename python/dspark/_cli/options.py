@@ -82,7 +82,7 @@ def command(
 def add_engine(parser: Parser, *, several_drafters: bool = False) -> None:
     add = parser.add_argument_group("engine").add_argument
     several: dict[str, Any] = {"action": Several, "nargs": "+", "dest": "drafters"} if several_drafters else {}
-    kinds = "auto, copy, none, or a drafter or a smaller model, named as --model is"
+    kinds = "auto, mtp, copy, none, or a drafter or a smaller model, named as --model is"
     add("--drafter", metavar="DRAFTER", help=kinds, **several)
     add("--max-batch", type=int, help="the most requests in a round")
     add("--max-context", type=int, help="the most tokens in a request")

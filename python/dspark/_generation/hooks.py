@@ -2,7 +2,7 @@
 
 from dspark import _core
 from dspark._generation import params
-from dspark._loading import cuda, drafters
+from dspark._loading import cuda, devices, drafters
 
 
 def install() -> None:
@@ -10,6 +10,7 @@ def install() -> None:
     _core.install_hooks(
         split_params=params.for_stages,
         load_network=drafters.load_network,
+        open_device=devices.open_for_stage,
         prepare_cuda=cuda.prepare,
         current_stream=cuda.current_stream,
         empty_torch_tensor=cuda.empty,

@@ -44,10 +44,11 @@ class LLM:
             makes it smaller and faster, and it changes its text a little. By default no weight is changed.
         revision: The branch, tag or commit of a model that is given by id.
         trust_remote_code: Whether Python code in the model's repository may run.
-        drafter: What proposes tokens: a trained drafter's folder or id, or a `Drafter`; a smaller model with the
-            same tokenizer, named as `model` is; "copy", which proposes what followed the same words earlier in the
-            text; or None for plain decoding. "auto" takes the best that it knows for the model. It may download
-            that, and then says so.
+        drafter: What proposes tokens: a trained drafter's folder or id; a `Drafter`, or an object of your own with
+            its `layer_ids`, `num_drafts`, `extend`, `propose` and `release`; a smaller model with the same tokenizer,
+            named as `model` is; "mtp", the model's own head for multi-token prediction; "copy", which proposes what
+            followed the same words earlier in the text; or None for plain decoding. "auto" takes the best that it
+            knows for the model. It may download that, and then says so.
         schedule: How many drafts each request verifies in a round. "auto" chooses the lengths that it expects to
             be fastest. The others are "early-stop", "lagged", "block", "fixed:N", "threshold:X", and a function
             `fn(survival, cost) -> lengths`.
@@ -94,7 +95,7 @@ class LLM:
         quantization: str | None = None,
         revision: str | None = None,
         trust_remote_code: bool = False,
-        drafter: "StrPath | _core.Drafter | None" = "auto",
+        drafter: Any = "auto",
         schedule: Schedule = "auto",
         runtime: str = "auto",
         device: str = "auto",

@@ -145,11 +145,11 @@ class Pipeline:
         }
         proposer = drafter.proposer if drafter else None
 
-        def build(target: Any, schedule: Any) -> _core.Engine:
+        def build(target: Any, proposer: Any, schedule: Any) -> _core.Engine:
             fields = vars(settings) | from_the_model | {"schedule": schedule}
             return _core.Engine(model.backend, target, proposer, fields)
 
-        start = functools.partial(Handle, build, model.target, settings.schedule, model.device, self.grammars)
+        start = functools.partial(Handle, build, model.target, proposer, settings.schedule, model.device, self.grammars)
         return Engine(start, self.default_params)
 
 

@@ -104,7 +104,7 @@ class DeltaRecord(TypedDict):
     prompt_tokens: int
     trace: list[dict[str, Any]]
     features: NDArray[np.float32] | None
-    drafter_error: str | None
+    drafter_error: BaseException | None
     culprit: Culprit | None
     exception: BaseException | None
 

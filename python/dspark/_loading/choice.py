@@ -6,16 +6,21 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from dspark import _core
-from dspark._loading import draft_models, drafters, hub
+from dspark._loading import draft_models, drafters, hub, inner_drafters
 from dspark._loading.drafters import COPYING, LoadedDrafter
 from dspark._loading.known_models import KnownModel, Repository, Sizes, recognize
 from dspark._loading.loaded import LoadedModel
 from dspark._loading.model_files import ModelFiles
+from dspark._loading.own_drafters import OwnDrafter, is_own_drafter
 from dspark._support.terminal import say
 from dspark.errors import Error, InvalidArgument
 
+WORDS = ("auto", "mtp", "copy", "none")
+"""These name a drafter, and are no folder or id."""
 _MEANINGS = {
     "bundled": "the drafter that comes with dspark",
+    "mtp": "the model's own head for multi-token prediction",
+    "dspark": "the DSpark drafter in the model's own files",
     "published": "the drafter that was published for this model",
     "smaller": "a smaller model of the same family",
     "community": "a community drafter, which dspark fetches only if you name it",
@@ -27,7 +32,7 @@ _MEANINGS = {
 class Choice:
     """Something that could draft for a model."""
 
-    kind: Literal["bundled", "published", "smaller", "community", "copy"]
+    kind: Literal["bundled", "mtp", "dspark", "published", "smaller", "community", "copy"]
     repository: Repository | None = None
 
     @property
@@ -41,6 +46,10 @@ class Choice:
 
 def choose(drafter: Any, model: LoadedModel) -> LoadedDrafter | None:
     """Loads the drafter that `LLM`'s `drafter` argument stands for. Returns None for plain decoding."""
+    if is_own_drafter(drafter):
+        model.require_drafts("choose the drafter 'none' to decode plainly")
+        own = OwnDrafter(drafter, model)
+        return LoadedDrafter(own.name, own)
     if drafter is None or drafter == "none":
         return None
     if drafter == "auto" and model.no_drafts_reason:
@@ -55,6 +64,8 @@ def choose(drafter: Any, model: LoadedModel) -> LoadedDrafter | None:
         return COPYING
     if drafter == "auto":
         return _choose_best(model)
+    if drafter == "mtp":
+        return inner_drafters.load(model)
     if isinstance(drafter, LoadedDrafter):
         return drafter
     if isinstance(drafter, _core.Drafter):
@@ -63,8 +74,8 @@ def choose(drafter: Any, model: LoadedModel) -> LoadedDrafter | None:
         return LoadedDrafter(drafter.target_name, drafter)
     if not isinstance(drafter, str | os.PathLike):
         raise InvalidArgument(
-            "drafter must be 'auto', 'copy', None, a Drafter, or the folder, hub id or GGUF file of a drafter or of "
-            f"a smaller model; got {drafter!r:.100}"
+            "drafter must be 'auto', 'mtp', 'copy', None, a Drafter or an object like one, or the folder, hub id or "
+            f"GGUF file of a drafter or of a smaller model; got {drafter!r:.100}"
         )
     name, path = os.fspath(drafter), hub.resolve(drafter, "drafter")
     if not draft_models.is_model(path):
@@ -82,6 +93,8 @@ def choices(model: LoadedModel) -> list[Choice]:
         model.check_drafter(drafters.BUNDLED)
         found.append(Choice("bundled"))
     except InvalidArgument:
+        if inner := inner_drafters.find(model):
+            found.append(Choice(inner))
         if known := _recognize(model):
             listed = [Choice("published", known.published), Choice("smaller", known.smaller)]
             found += [each for each in (*listed, Choice("community", known.community)) if each.repository]
@@ -95,10 +108,10 @@ def _choose_best(model: LoadedModel) -> LoadedDrafter:
         return drafters.load("bundled", drafters.BUNDLED, model)
     community = next((f"drafter={each.name!r}" for each in listed if each.kind == "community"), None)
     for choice in listed:
-        if choice.kind not in ("published", "smaller"):
+        if choice.kind in ("community", "copy"):
             continue
         try:
-            loaded = _fetch(choice, model)
+            loaded = _fetch(choice, model) if choice.repository else inner_drafters.load(model)
         except Error as error:
             say(f"cannot draft with {choice.name}: {error}")
             continue

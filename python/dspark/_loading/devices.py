@@ -19,6 +19,11 @@ def open_backend(device: object, dtype: str, threads: int | None = None) -> _cor
     return _core.Device(f"cuda:{cuda.current_device()}" if name == "cuda" else name, dtype, threads)
 
 
+def open_for_stage(device: object) -> _core.Device:
+    """Opens the backend of a stage that has no KV cache. None stands for the CPU."""
+    return open_backend("cpu" if device is None else device, "float32")
+
+
 def beside(device: str, dtype: str, threads: int | None) -> _core.Device:
     """Opens the backend for a torch model on `device`: that GPU, or else the CPU, through host copies."""
     if device.startswith("cuda"):

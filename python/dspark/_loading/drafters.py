@@ -16,6 +16,7 @@ from dspark import _core
 from dspark._loading import devices, hub
 from dspark._loading.loaded import LoadedModel
 from dspark._loading.model_files import ModelFiles
+from dspark._loading.own_drafters import OwnDrafter
 from dspark._support.checks import choice
 from dspark._support.files import StrPath
 from dspark._support.outputs import write_json
@@ -41,21 +42,26 @@ class LoadedDrafter:
     """A drafter that is ready for an engine."""
 
     name: str | None
-    proposer: _core.Network | DraftModel | Literal["copy"]
+    proposer: _core.Network | _core.Chain | DraftModel | OwnDrafter | Literal["copy"]
     """The engine drafts with this."""
     folder: Path | None = None
-    """A trained drafter was read from here."""
+    """A DSpark or DFlash drafter was read from here."""
 
     @property
     def calibration(self) -> _core.Calibration | None:
         """The calibration that it starts with. Copying has none."""
         if isinstance(self.proposer, DraftModel):
             return _core.Calibration([1.0] * _core.NativeModel.NUM_DRAFTS)
-        return self.proposer.calibration if isinstance(self.proposer, _core.Network) else None
+        return None if isinstance(self.proposer, str) else self.proposer.calibration
 
     @property
     def has_confidence(self) -> bool:
         return self.proposer.has_confidence if isinstance(self.proposer, _core.Network) else self.proposer != "copy"
+
+    @property
+    def is_stepwise(self) -> bool:
+        """Whether it drafts token by token, so that the scheduler can stop it."""
+        return isinstance(self.proposer, DraftModel | _core.Chain)
 
 
 COPYING = LoadedDrafter("copy", "copy")
@@ -149,6 +155,9 @@ def holding_config(config: Mapping[str, Any]) -> Iterator[Path]:
 def load(name: str, folder: Path, model: LoadedModel) -> LoadedDrafter:
     """Loads the trained drafter in `folder` for an engine of `model`."""
     model.check_drafter(folder)
+    if _core.Chain.is_eagle(folder):
+        layers = model.target.num_layers
+        return LoadedDrafter(name, _core.Chain.eagle(model.backend, folder, layers, model.tables(), model.real_tokens))
     tables = model.tables() if _core.Network.borrows(folder) else None
     network = _core.Network(model.backend, folder, tables, model.real_tokens, [], may_quantize=True)
     _warn_of_other_weights(network, tables, model.backend, stacklevel=6)
@@ -184,6 +193,12 @@ def load_network(
     network = _core.Network(device, folder, tables, real_tokens, parts)
     _warn_of_other_weights(network, tables, device, stacklevel=4)
     return network, device
+
+
+def target_name(folder: Path) -> str | None:
+    """Returns the model that a trained drafter says that it is for."""
+    is_eagle = _core.Chain.is_eagle(folder)
+    return _core.Chain.eagle_target_name(folder) if is_eagle else DrafterSpec.read(folder).target_name
 
 
 def check_sizes(folder: Path, vocab: int, hidden: int, layers: int) -> None:

@@ -64,7 +64,8 @@ class LoadedModel:
 
     def check_drafter(self, folder: Path) -> None:
         """Fails unless the shapes and the vocabulary of the drafter in `folder` fit this model."""
-        _core.Network.check(folder, self.target, self.real_tokens)
+        check = _core.Chain.check_eagle if _core.Chain.is_eagle(folder) else _core.Network.check
+        check(folder, self.target, self.real_tokens)
 
 
 def end_tokens(listed: int | Sequence[int] | None, text: Tokenizer | None) -> list[int]:

@@ -19,6 +19,10 @@ from dspark._support.outputs import ResultFile, ResultKind
 from dspark._support.progress import Progress
 from dspark.errors import InvalidArgument
 
+_NO_CONFIDENCE = (
+    "this drafter has no confidence head, so there is nothing to calibrate; its rates are learned as it runs"
+)
+
 
 def calibrate(
     llm: LLM,
@@ -62,9 +66,7 @@ def calibrate_on(
 ) -> dict[str, Any]:
     """Does the work of `calibrate`, on prompts that are encoded already."""
     if not (pipeline.drafter and pipeline.drafter.has_confidence):
-        raise InvalidArgument(
-            "this drafter has no confidence head, so there is nothing to calibrate; its rates are learned as it runs"
-        )
+        raise InvalidArgument(_NO_CONFIDENCE)
     assert pipeline.calibration is not None
     counted = Progress().counting(prompts, len(prompts), "prompt")
     fit = refit(record(pipeline.new_engine(WHOLE_BLOCK), counted, params), pipeline.calibration)
@@ -108,6 +110,8 @@ def refit(recording: Recording, current: _core.Calibration) -> Refit:
         raise InvalidArgument("calibrating needs whole rounds from at least two prompts; give more prompts or tokens")
     first, second = map(Outcomes.of, halves)
     confidence, _, accepted = Outcomes.of(halves[0] + halves[1])
+    if np.isnan(confidence).any():
+        raise InvalidArgument(_NO_CONFIDENCE)
     fitted, before = _core.Calibration.fit(confidence, accepted), current.survival(confidence)
     crossed = [
         _core.Calibration.fit(second.confidence, second.accepted).survival(first.confidence),

@@ -83,7 +83,8 @@ def draft_everywhere(pipeline: Pipeline, prompts: Sequence[Sequence[int]], param
     It uses the coupled rule, under which a draft is accepted exactly if it equals the answer's token.
     """
     # The last blocks are judged against tokens beyond the answer's end.
-    max_tokens = None if params.max_tokens is None else params.max_tokens + 16
+    block = len(pipeline.calibration.temperatures) if pipeline.calibration else 0
+    max_tokens = None if params.max_tokens is None else params.max_tokens + max(16, block + 1)
     longer = replace(params, max_tokens=max_tokens, rule="coupled", ignore_eos=True)
     return judged_rounds(record(pipeline.new_engine(verify_nothing), prompts, longer))
 

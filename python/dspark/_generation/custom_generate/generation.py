@@ -16,6 +16,7 @@ from dspark._generation.engine import Request
 from dspark._generation.params import SamplingParams
 from dspark._generation.pipeline import EngineSettings, Pipeline
 from dspark._loading.models import LoadOptions
+from dspark._loading.own_drafters import OwnDrafter, is_own_drafter
 from dspark._torch import adapters, rotary
 from dspark._torch.description import NO_LIMIT
 from dspark._torch.target import TorchTarget
@@ -133,7 +134,11 @@ def _with_virtual_tokens(model: Any) -> Any:
 
 def _pipeline_for(model: Any, drafter: Any, schedule: Any) -> Pipeline:
     methods = {name: adapters.method(config) for name, config in adapters.configs(model).items()}
-    key = (drafter, schedule, model.dtype, model.device, model.get_input_embeddings().weight.shape, methods)
+    # A drafter of the user's may hold the model, which the cache would then keep alive.
+    is_own = is_own_drafter(drafter)
+    is_held_weakly = is_own and hasattr(drafter, "__weakref__")
+    identity = (id(drafter), weakref.ref(drafter) if is_held_weakly else None) if is_own else drafter
+    key = (identity, schedule, model.dtype, model.device, model.get_input_embeddings().weight.shape, methods)
     cached = _pipelines.get(model)
     if cached is None or cached[0] != key:
         # Like `generate`, it runs all rows at once, in any memory, and at any position that RoPE can rotate to.
@@ -142,5 +147,8 @@ def _pipeline_for(model: Any, drafter: Any, schedule: Any) -> Pipeline:
         assert isinstance(plain.model.target, TorchTarget)
         if rotary.parameter_sets(plain.model.target.config):
             plain.model.target.max_positions = NO_LIMIT
-        cached = _pipelines[model] = (key, plain.with_drafter(drafter, schedule))
+        pipeline = plain.with_drafter(drafter, schedule)
+        if is_held_weakly and pipeline.drafter and isinstance(pipeline.drafter.proposer, OwnDrafter):
+            pipeline.drafter.proposer.object = weakref.proxy(drafter)
+        cached = _pipelines[model] = (key, pipeline)
     return cached[1]

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
@@ -40,7 +41,7 @@ class Caller:
         self._core = handle.core.caller("inline" if style == "inline" else "ahead" if self._runs_ahead else "on demand")
         self._callbacks: dict[int, list[Callable[..., Any]]] = {}
         self._undelivered: list[Delta] = []
-        self._reported: set[str] = set()
+        self._reported: set[object] = set()
         self.unfinished = 0
 
     @ending_daemons_quietly()
@@ -125,14 +126,24 @@ class Caller:
             if record["finish_reason"]:
                 self.unfinished -= 1
                 self.forget(record["request_id"])
-            if (problem := record["drafter_error"]) and problem not in self._reported:
-                self._reported.add(problem)
-                _logger.warning("the drafter failed, so requests go on without drafts: %s", problem)
         for record in records:
+            if record["drafter_error"] is not None:
+                self._report(record["drafter_error"])
             if record["exception"] is not None and self._must_raise(record["exception"], record["culprit"]):
                 raise record["exception"]
         deltas, self._undelivered = self._undelivered, []
         return deltas
+
+    def _report(self, problem: BaseException) -> None:
+        """Logs each kind of failure of the drafter once. An interruption is no failure, and is raised."""
+        if not isinstance(problem, Exception):
+            raise problem
+        # A drafter that is written in Python may word one mistake differently in each round.
+        origin = [(frame.f_code, line) for frame, line in traceback.walk_tb(problem.__traceback__)]
+        if (kind := (type(problem), *origin)) not in self._reported:
+            self._reported.add(kind)
+            message = "the drafter failed, so requests go on without drafts: %s"
+            _logger.warning(message, problem, exc_info=problem if origin else None)
 
     def _must_raise(self, exception: BaseException, culprit: str | None) -> bool:
         if culprit == "schedule" or not isinstance(exception, Exception):

@@ -10,7 +10,9 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from dspark import _core
+from dspark._generation.engine.drafting import Drafting
 from dspark._generation.engine.grammars import Grammars
+from dspark._loading.own_drafters import OwnDrafter
 from dspark._support.targets import Segment
 from dspark.errors import Error
 
@@ -25,21 +27,28 @@ _is_exiting = threading.Event()
 class Handle:
     """Keeps an engine running. Its `Engine` and each of its callers hold this, and the last to let go shuts it down.
 
-    The garbage collector cannot see what the core holds. So this object holds the target and the schedule, the core
-    gets weak references to them, and a cycle through either can be collected.
+    The garbage collector cannot see what the core holds. So this object holds the target, the drafter and the
+    schedule, the core gets weak references to them, and a cycle through any of them can be collected.
 
     Attributes:
         has_python_target: Whether the model is written in Python, and so belongs to the user between rounds.
-        calls_python: Whether rounds run Python code for all requests: such a model, or a schedule function.
+        calls_python: Whether rounds run Python code for all requests: such a model, a drafter or a schedule.
     """
 
     def __init__(
-        self, build: Callable[[Any, Any], _core.Engine], target: Any, schedule: Any, device: str, grammars: Grammars
+        self,
+        build: Callable[[Any, Any, Any], _core.Engine],
+        target: Any,
+        drafter: Any,
+        schedule: Any,
+        device: str,
+        grammars: Grammars,
     ) -> None:
-        """`build(target, schedule)` makes the engine in the core."""
+        """`build(target, drafter, schedule)` makes the engine in the core."""
         self.device, self.grammars, self.process = device, grammars, os.getpid()
         self.has_python_target = target is not None and not isinstance(target, _core.NativeModel)
-        self.calls_python = self.has_python_target or callable(schedule)
+        self._drafting = Drafting(drafter) if isinstance(drafter, OwnDrafter) else None
+        self.calls_python = self.has_python_target or self._drafting is not None or callable(schedule)
         self._target = target
         # A bound method, for one, would not outlive a weak reference to it.
         self._schedule = functools.partial(schedule) if callable(schedule) else None
@@ -47,6 +56,7 @@ class Handle:
         self._notifier_lock = threading.Lock()
         self.core = build(
             _WeakTarget(target) if self.has_python_target else target,
+            weakref.proxy(self._drafting) if self._drafting else drafter,
             weakref.proxy(self._schedule) if self._schedule else schedule,
         )
         weakref.finalize(self, _shut_down, self.core).atexit = False
@@ -69,7 +79,7 @@ class Handle:
         self.core.close()
         if self._notifier:
             self._notifier.join()
-        self._target = self._schedule = None
+        self._target = self._drafting = self._schedule = None
         self.grammars = Grammars(None, [], 0)
 
 

@@ -7,6 +7,9 @@ import numpy as np
 
 Row = Mapping[str, Any]
 
+BASELINES = ("mtp-1", "fixed:1")
+"""`auto` is compared with the first of these that was run: one draft from the model's MTP head, or from the drafter."""
+
 
 def frontier(rows: Sequence[Row], schedule: str) -> list[tuple[float, float]]:
     """Returns a schedule's (user speed, throughput) points that no other of its points beats on both, slowest first."""
@@ -15,24 +18,25 @@ def frontier(rows: Sequence[Row], schedule: str) -> list[tuple[float, float]]:
 
 
 def headline(rows: Sequence[Row], required_speed: float | None) -> dict[str, Any] | None:
-    """Compares `auto` with `fixed:1`, interpolating along each frontier.
+    """Compares `auto` with one-draft speculation, interpolating along each frontier.
 
     Returns None unless both were run in a closed loop.
     """
-    ours, baseline = frontier(rows, "auto"), frontier(rows, "fixed:1")
-    if not ours or not baseline:
+    frontiers = {name: points for name in (*BASELINES, "auto") if (points := frontier(rows, name))}
+    baseline = next((name for name in BASELINES if name in frontiers), None)
+    if baseline is None or "auto" not in frontiers:
         return None
-    required = required_speed or float(np.median([speed for speed, _ in baseline]))
-    ours_by_throughput = [(throughput, speed) for speed, throughput in reversed(ours)]
+    required = required_speed or float(np.median([speed for speed, _ in frontiers[baseline]]))
+    by_throughput = {name: [point[::-1] for point in reversed(points)] for name, points in frontiers.items()}
     return {
+        "baseline": baseline,
         "speed_at_equal_throughput": [
-            {"throughput": throughput, "fixed:1": speed, "auto": _best_at(ours_by_throughput, throughput)}
-            for speed, throughput in reversed(baseline)
+            {"throughput": throughput, **{name: _best_at(points, throughput) for name, points in by_throughput.items()}}
+            for throughput, _ in by_throughput[baseline]
         ],
         "throughput_at_required_speed": {
             "user_speed": required,
-            "fixed:1": _best_at(baseline, required),
-            "auto": _best_at(ours, required),
+            **{name: _best_at(points, required) for name, points in frontiers.items()},
         },
     }
 

@@ -10,7 +10,6 @@ from dspark._generation.engine.handle import Handle
 from dspark._generation.params import SamplingParams
 from dspark._generation.pipeline import Pipeline, Schedule
 from dspark._generation.trace import Round
-from dspark._loading.drafters import DraftModel
 from dspark._measuring.recording import draft_everywhere
 from dspark.errors import InvalidArgument
 
@@ -23,17 +22,17 @@ class Simulation:
             raise InvalidArgument("a simulation replays a drafter's drafts; choose a drafter")
         self._lengths = list(map(len, prompts))
         self._max_tokens, self._calibration = params.max_tokens, pipeline.calibration
-        self._is_stepwise = isinstance(pipeline.drafter.proposer, DraftModel)
+        self._is_stepwise = pipeline.drafter.is_stepwise
         self._traces = [
             [_recorded(length, block) for block in rounds]
             for length, rounds in zip(self._lengths, draft_everywhere(pipeline, prompts, params), strict=True)
         ]
 
     def engine(self, cost: _core.CostTable, schedule: Schedule | None, max_batch: int) -> Engine:
-        def build(_target: None, schedule: Schedule | None) -> _core.Engine:
+        def build(_target: None, _drafter: None, schedule: Schedule | None) -> _core.Engine:
             return _core.Engine.simulated(cost, self._traces, self._calibration, schedule, max_batch, self._is_stepwise)
 
-        return Engine(lambda: Handle(build, None, schedule, "cpu", Grammars(None, [], 0)), SamplingParams())
+        return Engine(lambda: Handle(build, None, None, schedule, "cpu", Grammars(None, [], 0)), SamplingParams())
 
     def request(self, index: int) -> Request:
         trace = index % len(self._traces)

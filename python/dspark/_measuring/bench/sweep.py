@@ -9,6 +9,8 @@ from dspark._generation.engine import Engine, Request
 from dspark._generation.llm import LLM, pipeline_of
 from dspark._generation.params import SamplingParams, for_each
 from dspark._generation.pipeline import Pipeline, Schedule
+from dspark._loading import inner_drafters
+from dspark._loading.drafters import LoadedDrafter
 from dspark._measuring.bench import load
 from dspark._measuring.bench.simulation import Simulation
 from dspark._measuring.evaluate import encode_prompts
@@ -18,6 +20,8 @@ from dspark._support.progress import Progress
 from dspark.errors import InvalidArgument
 
 SCHEDULES = ("plain", "fixed:1", "fixed:7", "threshold:0.5", "auto")
+MTP_1 = "mtp-1"
+"""This is the paper's baseline: one draft from the model's own MTP head, whichever drafter the others use."""
 
 
 def bench(
@@ -25,7 +29,7 @@ def bench(
     prompts: StrPath | Sequence[Any] | None = None,
     params: SamplingParams | None = None,
     *,
-    schedules: Sequence[Schedule] = SCHEDULES,
+    schedules: Sequence[Schedule] | None = None,
     users: Sequence[int] | None = None,
     rates: Sequence[float] = (),
     requests: int | None = None,
@@ -38,8 +42,9 @@ def bench(
         prompts: A prompt file, or a list of strings, conversations or token-id lists, which are sent in turn. The
             default is eight sample prompts.
         params: How to sample. Every answer is `max_tokens` long. The default is the model's own, with 128 tokens.
-        schedules: The schedules to compare, as `LLM` takes them, or "plain" for no drafter. A function goes by its
-            own name in the results.
+        schedules: The schedules to compare, as `LLM` takes them, "plain" for no drafter, or "mtp-1" for one draft
+            from the model's own MTP head. A function goes by its own name in the results. The default is "plain",
+            "fixed:1", "fixed:7", "threshold:0.5" and "auto", and "mtp-1" if the model has such a head.
         users: Closed-loop loads: numbers of users who each send a request when their last one ends. Without these
             or `rates`, the loads are 1, 2, 4, 8, 16 and 32 users.
         rates: Open-loop loads: rates of Poisson arrivals, in requests a second.
@@ -63,9 +68,16 @@ def bench(
     if params.max_tokens is None:
         raise InvalidArgument("every answer in a load test is max_tokens long; give it a number")
     encoded = encode_prompts(pipeline, prompts, None)
+    if schedules is None:
+        schedules = default_schedules(pipeline, is_simulated=simulate is not None)
     schedules = [schedules] if isinstance(schedules, str) or callable(schedules) else schedules
     rows = sweep(pipeline, encoded, params, schedules, traffic, simulate)
     return list(Progress().counting(rows, len(traffic) * len(schedules), "result"))
+
+
+def default_schedules(pipeline: Pipeline, *, is_simulated: bool) -> list[Schedule]:
+    has_head = not is_simulated and inner_drafters.find(pipeline.model) == "mtp"
+    return [*SCHEDULES, *([MTP_1] if has_head else [])]
 
 
 def loads(users: Sequence[int] | None, rates: Sequence[float], requests: int | None) -> list[load.Traffic]:
@@ -96,15 +108,29 @@ def sweep(
         seed = None if params.seed is None else params.seed + index
         return Request(prompts[index % len(prompts)], replace(params, seed=seed))
 
+    def real_engine(schedule: Schedule | None) -> Engine:
+        # Prompts repeat, and must not be free the second time.
+        changes = {"prefix_cache": False, "max_batch": max_batch}
+        if schedule == MTP_1:
+            return pipeline.with_drafter(_mtp_head(pipeline), "fixed:1", **changes).engine
+        return pipeline.new_engine(schedule, **changes)
+
     engines: Mapping[str, Engine]
     if simulate is None:
-        # Prompts repeat, and must not be free the second time.
-        engines = {
-            name: pipeline.new_engine(each, prefix_cache=False, max_batch=max_batch) for name, each in named.items()
-        }
+        engines = {name: real_engine(each) for name, each in named.items()}
+    elif MTP_1 in named:
+        raise InvalidArgument(f"a simulation replays one drafter; leave out {MTP_1}")
     else:
         simulation = Simulation(pipeline, prompts, params)
         engines = {name: simulation.engine(simulate, each, max_batch) for name, each in named.items()}
     for each in traffic:
         for row in load.compare(engines, each, request if simulate is None else simulation.request):
             yield row | {"simulated": simulate is not None}
+
+
+def _mtp_head(pipeline: Pipeline) -> LoadedDrafter:
+    if inner_drafters.find(pipeline.model) != "mtp":
+        raise InvalidArgument(f"{pipeline.model.name} has no MTP head; in place of {MTP_1}, compare with fixed:1")
+    # A stepwise head stops after one draft by itself, so the one that is loaded will do.
+    is_loaded = pipeline.drafter and pipeline.drafter.name == "mtp" and pipeline.drafter.is_stepwise
+    return pipeline.drafter if is_loaded and pipeline.drafter else inner_drafters.load(pipeline.model, most_drafts=1)

@@ -21,16 +21,18 @@ class Candidate:
 
     @classmethod
     def find(cls, name: str) -> "Candidate":
-        if name in ("auto", "copy", "none"):
+        if name in choice.WORDS:
             return cls(name, None)
         path = hub.resolve(name, "drafter")
         return cls(name, None if draft_models.is_model(path) else path)
 
     def target_name(self) -> str:
         """Returns the model to examine it with, if the user names none."""
-        if self.name in ("auto", "copy", "none"):
+        if self.name == "mtp":
+            raise InvalidArgument("an MTP head is part of a model; give that as --model")
+        if self.name in choice.WORDS:
             return drafters.BUNDLED_TARGET
-        name = drafters.DrafterSpec.read(self.folder).target_name if self.folder else None
+        name = drafters.target_name(self.folder) if self.folder else None
         if not name:
             raise InvalidArgument("this drafter does not name its target; give that as --model")
         return name
@@ -75,6 +77,8 @@ def examine(
         found = found or [Finding("ok", "acceptance", "no sign of a wrong target, layers, block layout or template")]
     elif loaded and isinstance(loaded.proposer, drafters.DraftModel):
         yield Finding("ok", "drafter", f"{loaded.name}; its tokenizer fits the model")
+    elif loaded and loaded is not drafters.COPYING:
+        yield Finding("ok", "drafter", f"{loaded.name}; its shapes and vocabulary fit the model")
     elif drafter.name == "auto":
         yield Finding("note", "drafter", "none is at hand, so drafts are only copied; `dspark train` makes one")
     yield from found
