@@ -4,19 +4,25 @@ import itertools
 
 import numpy as np
 import pytest
+import python_drafters
+import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from toys import (
+    CHAINS,
     NEVER,
     as_zlab,
     drafter_parts,
     follows,
+    greedy,
     save_drafter,
     softmax,
     table_drafter,
     table_model,
     tokenizer_of,
     toy_llm,
+    with_few_tokens,
     with_guesser,
 )
 
@@ -127,6 +133,43 @@ def test_every_filter(tmp_path, rule, kind, options):
 def test_random_models(tmp_path_factory, seed, rule, options, kind):
     samples, params = sample(tmp_path_factory.mktemp("drafter"), random_table(seed), kind, "fixed:3", rule, options)
     assert follows(samples, joint_law(random_table(seed), params))
+
+
+def law_of_plain_decoding(llm, prompt, tokens, temperature):
+    """The joint law of an answer's first tokens, from the log-probabilities after every beginning."""
+    law = np.ones(())
+    for _ in range(tokens):
+        answers = llm.generate([[*prompt, *start] for start in np.ndindex(law.shape)], greedy(1, logprobs=V))
+        logprobs = np.array([[answer.logprobs[0][token] for token in range(V)] for answer in answers])
+        law = law[..., None] * softmax(logprobs / temperature).reshape(*law.shape, V)
+    return law
+
+
+def pair_of_kind(folder, kind):
+    """A model of V tokens whose requests can share a prefix, and a drafter for it."""
+    if kind == "mtp":
+        return with_few_tokens(CHAINS / "qwen3.5-mtp", folder, V), "mtp"
+    if kind == "eagle3":
+        torch.manual_seed(0)
+        sizes = {"vocab_size": V, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 8}
+        config = transformers.LlamaConfig(**sizes, num_attention_heads=2, initializer_range=0.2, eos_token_id=None)
+        transformers.LlamaForCausalLM(config).save_pretrained(folder / "model")
+        return folder / "model", with_few_tokens(CHAINS / "speculators-qwen3", folder / "drafter", V)
+    return table_model(folder, random_table(1)[0]), python_drafters.KINDS[kind](DRAFT_MODEL)
+
+
+@pytest.mark.parametrize("kind", ["eagle3", "mtp", *python_drafters.KINDS])
+@pytest.mark.parametrize(("rule", "schedule"), [("rejection", "auto"), ("rejection", "block"), ("coupled", "auto")])
+def test_every_other_kind_of_drafter_from_a_cached_prefix(tmp_path, kind, rule, schedule):
+    (model, drafter), prompt, count = pair_of_kind(tmp_path, kind), PROMPT * 8 + [2, 1], 3000
+    llm = dspark.LLM(model, drafter=drafter, schedule=schedule, cost=JAGGED, max_batch=6)
+    params = [SamplingParams(max_tokens=6, temperature=1.5, seed=seed, rule=rule) for seed in range(count)]
+    answers = llm.generate([prompt] * count, params)
+    usage = llm.engine.usage()
+    assert usage["reused_tokens"] > 16 * count and usage["drafter_failures"] == 0
+    assert sum(answer.stats.accepted for answer in answers) > count / 10
+    samples = np.ravel_multi_index(np.array([answer.token_ids[:4] for answer in answers]).T, (V,) * 4)
+    assert follows(samples, law_of_plain_decoding(dspark.LLM(model, drafter=None), prompt, 4, 1.5))
 
 
 def transitions_follow(answers, table):

@@ -13,6 +13,7 @@ import dspark
 from dspark._loading.drafters import DraftModel, LoadedDrafter
 
 FIXTURES = Path(__file__).parent / "data" / "fixtures"
+CHAINS = FIXTURES.parent / "chains"
 SHARED = Path(__file__).parents[2] / "shared"
 DFLASH_VARIANTS = json.loads((FIXTURES.parent / "dflash" / "variants.json").read_text())
 TINY_SHAPE = {
@@ -65,6 +66,27 @@ class TableTarget:
 
     def tables(self, device):
         return dspark._core.Tables(device, self.embedding, None)
+
+
+class RecordedTarget(TableTarget):
+    """Says a fixture's text, with its features, whatever is drafted."""
+
+    hidden_size, num_layers = 32, 8
+
+    def __init__(self, name):
+        super().__init__(np.zeros(64))
+        self.expected = {key: each.numpy() for key, each in load_file(CHAINS / name / "expected.safetensors").items()}
+
+    def forward(self, segments, layer_ids):
+        ((_, start, tokens, logit_rows),) = segments
+        assert layer_ids == self.expected["layer_ids"].tolist()
+        rows = np.arange(start, start + len(tokens)).clip(max=43)
+        return np.eye(64, dtype=np.float32)[self.expected["tokens"][rows + 1]][-logit_rows:], self.expected["features"][
+            rows
+        ]
+
+    def tables(self, device):
+        return dspark._core.Tables(device, self.expected["embedding"], self.expected["head"])
 
 
 def chain(tokens, vocab):
@@ -167,6 +189,15 @@ def table_model(folder, table):
     tensors |= {"model.embed_tokens": d**0.5 * np.eye(vocab, d), "model.norm": np.full(d, d**-0.5)}
     tensors["lm_head"] = np.pad(np.broadcast_to(table, (vocab, vocab)).T, [(0, 0), (0, d - vocab)])
     return save_drafter(folder, config, {f"{name}.weight": np.float32(each) for name, each in tensors.items()})
+
+
+def with_few_tokens(source, folder, vocab):
+    """Copies a checkpoint, with all but the first `vocab` tokens cut off."""
+    config, tensors = json.loads((source / "config.json").read_text()), load_file(source / "model.safetensors")
+    for part in (config, config.get("text_config", {}), config.get("transformer_layer_config", {})):
+        part.update({key: vocab for key in ("vocab_size", "draft_vocab_size") if key in part})
+    tables = {name: each[:vocab] for name, each in tensors.items() if "embed_tokens" in name or "lm_head" in name}
+    return save_drafter(folder, config, tensors | tables)
 
 
 def with_guesser(model, guesser, device="cpu"):

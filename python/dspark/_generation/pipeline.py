@@ -144,6 +144,7 @@ class Pipeline:
             "end_tokens": model.end_tokens,
         }
         proposer = drafter.proposer if drafter else None
+        settings = replace(settings, calibration=settings.calibration or (drafter.calibration if drafter else None))
 
         def build(target: Any, proposer: Any, schedule: Any) -> _core.Engine:
             fields = vars(settings) | from_the_model | {"schedule": schedule}

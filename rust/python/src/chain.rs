@@ -17,7 +17,7 @@ use crate::models::{NativeModel, PyTables};
 #[pyclass(name = "Chain", module = "dspark._core", frozen)]
 pub struct PyChain {
     weights: SharedWeights,
-    pub calibration: Calibration,
+    calibration: Calibration,
 }
 
 impl PyChain {

@@ -83,16 +83,14 @@ fn build<B: PyBackend>(
     defaults: Config,
 ) -> Result<SharedEngine<B>> {
     let (py, target) = (target.py(), models::target(backend, kv_dtype, target)?);
-    let mut calibration = settings.calibration.map(|calibration| calibration.get().0.clone());
+    let calibration = settings.calibration.map(|calibration| calibration.get().0.clone());
     let drafter: Option<Box<dyn Drafter<B>>> = match drafter {
         Some(DrafterChoice::Network(network)) => {
             let network = network.get().get(backend)?;
             check_fit(&network.config, target.info(), network.real_tokens)?;
-            calibration.get_or_insert_with(|| network.calibration.clone());
             Some(Box::new(backend.run(py, || Ok(NetworkDrafter::new(backend, network, kv_dtype)?))?))
         }
         Some(DrafterChoice::Chain(chain)) => {
-            calibration.get_or_insert_with(|| chain.get().calibration.clone());
             let chain = chain.get().get(backend)?;
             check_fit(&chain.config, target.info(), chain.real_tokens)?;
             Some(Box::new(backend.run(py, || Ok(ChainDrafter::new(backend, chain, kv_dtype)?))?))

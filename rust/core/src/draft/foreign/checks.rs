@@ -51,13 +51,20 @@ impl Checker {
             let token = draft.token;
             return Err(Error::Invalid(format!("propose returned the token {token}; the model has only {vocab}")));
         }
+        // Were only the blocks that hit such a token dropped, the rest would no longer be samples of `q`.
+        let drawable = if rules.is_empty() { 0 } else { out.vocabulary.live };
+        ensure!(
+            drawable <= vocab,
+            Invalid,
+            "propose drew from logits over {drawable} tokens; the model has only {vocab}"
+        );
         let mut probabilities = out.probabilities.take().filter(|_| !self.is_distrusted && width > 0);
         if let Some(rows) = &mut probabilities {
-            let (columns, real_tokens) = (rows.cols(), self.real_tokens);
+            let columns = rows.cols();
             ensure!(
-                columns >= real_tokens,
+                (self.real_tokens..=vocab).contains(&columns),
                 Invalid,
-                "propose returned probs over {columns} tokens; give a column to each of the model's {real_tokens}"
+                "propose returned probs over {columns} tokens; give a column to each of the model's {vocab}"
             );
             if let Some(block) = self.block_to_test(contexts) {
                 let drafts = block * width..(block + 1) * width;

@@ -105,6 +105,16 @@ impl<B: Backend> ForeignDrafter<B> {
         })
     }
 
+    /// Adds a request to `new`, for `count` rows from `cell` on. If the proposer does not know the request yet, the
+    /// cached prefix that it started from comes first.
+    fn begin_rows(&mut self, request: u64, pages: &[u32], cell: usize, count: usize, new: &mut NewRows) {
+        let position = if self.known.insert(request) { 0 } else { cell };
+        self.history.iter().for_each(|history| history.replay(pages, position..cell, new));
+        new.requests.push(request);
+        new.positions.push(position);
+        new.counts.push(cell - position + count);
+    }
+
     /// Copies the extensions' features to the host.
     fn read_features(&mut self, features: Rows<B>, extensions: &[Extension]) -> Result<Vec<f32>> {
         if self.feature_width == 0 {
@@ -129,14 +139,8 @@ impl<B: Backend> Drafter<B> for ForeignDrafter<B> {
         for &Extension { request, pages, tokens, cell, .. } in extensions {
             let tokens = tokens.expect("the engine gives every extension its tokens");
             let own = unread.split_off(..tokens.len() * self.feature_width).expect("a row was read for each token");
-            let position = if self.known.insert(request) { 0 } else { cell };
-            if let Some(history) = &mut self.history {
-                history.replay(pages, position..cell, &mut new);
-                history.record(pages, cell, tokens, own);
-            }
-            new.requests.push(request);
-            new.positions.push(position);
-            new.counts.push(cell - position + tokens.len());
+            self.history.iter_mut().for_each(|history| history.record(pages, cell, tokens, own));
+            self.begin_rows(request, pages, cell, tokens.len(), &mut new);
             new.tokens.extend(tokens);
             new.features.extend(own);
         }
@@ -144,6 +148,16 @@ impl<B: Backend> Drafter<B> for ForeignDrafter<B> {
     }
 
     fn propose(&mut self, contexts: &[Context], out: &mut Draft<B>) -> Result<()> {
+        // A preempted request may find all of its context in the cache, and so draft before any extension.
+        let mut new = NewRows::default();
+        for context in contexts {
+            if !self.known.contains(&context.request) {
+                self.begin_rows(context.request, context.pages, context.cells, 0, &mut new);
+            }
+        }
+        if !new.tokens.is_empty() {
+            self.proposer.extend(new)?;
+        }
         let proposed = self.proposer.propose(contexts, out)?;
         self.checker.admit(&self.backend, contexts, proposed, out)
     }
