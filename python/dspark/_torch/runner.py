@@ -5,6 +5,7 @@ import itertools
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -110,10 +111,12 @@ class Runner:
         # PEFT's wrapper would put the virtual tokens before every pass, and not only before the first.
         model = self.inner if self.virtual_tokens else self.model
         self._frequencies.reset()
-        with self._reading(rows.layer_ids) as states:
+        with self._reading(rows.layer_ids, len(positions)) as states:
             result = model(**inputs, use_cache=True, return_dict=True)
         logits = result.logits[0]
-        features = [self._as_features(state, len(positions)).to(logits.device) for state in states]
+        features = [
+            self._as_features(states[layer_id], len(positions)).to(logits.device) for layer_id in rows.layer_ids
+        ]
         output = Output(
             logits if "logits_to_keep" in inputs else logits[kept.to(logits.device)],
             torch.cat(features, -1) if features else logits.new_empty(len(positions), 0),
@@ -127,23 +130,30 @@ class Runner:
         return state.reshape(rows, streams, -1).mean(1) if streams > 1 and not remainder else state
 
     @contextmanager
-    def _reading(self, layer_ids: Sequence[int]) -> Iterator[list[Tensor]]:
-        """Collects what leaves each of those layers. The last layer's output is taken after the final norm."""
-        states: list[Tensor] = []
+    def _reading(self, layer_ids: Sequence[int], rows: int) -> Iterator[dict[int, Tensor]]:
+        """Collects what leaves each of those layers, by the layer's id.
 
-        def read_input(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            state = args[0] if args else kwargs["hidden_states"]
-            # Gemma 3n stacks several residual streams, of which the first goes through attention.
-            states.append((state[0] if state.ndim == 4 else state).clone())
+        The last layer's output is taken after the final norm, unless it has several streams. Those are taken as the
+        layer leaves them, since that is what DeepSeek-V4's drafter reads.
+        """
+        states: dict[int, Tensor] = {}
 
-        def read_final(_: Any, __: Any, output: Any) -> None:
+        def read_input(layer_id: int, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            states[layer_id] = _first_of_stack(args[0] if args else kwargs["hidden_states"]).clone()
+
+        def read_streams(layer_id: int, _: Any, __: Any, output: Any) -> None:
+            state = _first_of_stack(output if isinstance(output, Tensor) else output[0])
+            if state.numel() > rows * self.hidden_size:
+                states[layer_id] = state.clone()
+
+        def read_final(layer_id: int, _: Any, __: Any, output: Any) -> None:
             state = getattr(output, "last_hidden_state", None)
             if state is None:
                 raise Unsupported(
                     f"cannot find the last hidden state of this {self.config.model_type} model; "
                     "use a drafter that does not read the last layer"
                 )
-            states.append(state.clone())
+            states.setdefault(layer_id, state.clone())
 
         with ExitStack() as hooks:
             for layer_id in layer_ids:
@@ -152,8 +162,16 @@ class Runner:
                         f"cannot find the layers of this {self.config.model_type} model; use drafter='copy'"
                     )
                 if layer_id + 1 < len(self._layers):
-                    hook = self._layers[layer_id + 1].register_forward_pre_hook(read_input, with_kwargs=True)
+                    after = self._layers[layer_id + 1]
+                    hooks.enter_context(
+                        after.register_forward_pre_hook(partial(read_input, layer_id), with_kwargs=True)
+                    )
                 else:
-                    hook = self._decoder.register_forward_hook(read_final)
-                hooks.enter_context(hook)
+                    hooks.enter_context(self._layers[layer_id].register_forward_hook(partial(read_streams, layer_id)))
+                    hooks.enter_context(self._decoder.register_forward_hook(partial(read_final, layer_id)))
             yield states
+
+
+def _first_of_stack(state: Tensor) -> Tensor:
+    """Gemma 3n stacks several residual streams before the batch, and only the first goes through attention."""
+    return state[0] if state.ndim == 4 else state
