@@ -4,7 +4,7 @@ import copy
 import itertools
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -125,13 +125,20 @@ def _load_model(folder: Path, dtype: str, trust_remote_code: bool) -> Any:
             f"{folder} lacks the tensor {missing[0]}; check that its weights and config.json belong together"
         )
     # transformers leaves out of this list what a model is known not to need, such as a head for several tokens.
-    if unused := sorted(name for name in report["unexpected_keys"] if not _NOT_FOR_TEXT.search(name)):
+    unexpected = _without_mtp_layers(report["unexpected_keys"])
+    if unused := sorted(name for name in unexpected if not _NOT_FOR_TEXT.search(name)):
         warnings.warn(
             f"{folder} has tensors that its config.json does not account for, such as {unused[0]}, and they are left "
             "out; check that its weights and config.json belong together",
             stacklevel=2,
         )
     return model
+
+
+def _without_mtp_layers(names: Collection[str]) -> list[str]:
+    """Leaves out an MTP head that is stored as one more layer. transformers expects one only at published depths."""
+    heads = tuple(name.removesuffix("eh_proj.weight") for name in names if name.endswith(".eh_proj.weight"))
+    return [name for name in names if not name.startswith(heads)]
 
 
 def _loader(config: Any) -> Any:
