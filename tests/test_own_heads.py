@@ -11,7 +11,7 @@ import torch
 import transformers
 from own_heads import HEAD_SHARD, MTP_FAMILIES
 from safetensors.torch import load_file, save_file
-from toys import edit_json, greedy
+from toys import FIXTURES, edit_json, greedy
 from transformers.cache_utils import MtpCache
 from transformers.integrations.finegrained_fp8 import FP8Experts
 from transformers.modeling_layers import MtpModel
@@ -127,6 +127,19 @@ def test_an_mtp_head_matches_transformers(saved, kind):
     check_mtp(saved(kind), MtpReference(saved(kind)))
 
 
+@pytest.mark.parametrize("name", ["qwen3.5-mtp", "qwen3.5-moe-mtp", "qwen3.6-moe-mtp"])
+def test_qwens_head_matches_speculators(name):
+    """The last of these stores its experts stacked."""
+    folder = FIXTURES.parent / "chains" / name
+    target, expected = target_of(folder), load_file(folder / "expected.safetensors")
+    drafter, tokens, start = drafters.load(target, num_drafts=7), expected["tokens"], 0
+    features = target.forward([Segment(0, 0, tokens.tolist(), 0)], drafter.layer_ids)[1]
+    for end, logits in zip(expected["lengths"].tolist(), expected["logits"], strict=True):
+        drafter.extend([0], features[start:end], [end - start], tokens=tokens[start:end], positions=[start])
+        assert_close(drafter.propose([0], tokens[end, None], greedy()).logits[0], logits)
+        start = end
+
+
 def test_fp8_blocks_give_the_drafts_of_the_numbers_that_they_stand_for(saved):
     check_mtp(saved("deepseek_v3", fp8=True), MtpReference(saved("deepseek_v3")))
 
@@ -135,19 +148,6 @@ def test_a_scale_for_each_row_is_read():
     weight, scale = torch.randn(3, 5).to(torch.float8_e4m3fn), torch.rand(3, 1)
     expanded = quantized.expand({"a.weight": weight, "a.weight_scale": scale}, (128, 128), torch.float32)
     assert_close(expanded, {"a.weight": weight.float() * scale})
-
-
-def test_qwens_experts_may_be_stored_stacked(saved, copied):
-    def stack(tensors):
-        def experts(part):
-            return torch.stack([tensors.pop(f"mtp.layers.0.mlp.experts.{each}.{part}.weight") for each in range(4)])
-
-        gate_up, down = torch.cat([experts("gate_proj"), experts("up_proj")], 1), experts("down_proj")
-        return tensors | {"mtp.layers.0.mlp.experts.gate_up_proj": gate_up, "mtp.layers.0.mlp.experts.down_proj": down}
-
-    folder = copied("qwen3_5_moe_text")
-    edit_head(folder, stack)
-    check_mtp(folder, MtpReference(saved("qwen3_5_moe_text")))
 
 
 def test_mtp_1_takes_one_pass_a_round_over_only_the_new_rows(saved):
@@ -220,7 +220,8 @@ def llms(folder, **options):
     plain = dspark.LLM(folder, runtime="torch", drafter=None, threads=1, **options)
     target = pipeline_of(plain).model.target
     drafter = drafters.load(target)
-    return plain, dspark.LLM(target.model, drafter=drafter, schedule=f"fixed:{drafter.num_drafts}", threads=1)
+    schedule = f"fixed:{drafter.num_drafts}"
+    return plain, dspark.LLM(target.model, drafter=drafter, schedule=schedule, prefix_cache=True, threads=1)
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v3", "glm4_moe", "qwen3_5", V4])
@@ -234,7 +235,7 @@ def test_greedy_and_seeded_text_equal_plain_decoding(saved, kind):
             answers = drafting.generate(prompts, params, trace=True)
             assert [each.token_ids for each in answers] == [each.token_ids for each in plain.generate(prompts, params)]
             accepted += sum(each.accepted for answer in answers for each in answer.trace.rounds)
-    assert accepted and drafting.engine.stats()["drafter_failures"] == 0
+    assert accepted and drafting.engine.usage()["drafter_failures"] == 0
 
 
 @pytest.mark.parametrize("kind", ["deepseek_v3", V4])
@@ -262,7 +263,7 @@ def test_a_model_at_16_bits_drafts_and_outlives_its_files(copied, kind):
     assert before.trace.rounds and [each.drafts for each in after.trace.rounds] == [
         each.drafts for each in before.trace.rounds
     ]
-    assert llm.engine.stats()["drafter_failures"] == 0
+    assert llm.engine.usage()["drafter_failures"] == 0
 
 
 def test_the_head_comes_with_a_model_that_is_given_by_id(saved, local_hub):

@@ -53,7 +53,7 @@ class Checkpoint:
         for name, file_name in self.files.items():
             if name.startswith(prefixes):
                 wanted.setdefault(file_name, []).append(name)
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for file_name, names in wanted.items():
             with _opened(self.folder / file_name) as file:
                 tensors |= {name: file.get_tensor(name) for name in names}

@@ -108,8 +108,7 @@ class DeepseekV4Drafter:
         self._projection = loader.linear(tensors, _PROJECTION, inputs=len(self.layer_ids) * width, outputs=width)
         self._projection_norm = loader.like(self._backbone.norm, tensors, _PROJECTION_NORM)
         self._vocabulary = Vocabulary(target)
-        head_tensors = {name: tensor.to(self.device, copy=True) for name, tensor in head_tensors.items()}
-        self._head = _core.SequentialHead(head_tensors, self.num_drafts, device=self.device)
+        self._head = _core.SequentialHead(head_tensors, self.num_drafts, hidden_size=width, device=self.device)
 
         self._window, self._weights_on, self._dtype = target.config.sliding_window, loader.device, loader.dtype
         shape = (settings.stages, self._window, target.config.head_dim)
