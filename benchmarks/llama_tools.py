@@ -23,7 +23,7 @@ def convert(
     return out
 
 
-_WITH_ANY_TOKENIZER = """
+WITH_ANY_TOKENIZER = """
 import pathlib, runpy, sys
 del sys.argv[0]
 source = pathlib.Path(sys.argv[0]).parent
@@ -51,7 +51,7 @@ def convert_random_model(converter: Path, model: Any, folder: Path, kind: str, *
     if model.config.model_type.startswith("qwen3_5") and not hasattr(model, "mtp"):
         arguments += ("--no-mtp",)
     return convert(
-        converter, folder, folder / f"{kind}.gguf", kind, *arguments, python_options=["-c", _WITH_ANY_TOKENIZER]
+        converter, folder, folder / f"{kind}.gguf", kind, *arguments, python_options=["-c", WITH_ANY_TOKENIZER]
     )
 
 

@@ -47,7 +47,7 @@ ROOT = Path(__file__).parents[1]
 sys.path += [str(ROOT / "tests"), str(ROOT / "benchmarks")]
 
 from families import unsettle  # noqa: E402
-from llama_tools import _WITH_ANY_TOKENIZER, convert  # noqa: E402
+from llama_tools import WITH_ANY_TOKENIZER, convert  # noqa: E402
 
 OUT = ROOT / "tests" / "data" / "chains"
 VOCAB, DRAFT_VOCAB, WIDTH, TARGET_LAYERS = 64, 40, 32, 8
@@ -390,7 +390,7 @@ def add_gguf(folder: Path, llama_cpp: Path) -> None:
         source = Path(shutil.copytree(folder, Path(scratch, folder.name), ignore=shutil.ignore_patterns("expected.*")))
         transformers.PreTrainedTokenizerFast(tokenizer_object=raw).save_pretrained(source)
         converter = llama_cpp / "convert_hf_to_gguf.py"
-        convert(converter, source, folder / "model.gguf", "f32", python_options=["-c", _WITH_ANY_TOKENIZER])
+        convert(converter, source, folder / "model.gguf", "f32", python_options=["-c", WITH_ANY_TOKENIZER])
 
 
 def begin(name: str) -> Path:

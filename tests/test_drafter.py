@@ -152,8 +152,9 @@ def test_noise_is_fresh_in_each_call_unless_coupled():
     assert (len(blocks()), len(blocks(seed=1, rule="rejection")), len(blocks(seed=1))) == (5, 5, 1)
 
 
-def test_every_published_config_is_understood_or_refused_by_name(shared, tmp_path):
-    refused = {"DeepSeek-V4-Flash-0731": "DeepSeek-V4"}
+def test_every_published_config_is_understood(shared, tmp_path):
+    # DeepSeek-V4's is a whole model's config, from which `test_own_heads.py` builds the drafter.
+    refused = {"DeepSeek-V4-Flash-0731": "load it as the model"}
     for path in (shared / "configs").glob("*.json"):
         (tmp_path / "config.json").write_bytes(path.read_bytes())
         # A config that is understood gets as far as its weights.

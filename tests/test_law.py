@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import own_heads
 import pytest
 import python_drafters
 import torch
@@ -170,6 +171,17 @@ def test_every_other_kind_of_drafter_from_a_cached_prefix(tmp_path, kind, rule, 
     assert sum(answer.stats.accepted for answer in answers) > count / 10
     samples = np.ravel_multi_index(np.array([answer.token_ids[:4] for answer in answers]).T, (V,) * 4)
     assert follows(samples, law_of_plain_decoding(dspark.LLM(model, drafter=None), prompt, 4, 1.5))
+
+
+@pytest.mark.parametrize("save", [own_heads.save_mtp, own_heads.save_deepseek_v4], ids=["mtp", "deepseek-v4"])
+def test_the_drafters_inside_a_pytorch_model(tmp_path, save):
+    """Its passes are slow, so this takes few answers, and the law of their second and third tokens."""
+    model, prompt = save(tmp_path, vocab_size=V), PROMPT * 5
+    llm = dspark.LLM(model, drafter="mtp", schedule="fixed:2")
+    answers = llm.generate([prompt] * 400, SamplingParams(max_tokens=4, temperature=1.5))
+    assert llm.engine.usage()["drafter_failures"] == 0 and sum(answer.stats.accepted for answer in answers) > 100
+    law = law_of_plain_decoding(dspark.LLM(model, drafter=None), prompt, 3, 1.5).sum(0)
+    assert follows([answer.token_ids[1] * V + answer.token_ids[2] for answer in answers], law)
 
 
 def transitions_follow(answers, table):

@@ -156,7 +156,7 @@ def test_wrong_weights_for_a_head_are_named(weights, message):
 def test_draft_sample_follows_its_logits_and_reports_them():
     anchors, params = np.zeros(4000, int), SamplingParams(temperature=0.5, top_k=3)
     draft = dspark.Draft.sample(lambda depth, previous: TABLE[previous].astype(float), anchors, params, 2)
-    filtered = np.where(TABLE > TABLE.min(-1, keepdims=True), TABLE, -np.inf)
+    filtered = np.where(TABLE.min(-1, keepdims=True) < TABLE, TABLE, -np.inf)
     law = softmax(filtered / 0.5)
     assert follows(draft.tokens @ [V, 1], law[0, :, None] * law) and draft.hidden is None
     np.testing.assert_array_equal(draft.logits[:, 1], filtered[draft.tokens[:, 0]])

@@ -1,38 +1,45 @@
 """The drafter inside a model's own files: a head for multi-token prediction (MTP), or DeepSeek-V4's DSpark drafter."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, TypeGuard
 
 from dspark import _core
 from dspark._loading.drafters import LoadedDrafter
 from dspark._loading.loaded import LoadedModel
 from dspark._loading.own_drafters import OwnDrafter
-from dspark.errors import InvalidArgument
+from dspark.errors import Error, InvalidArgument
 
-InnerKind = Literal["mtp", "dspark"]
+if TYPE_CHECKING:
+    from dspark._torch.target import TorchTarget
 
 
-def find(model: LoadedModel) -> InnerKind | None:
+def find(model: LoadedModel) -> Literal["mtp", "dspark"] | None:
     """Returns the kind of drafter that the model holds, without loading it."""
-    if isinstance(model.target, _core.NativeModel):
-        return "mtp" if model.target.has_mtp_head else None
-    # A target that is no transformers model has no files.
-    if not hasattr(model.target, "findings") or model.no_drafts_reason:
-        return None
+    if not _is_transformers_model(model.target):
+        return "mtp" if getattr(model.target, "has_mtp_head", False) else None
     from dspark._torch import drafters
 
-    return drafters.find(model.target)
+    return None if model.no_drafts_reason else drafters.find(model.target)
 
 
-def load(model: LoadedModel, most_drafts: int | None = None) -> LoadedDrafter:
-    """Loads that drafter. `most_drafts` spares an MTP head on the torch runtime the passes that nobody will verify."""
-    kind = find(model)
-    if kind is None:
+def load(model: LoadedModel, num_drafts: int | None = None) -> LoadedDrafter:
+    """Loads that drafter. Only the torch runtime needs `num_drafts`, since the scheduler can stop a native head."""
+    target = model.target
+    if isinstance(target, _core.NativeModel) and target.has_mtp_head:
+        return LoadedDrafter("mtp", _core.Chain.mtp(target, model.real_tokens))
+    if not _is_transformers_model(target):
         raise InvalidArgument(
-            f"{model.name} has no MTP head that dspark reads. Those are in the files that the makers of Qwen3.5, "
-            "DeepSeek-V3, DeepSeek-V4 and GLM publish, and most fine-tunes lose them; choose the drafter 'auto'"
+            f"{model.name} has no MTP head. The makers of Qwen3.5, DeepSeek-V3 and GLM publish one in the model's "
+            "files, and most fine-tunes lose it; choose the drafter 'auto'"
         )
-    if isinstance(model.target, _core.NativeModel):
-        return LoadedDrafter("mtp", _core.Chain.mtp(model.target, model.real_tokens))
     from dspark._torch import drafters
 
-    return LoadedDrafter(kind, OwnDrafter(drafters.load(model.target, most_drafts), model))
+    try:
+        drafter = drafters.load(target, num_drafts)
+    except (RuntimeError, MemoryError) as error:  # This is how PyTorch says that the drafter does not fit.
+        raise Error(f"cannot load the drafter inside {model.name} ({error}); choose the drafter 'copy'") from error
+    return LoadedDrafter(drafter.name, OwnDrafter(drafter, model))
+
+
+def _is_transformers_model(target: object) -> "TypeGuard[TorchTarget]":
+    """Tells without importing PyTorch."""
+    return hasattr(target, "runner")

@@ -132,5 +132,6 @@ def _mtp_head(pipeline: Pipeline) -> LoadedDrafter:
     if inner_drafters.find(pipeline.model) != "mtp":
         raise InvalidArgument(f"{pipeline.model.name} has no MTP head; in place of {MTP_1}, compare with fixed:1")
     # A stepwise head stops after one draft by itself, so the one that is loaded will do.
-    is_loaded = pipeline.drafter and pipeline.drafter.name == "mtp" and pipeline.drafter.is_stepwise
-    return pipeline.drafter if is_loaded and pipeline.drafter else inner_drafters.load(pipeline.model, most_drafts=1)
+    if pipeline.drafter and pipeline.drafter.name == "mtp" and pipeline.drafter.is_stepwise:
+        return pipeline.drafter
+    return inner_drafters.load(pipeline.model, num_drafts=1)
