@@ -16,7 +16,7 @@ class Recorder:
 
     def extend(self, slots, features, counts, tokens=None, positions=None):
         ends = np.cumsum(counts)
-        assert len(features) == len(tokens) == ends[-1] and len(set(slots)) == len(slots)
+        assert len(features) == len(tokens) == ends[-1] and len(set(slots)) == len(slots) and all(counts)
         for slot, count, end, position in zip(slots, counts, ends, positions, strict=True):
             assert position == len(self.tokens.setdefault(slot, []))
             self.tokens[slot] += tokens[end - count : end].tolist()

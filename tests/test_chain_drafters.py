@@ -7,11 +7,13 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from toys import CHAINS, RecordedTarget, edit_json, greedy
+from toys import CHAINS, RecordedTarget, edit_json, greedy, tokenizer_of
 
 import dspark
 from dspark import SamplingParams
+from dspark._generation.llm import pipeline_of
 from dspark._measuring.bench import frontier
+from dspark._measuring.doctor import pairing
 from dspark.errors import InvalidArgument, Unsupported
 
 MTP = sorted(folder.name for folder in CHAINS.glob("*-mtp"))
@@ -108,6 +110,17 @@ def test_a_pickled_state_dict_reads_as_its_safetensors_do(dtype, target, tmp_pat
         load("original", target, drafter=folder)
 
 
+def test_a_pickle_that_doubles_itself_is_refused(target, tmp_path):
+    nested = ()
+    for _ in range(60):
+        nested = (nested, nested)
+    folder = copy_of("original", tmp_path)
+    (folder / "model.safetensors").unlink()
+    torch.save({"nested": nested}, folder / "pytorch_model.bin")
+    with pytest.raises(InvalidArgument, match="far more than a drafter's tensors"):
+        load("original", target, drafter=folder)
+
+
 def test_a_pickle_is_not_run(target, tmp_path):
     class Touch:
         def __reduce__(self):
@@ -146,6 +159,8 @@ def test_what_needs_a_block_drafter_says_so(target, tmp_path):
         dspark.Drafter.load(eagle, target=target)
     with pytest.raises(Unsupported, match="is an Eagle3 drafter"):
         dspark.export(eagle, out=tmp_path / "out", format="speculators")
+    with pytest.raises(InvalidArgument, match="runs only in the engine"):
+        dspark.Drafter.load("mtp", target=target)
     for name in EAGLES:
         with pytest.raises(InvalidArgument, match="is a drafter; pass it as the drafter"):
             dspark.LLM(CHAINS / name)
@@ -157,6 +172,12 @@ def test_an_eagle_folder_keeps_its_calibration(target, tmp_path):
     dspark.Calibration([4.0] * 7).save(folder / "calibration.json")
     after = load("original", target, drafter=folder).generate([1], greedy(), trace=True)[0].trace.rounds[0]
     assert before.confidence == after.confidence and abs(after.survival[0] - 0.5) < abs(before.survival[0] - 0.5)
+
+
+def test_doctor_finds_a_drafter_that_is_hardly_ever_right(target):
+    plain = pipeline_of(dspark.LLM(target, drafter=None, tokenizer=tokenizer_of([f"<{id_}>" for id_ in range(64)])))
+    findings = pairing.examine(plain, pairing.Candidate.find(str(CHAINS / "original")), PROMPTS, 30, raw=True)
+    assert [each.topic for each in findings if each.status == "problem"] == ["accepted length"]
 
 
 def test_auto_takes_the_models_own_head(capsys):

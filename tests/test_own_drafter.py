@@ -5,6 +5,7 @@ import itertools
 import logging
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -174,6 +175,12 @@ def tampered(anchors, params):
     return draft
 
 
+def rated_afterwards(anchors, params):
+    draft = dspark.Draft.sample(lambda _, previous: TABLE[previous], anchors, params, 2)
+    draft.confidence[:] = 0
+    return draft
+
+
 UNIFORM = np.full((1, 1, V), 1 / V, np.float32)
 MISTAKES = {
     "ZeroDivisionError": lambda *_: 1 / 0,
@@ -183,11 +190,14 @@ MISTAKES = {
     "up to num_drafts (3)": lambda *_: dspark.Draft([[1, 2, 3, 0]]),
     "the token 4": lambda *_: dspark.Draft([[1, 4]]),
     "integers from 0": lambda *_: dspark.Draft([[-1]]),
+    "differ in length": lambda *_: dspark.Draft([[1], [1, 2]]),
+    "hold NaN": lambda *given: dspark.Draft.sample(lambda *_: np.full((1, V), np.nan), *given, 1),
     "apply a sigmoid": lambda *_: dspark.Draft([[1]], confidence=[[np.nan]]),
     "probs over 3 tokens": lambda *_: dspark.Draft([[1]], UNIFORM[..., :3]),
     "over 5 tokens": lambda *given: dspark.Draft.sample(lambda *_: np.r_[np.ones(V), -99][None], *given, 1),
     "not distributions": lambda *_: dspark.Draft([[1]], UNIFORM * np.float32([1, 1, -1, 1])),
     "changed after it was drawn": tampered,
+    "tokens or confidence were changed": rated_afterwards,
 }
 
 
@@ -242,6 +252,46 @@ def test_probabilities_that_were_not_sampled_from_are_found_out(caplog):
     assert follows([token for answer in answers for token in answer.token_ids], p) and answers[0].stats.accepted > 0
 
 
+class Choosy(Stateless):
+    def draw(self, anchors, params):
+        return dspark.Draft.sample(lambda _, previous: self.table[previous], anchors, params, 2)
+
+    def propose(self, slots, anchors, params):
+        return min((self.draw(anchors, params) for _ in range(3)), key=lambda draft: draft.tokens.sum())
+
+
+class Memoising(Choosy):
+    def propose(self, slots, anchors, params):
+        return vars(self).setdefault(f"after {anchors}", self.draw(anchors, params))
+
+
+@pytest.mark.parametrize("kind", [Choosy, Memoising])
+def test_a_draft_that_is_chosen_or_used_again_stays_exact(kind, caplog):
+    p = np.array([0.4, 0.3, 0.2, 0.1])
+    llm = toy_llm(np.log(p), kind(np.log([p] * V)), "block", max_batch=1)
+    answers = llm.generate([[0]] * 12, SamplingParams(max_tokens=300))
+    assert follows([token for answer in answers for token in answer.token_ids], p) and answers[-1].stats.accepted > 0
+    assert "an earlier draft, or one of several" in caplog.text and failures(llm) == 1
+
+
+@pytest.mark.parametrize("kind", [Stepping, WithOurHead])
+def test_a_seed_repeats_a_run_under_the_rejection_rule(kind):
+    llm = toy_llm(TABLE, kind(TABLE.T), "block")
+    first, again, other = (texts(llm, [0], SamplingParams(seed=seed, rule="rejection")) for seed in (1, 1, 2))
+    assert first == again != other
+
+
+@pytest.mark.parametrize("others", [0, 1])
+def test_a_request_that_fails_costs_the_drafter_nothing(others):
+    def fail_later(tokens, logits):
+        return logits if len(tokens) < 2 else 1 / 0
+
+    drafter, params = Recorder(), [greedy(logits_processors=[fail_later]), *[greedy()] * others]
+    llm = toy_llm(TABLE, drafter)
+    answers = llm.generate([[0]] * len(params), params)
+    assert answers[0].finish_reason == "error" and failures(llm) == 0 and not drafter.tokens
+
+
 def test_drafts_that_were_drawn_under_a_seed_of_their_own_stay_exact():
     class Seeded(Stateless):
         def propose(self, slots, anchors, params):
@@ -260,6 +310,7 @@ def test_drafts_that_were_drawn_under_a_seed_of_their_own_stay_exact():
         ({"release": None}, r"release must be a method that takes \(slots\)"),
         ({"propose": lambda slots, anchors: None}, r"takes \(slots, anchors, params\)"),
         ({"extend": lambda slots, features, counts, starts: None}, "extend must be a method"),
+        ({"device": "nowhere"}, "cannot use the drafter's device"),
         ({"num_drafts": 0}, "num_drafts"),
         ({"layer_ids": None}, "layer_ids must be a list"),
         ({"layer_ids": [6]}, "layer_ids"),
@@ -344,6 +395,26 @@ def test_it_is_evaluated_calibrated_traced_and_benchmarked():
         dspark.calibrate(toy_llm(TABLE, Likeliest(TABLE)), prompts, params)
 
 
+def test_a_drafter_that_always_fails_is_not_measured_as_a_poor_one():
+    broken = Recorder()
+    broken.draft = MISTAKES["ZeroDivisionError"]
+    llm = toy_llm(TABLE, broken)
+    for measure in (dspark.evaluate, dspark.calibrate, partial(dspark.bench, schedules=["fixed:3"], users=[1])):
+        with pytest.raises(dspark.Error, match="the drafter failed"):
+            measure(llm, [[0], [1]], greedy())
+
+
+def test_a_module_gets_features_in_its_own_type():
+    class Reading(Stepping):
+        layer_ids = (1,)
+
+        def extend(self, slots, features, counts, tokens):
+            assert (features.dtype, tokens.dtype, torch.is_grad_enabled()) == (torch.bfloat16, torch.int64, False)
+
+    llm = toy_llm(TABLE, Reading(TABLE).bfloat16())
+    assert llm.generate([0], greedy())[0].stats.accepted > 10 and failures(llm) == 0
+
+
 def test_a_table_marks_the_drafter_that_fails():
     broken = Recorder()
     broken.draft = MISTAKES["ZeroDivisionError"]
@@ -359,6 +430,9 @@ def test_custom_generate_takes_one_and_keeps_neither_it_nor_the_model_alive(tiny
         rounds = len(each.seen)
         found = model.generate(torch.tensor(prompt), **options, custom_generate=dspark.generate, drafter=each)
         assert torch.equal(found, expected) and len(each.seen) > rounds
+    drafter.layer_ids = [1, 2]
+    model.generate(torch.tensor(prompt), **options, custom_generate=dspark.generate, drafter=drafter)
+    assert drafter.seen[-1][2].shape[1] == 2 * model.config.hidden_size
     alive = weakref.ref(model)
     del model, drafter, each
     gc.collect()

@@ -37,7 +37,7 @@ class Choice:
 
     @property
     def name(self) -> str:
-        return self.repository.id if self.repository else self.kind
+        return self.repository.id if self.repository else "mtp" if self.kind == "dspark" else self.kind
 
     def __str__(self) -> str:
         licence = f" ({self.repository.licence})" if self.repository else ""

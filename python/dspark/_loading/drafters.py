@@ -220,6 +220,8 @@ def blaming_recorded_target(is_recorded: bool) -> Iterator[None]:
 
 def find(drafter: StrPath, revision: str | None = None) -> Path:
     """Returns the folder of a trained drafter."""
+    if drafter == "mtp":
+        raise InvalidArgument("'mtp' is a model's own head, which runs only in the engine; pass a trained drafter here")
     path = BUNDLED if drafter == "auto" else hub.resolve(drafter, "drafter", revision)
     if not path.is_dir():
         raise InvalidArgument(f"{os.fspath(drafter)} is a GGUF file; pass the folder or id of a trained drafter")

@@ -1,5 +1,6 @@
 """The drafter inside a model's own files: a head for multi-token prediction (MTP), or DeepSeek-V4's DSpark drafter."""
 
+import sys
 from typing import TYPE_CHECKING, Literal, TypeGuard
 
 from dspark import _core
@@ -35,11 +36,14 @@ def load(model: LoadedModel, num_drafts: int | None = None) -> LoadedDrafter:
 
     try:
         drafter = drafters.load(target, num_drafts)
-    except (RuntimeError, MemoryError) as error:  # This is how PyTorch says that the drafter does not fit.
-        raise Error(f"cannot load the drafter inside {model.name} ({error}); choose the drafter 'copy'") from error
-    return LoadedDrafter(drafter.name, OwnDrafter(drafter, model))
+    except Error:
+        raise
+    except Exception as error:  # It may not fit in memory, or transformers' layers may have changed.
+        raise Error(f"cannot load the drafter inside {model.name} ({error!r}); choose the drafter 'copy'") from error
+    return LoadedDrafter("mtp", OwnDrafter(drafter, model))
 
 
 def _is_transformers_model(target: object) -> "TypeGuard[TorchTarget]":
     """Tells without importing PyTorch."""
-    return hasattr(target, "runner")
+    module = sys.modules.get("dspark._torch.target")
+    return module is not None and isinstance(target, module.TorchTarget)

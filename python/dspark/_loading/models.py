@@ -108,7 +108,7 @@ def _load_files(
 ) -> LoadedModel:
     """Loads the weights into a runtime. Under "auto", whatever the native runtime cannot load goes to transformers."""
     classes = str(config.get("architectures"))
-    if any(name in classes for name in ("DSpark", "DFlash", "Eagle")) or "draft_vocab_size" in config:
+    if any(name in classes for name in ("DSpark", "DFlash", "Eagle3")) or "draft_vocab_size" in config:
         raise InvalidArgument(f"{files.path} is a drafter; pass it as the drafter, and its target as the model")
     if files.gguf or options.quantization:
         return _load_quantized(files, config, tokenizer, options)

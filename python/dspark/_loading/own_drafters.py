@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from dspark import _core
 from dspark._loading.loaded import LoadedModel
@@ -22,6 +22,11 @@ _CALLS = {
     "release": ("slots",),
 }
 _OPTIONAL_INPUTS = ("tokens", "positions")
+
+
+class TensorKind(NamedTuple):
+    device: Any
+    features_dtype: Any
 
 
 class Slots:
@@ -83,23 +88,32 @@ class OwnDrafter:
             keywords = self.optional_inputs if method == "extend" else ()
             if not _accepts(getattr(drafter, method), arguments, *keywords, is_whole=True):
                 raise InvalidArgument(f"the drafter's {method} must be a method that takes ({', '.join(arguments)})")
+        if kind := self.tensor_kind():
+            try:
+                sys.modules["torch"].empty(0, device=kind.device)
+            except (AssertionError, RuntimeError, TypeError) as error:
+                raise InvalidArgument(f"PyTorch cannot use the drafter's device, {kind.device!r}: {error}") from None
         self.slots = _slots_by_object.setdefault(id(drafter), Slots())
 
-    def torch_device(self) -> Any:
-        """Returns the device on which the drafter takes torch tensors now, or None if it takes NumPy arrays."""
+    def tensor_kind(self) -> TensorKind | None:
+        """Returns how the drafter takes torch tensors now, or None if it takes NumPy arrays."""
         device, torch = getattr(self.object, "device", None), sys.modules.get("torch")
-        if torch is None:
-            return None
-        if device is None and isinstance(self.object, torch.nn.Module):
-            tensors = itertools.chain(self.object.parameters(), self.object.buffers())
-            return next((tensor.device for tensor in tensors), "cpu")
-        return device
+        if torch is None or not isinstance(self.object, torch.nn.Module):
+            return None if torch is None or device is None else TensorKind(device, torch.float32)
+        tensors = itertools.chain(self.object.parameters(), self.object.buffers())
+        first = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
+        return TensorKind(first.device if device is None else device, first.dtype)
 
 
 def is_own_drafter(drafter: object) -> bool:
     """Says whether an object is meant as a drafter, even if it lacks some of a drafter's members."""
     has_any = any(hasattr(drafter, member) for member in ("propose", "layer_ids", "num_drafts"))
     return has_any and not isinstance(drafter, _core.Drafter)
+
+
+def settings_of(drafter: object) -> list[str]:
+    """Describes the members that are read only when a drafter is handed over, so that a change in them can be seen."""
+    return [repr(getattr(drafter, name, None)) for name in ("layer_ids", "num_drafts", "calibration", "token_bytes")]
 
 
 def _check_members(drafter: object) -> None:

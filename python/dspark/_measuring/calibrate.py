@@ -107,7 +107,10 @@ def refit(recording: Recording, current: _core.Calibration) -> Refit:
     """
     halves = [whole_rounds(recording.rounds[start::2]) for start in (0, 1)]
     if not all(halves):
-        raise InvalidArgument("calibrating needs whole rounds from at least two prompts; give more prompts or tokens")
+        raise InvalidArgument(
+            "calibrating needs whole rounds from at least two prompts, with all of the drafter's num_drafts verified; "
+            "give more prompts or tokens"
+        )
     first, second = map(Outcomes.of, halves)
     confidence, _, accepted = Outcomes.of(halves[0] + halves[1])
     if np.isnan(confidence).any():

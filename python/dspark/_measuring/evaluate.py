@@ -36,6 +36,7 @@ class Evaluation:
         accepted: [N], how many drafts each round accepted. `Calibration.fit` takes `confidence` and this.
         emitted_by_prompt: For each prompt, how many tokens all its rounds emitted.
         rounds_by_prompt: For each prompt, how many rounds it took.
+        most_verified: The most drafts that any round verified.
     """
 
     figures: dict[str, Any]
@@ -44,6 +45,7 @@ class Evaluation:
     accepted: NDArray[np.int64] = field(repr=False)
     emitted_by_prompt: Sequence[int] = field(default=(), repr=False)
     rounds_by_prompt: Sequence[int] = field(default=(), repr=False)
+    most_verified: int = field(default=0, repr=False)
 
     def records(self) -> list[dict[str, Any]]:
         """Returns a flat record for each draft, ready for `pandas.DataFrame`.
@@ -128,6 +130,7 @@ def evaluation_of(recording: Recording) -> Evaluation:
         accepted=outcomes.accepted,
         emitted_by_prompt=emitted,
         rounds_by_prompt=rounds,
+        most_verified=max((each.verified for rounds in recording.rounds for each in rounds), default=0),
     )
 
 

@@ -74,7 +74,14 @@ def record(
         recording.answers.append([token for delta in deltas for token in delta.token_ids])
         recording.rounds.append(results.rounds(deltas))
         recording.stats = total([recording.stats, deltas[-1].stats])
+    require_drafts(engine, recording.stats.drafted)
     return recording
+
+
+def require_drafts(engine: Engine, drafts: float) -> None:
+    """Fails if there were no drafts because the drafter failed. That would pass for an accepted length of 1."""
+    if not drafts and engine.usage()["drafter_failures"]:
+        raise Error("the drafter failed while decoding; the warning from the `dspark` logger says why")
 
 
 def draft_everywhere(pipeline: Pipeline, prompts: Sequence[Sequence[int]], params: SamplingParams) -> list[list[Round]]:

@@ -114,8 +114,8 @@ class EvaluationTable:
         return [self.evaluations[drafter, dataset] for dataset in datasets if (drafter, dataset) in self.evaluations]
 
     def _num_drafts(self, drafter: str, datasets: list[str]) -> int | None:
-        """Returns the length of the drafter's block, or None if no round verified all of it."""
-        return max((each.survival.shape[1] for each in self._measured(drafter, datasets)), default=0) or None
+        """Returns the most drafts that a round verified, or None if there were none."""
+        return max((each.most_verified for each in self._measured(drafter, datasets)), default=0) or None
 
     def _rows(self) -> list[list[str]]:
         """Returns a heading, and a row for each drafter."""

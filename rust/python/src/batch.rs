@@ -1,12 +1,13 @@
 //! The per-request inputs of a call to a stage: sampling options and integers, each on the host or on a GPU.
 
 use dspark_core::backend::cuda::{Buffer, Cuda, Requests, Values};
-use dspark_core::backend::sampling::{RequestSampling, Rule};
+use dspark_core::backend::sampling::{RequestSampling, Rule, mix};
 use dspark_core::ensure;
 use pyo3::prelude::*;
 
 use crate::device::Location;
 use crate::dlpack::Array;
+use crate::draws;
 use crate::errors::Result;
 use crate::hooks::hooks;
 use crate::options::{Params, random_key};
@@ -21,6 +22,8 @@ pub struct Batch {
     columns: [Option<Array>; 5],
     seed_couples: bool,
     key: u64,
+    /// Each request's rule, unless only the device knows some of them.
+    rules: Vec<Rule>,
 }
 
 impl Batch {
@@ -62,7 +65,23 @@ impl Batch {
         let each = each.iter().enumerate().map(|(index, params)| {
             Ok(RequestSampling::new(params.sampling(key, false)?, params.is_seeded(), key, index))
         });
-        Ok(Self { each: each.collect::<Result<_>>()?, columns, seed_couples, key })
+        let batch = Self { each: each.collect::<Result<_>>()?, columns, seed_couples, key, rules: Vec::new() };
+        Ok(Self { rules: batch.known().iter().map(|request| request.sampling.rule()).collect(), ..batch })
+    }
+
+    /// Takes any noise that the engine has attached to the `params` that it passed to a drafter written in Python. A
+    /// seeded run under the rejection rule then repeats itself, as it does with our own drafters.
+    pub fn for_drawing(mut self, params: Option<&Bound<PyAny>>) -> Result<Self> {
+        let Some(noise) = params.map(|params| params.getattr_opt("noise")).transpose()?.flatten() else {
+            return Ok(self);
+        };
+        for (request, key) in self.each.iter_mut().zip(noise.extract::<Vec<u64>>()?) {
+            if request.sampling.rule() == Rule::Rejection {
+                let sampling = request.sampling.with_gumbel_noise(mix(key, draws::count() as u64));
+                *request = RequestSampling { sampling, is_seeded: true };
+            }
+        }
+        Ok(self)
     }
 
     /// Returns each request's options, or none at all if only the device knows some of them.
@@ -71,7 +90,7 @@ impl Batch {
     }
 
     pub fn known_rules(&self) -> Vec<Rule> {
-        self.known().iter().map(|request| request.sampling.rule()).collect()
+        self.rules.clone()
     }
 
     pub fn on_host(&self) -> Result<&[RequestSampling]> {

@@ -1,5 +1,7 @@
 //! `dspark.Draft`.
 
+use std::collections::BTreeSet;
+
 use dspark_core::backend::DraftToken;
 use dspark_core::backend::cpu::Cpu;
 use dspark_core::backend::cuda::{Cuda, Kind, Values};
@@ -11,10 +13,12 @@ use dspark_core::survival::check_confidence;
 use dspark_core::verify::check_probabilities;
 use parking_lot::RwLock;
 use pyo3::prelude::*;
+use pyo3::types::PyList;
 
 use crate::batch::Batch;
 use crate::device::{Location, PerBackend, PyBackend, with_backend};
 use crate::dlpack::Array;
+use crate::draws::{Stage, Stamp};
 use crate::errors::{Result, invalid};
 use crate::outputs::{GpuOutput, Library};
 
@@ -23,6 +27,7 @@ pub struct Drawn<B: PyBackend> {
     pub backend: B,
     pub block: StackDraft<B>,
     sizes: DraftSizes,
+    pub stamp: Option<Stamp>,
 }
 
 /// The sizes of a draft's tensors.
@@ -68,7 +73,7 @@ pub struct PyDraft {
     pub tokens: Py<PyAny>,
     /// The chance that each draft is accepted if those before it are, [R, K], or None if unknown.
     #[pyo3(get)]
-    confidence: Option<Py<PyAny>>,
+    pub confidence: Option<Py<PyAny>>,
     pub probs: Option<Array>,
     /// This is `None` for drafts made elsewhere.
     pub contents: Option<Contents>,
@@ -79,6 +84,7 @@ pub struct PyDraft {
 /// A call that makes drafts. It writes them into `out`, or into a new `Draft`.
 pub struct DraftCall<'a, 'py> {
     pub py: Python<'py>,
+    pub stage: Stage,
     pub sizes: DraftSizes,
     pub library: Library,
     pub requests: usize,
@@ -149,13 +155,15 @@ impl<'py> DraftCall<'_, 'py> {
     }
 
     fn empty<B: PyBackend>(&self, backend: &B) -> Drawn<B> {
-        Drawn { backend: backend.clone(), block: StackDraft::default(), sizes: DraftSizes::default() }
+        Drawn { backend: backend.clone(), block: StackDraft::default(), sizes: DraftSizes::default(), stamp: None }
     }
 
     /// Returns a function that records what the host knows of a draft, once it has been drawn.
     fn recorder<B: PyBackend>(&self) -> impl FnOnce(&mut Drawn<B>) + Send + use<B> {
         let (sizes, knows_positions, rules) = (self.sizes, self.knows_positions, self.batch.known_rules());
+        let stamp = Stamp::new(self.stage);
         move |drawn| {
+            drawn.stamp = Some(stamp);
             drawn.block.knows_positions = knows_positions;
             drawn.block.rules = rules;
             drawn.sizes = sizes;
@@ -191,6 +199,14 @@ impl PyDraft {
         probs: Option<&Bound<PyAny>>,
         confidence: Option<&Bound<PyAny>>,
     ) -> Result<Self> {
+        if let Ok(blocks) = tokens.cast::<PyList>() {
+            let lengths: BTreeSet<_> = blocks.iter().filter_map(|block| block.len().ok()).collect();
+            ensure!(
+                lengths.len() <= 1,
+                Invalid,
+                "the blocks of tokens differ in length; pad the shorter ones with any token, and give it a confidence of 0"
+            );
+        }
         let (library, array) = (Library::of(tokens)?, Array::anywhere("tokens", tokens, &["R", "K"])?);
         array.check_integers()?;
         let (shape, why) = ([array.shape[0], array.shape[1]], "an entry for each of tokens");

@@ -14,6 +14,7 @@ use crate::calibration::PyCalibration;
 use crate::device::{Device, Location, PerBackend, PyBackend};
 use crate::dlpack::Array;
 use crate::draft::{DraftCall, DraftSizes, PyDraft};
+use crate::draws::Stage;
 use crate::errors::Result;
 use crate::head::PySequentialHead;
 use crate::hooks::hooks;
@@ -229,10 +230,13 @@ impl PyDrafter {
         let (py, config, slots) = (slots.py(), &self.network.get().config, self.slots(slots)?);
         let library = if self.has_torch.load(Ordering::Relaxed) { Library::Torch } else { Library::of(anchors)? };
         let requests = slots.shape[0];
-        let (anchors, batch) = (Array::per_request("anchors", anchors, requests)?, &Batch::new(py, params, requests)?);
+        let (anchors, batch) = (
+            Array::per_request("anchors", anchors, requests)?,
+            &Batch::new(py, params, requests)?.for_drawing(params)?,
+        );
         check_known_tokens(&anchors, config.spec.vocab)?;
         let sizes = DraftSizes::of(&config.head(), config.spec.hidden);
-        let call = DraftCall { py, sizes, library, requests, batch, knows_positions: true, out };
+        let call = DraftCall { py, stage: Stage::Drafter, sizes, library, requests, batch, knows_positions: true, out };
         match &self.state {
             State::Cpu { cpu, drafter } => call.on_cpu(cpu, |draft| {
                 let sampling: Vec<_> = batch.on_host()?.iter().map(|request| request.sampling).collect();

@@ -15,6 +15,7 @@ use crate::batch::{Batch, Staging, check_known_tokens, positions_of, row_count};
 use crate::device::{Device, PerBackend, PyBackend};
 use crate::dlpack::Array;
 use crate::draft::{DraftCall, DraftSizes, PyDraft};
+use crate::draws::Stage;
 use crate::errors::{Result, invalid};
 use crate::hooks::hooks;
 use crate::outputs::Library;
@@ -123,10 +124,19 @@ impl PySequentialHead {
             .expect(&[requests, config.block_size, config.draft_vocab], why)?;
         let (positions, batch) = (
             Array::optional("positions", positions_of(positions, params)?.as_ref(), requests)?,
-            &Batch::new(py, params, requests)?,
+            &Batch::new(py, params, requests)?.for_drawing(params)?,
         );
         check_positions(batch.known(), positions.is_some())?;
-        let call = DraftCall { py, sizes, library, requests, batch, knows_positions: positions.is_some(), out };
+        let call = DraftCall {
+            py,
+            stage: Stage::Head,
+            sizes,
+            library,
+            requests,
+            batch,
+            knows_positions: positions.is_some(),
+            out,
+        };
         match &self.state {
             State::Cpu { cpu, head } => call.on_cpu(cpu, |draft| {
                 let (hidden, base, anchors, requests) =

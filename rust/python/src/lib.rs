@@ -11,6 +11,7 @@ mod device;
 mod dlpack;
 mod draft;
 mod drafter;
+mod draws;
 mod engine;
 mod errors;
 mod grammar;

@@ -5,7 +5,9 @@ use std::collections::HashSet;
 
 use dspark_core::backend::sampling::{Rule, Sampling};
 use dspark_core::backend::{DraftToken, Tensor};
-use dspark_core::draft::{Context, Draft, ForeignDrafter, ForeignNeeds, NewRows, Proposed, Proposer, visible_token};
+use dspark_core::draft::{
+    Context, Draft, ForeignDrafter, ForeignNeeds, HowDrawn, NewRows, Proposed, Proposer, visible_token,
+};
 use dspark_core::ensure;
 use dspark_core::model::TargetInfo;
 use pyo3::intern;
@@ -14,6 +16,7 @@ use pyo3::prelude::*;
 use crate::device::{PyBackend, with_backend};
 use crate::dlpack::Array;
 use crate::draft::{Drawn, PyDraft};
+use crate::draws::{self, Stamp};
 use crate::errors::{Result, call_back, invalid};
 use crate::outputs::Library;
 
@@ -90,14 +93,18 @@ impl<B: PyBackend> Proposer<B> for PythonProposer<B> {
             self.described.extend(&requests);
             let anchors = numpy::PyArray1::from_iter(py, contexts.iter().map(|context| i64::from(context.anchor)));
             let positions: Vec<_> = contexts.iter().map(|context| context.sampling.position).collect();
-            let result = self.object.bind(py).call_method1(intern!(py, "propose"), (requests, anchors, positions))?;
+            let noise: Vec<_> = contexts.iter().map(|context| context.sampling.round_key()).collect();
+            let arguments = (requests, anchors, positions, noise);
+            let (result, draws) =
+                draws::watching(|| self.object.bind(py).call_method1(intern!(py, "propose"), arguments));
+            let result = result?;
             let Ok(draft) = result.cast::<PyDraft>() else {
                 let found = result.get_type().name()?;
                 return Err(invalid(format!("propose returned a {found}; return dspark.Draft(tokens)")));
             };
             // Only the rejection rule reads the distributions.
             let needs_q = contexts.iter().any(|context| context.sampling.rule() == Rule::Rejection);
-            read_draft(py, &self.backend, draft.get(), needs_q, out)
+            read_draft(py, &self.backend, draft.get(), needs_q.then_some(&draws[..]), out)
         })
     }
 
@@ -109,51 +116,58 @@ impl<B: PyBackend> Proposer<B> for PythonProposer<B> {
     }
 }
 
+/// `draws` are those of the proposal. They are given only if the drafts' distributions are needed.
 fn read_draft<B: PyBackend>(
     py: Python,
     backend: &B,
     draft: &PyDraft,
-    needs_q: bool,
+    draws: Option<&[Stamp]>,
     out: &mut Draft<B>,
 ) -> Result<Proposed> {
-    let shown = Array::anywhere("draft.tokens", draft.tokens.bind(py), &["R", "K"])?;
-    let shown: Vec<u32> = shown.expect(&draft.shape, "it was resized")?.into_host(py)?.indices()?;
-    let mut tokens = draft.for_planning(py, &[])?;
+    let read = |name, tensor: &Py<PyAny>| {
+        Array::anywhere(name, tensor.bind(py), &["R", "K"])?.expect(&draft.shape, "it was resized")?.into_host(py)
+    };
+    let (shape, shown, tokens) =
+        (draft.shape, read("draft.tokens", &draft.tokens)?.indices()?, draft.for_planning(py, &[])?);
+    let spare = out.probabilities.take();
     let Some(contents) = &draft.contents else {
-        tokens = tokens.iter().zip(shown).map(|(&rated, token)| DraftToken { token, ..rated }).collect();
-        let spare = out.probabilities.take().unwrap_or_default();
-        let probs = draft.probs.as_ref().filter(|_| needs_q && !tokens.is_empty());
-        out.probabilities = probs.map(|probs| copy_rows(py, backend, probs, spare)).transpose()?;
-        return Ok(Proposed { shape: draft.shape, tokens, rules: Vec::new() });
+        let probs = draft.probs.as_ref().filter(|_| draws.is_some() && !tokens.is_empty());
+        out.probabilities = probs.map(|probs| copy_rows(py, backend, probs, spare.unwrap_or_default())).transpose()?;
+        let tokens = tokens.iter().zip(shown).map(|(&rated, token)| DraftToken { token, ..rated }).collect();
+        return Ok(Proposed { shape, tokens, drawn: None });
     };
+    let confidence = draft.confidence.as_ref().map(|each| read("draft.confidence", each)?.floats()).transpose()?;
     ensure!(
-        tokens.iter().map(visible_token).eq(shown),
+        tokens.iter().map(visible_token).eq(shown)
+            && confidence.is_none_or(|shown| tokens.iter().map(|draft| draft.confidence).eq(shown)),
         Invalid,
-        "draft.tokens was changed after it was drawn; wrap other tokens as Draft(tokens)"
+        "the draft's tokens or confidence were changed after it was drawn; wrap others as Draft(tokens, confidence=...)"
     );
-    out.probabilities = None;
-    let rules = match needs_q {
-        true => with_backend!(contents, |drawn| {
+    let drawn = draws.map(|draws| {
+        with_backend!(contents, |drawn| {
             let source = py.detach(|| drawn.read().backend.clone());
-            source.run(py, || take_distributions(backend, &drawn.read(), out))
-        })?,
-        false => Vec::new(),
-    };
-    Ok(Proposed { shape: draft.shape, tokens, rules })
+            source.run(py, || take_distributions(backend, &drawn.read(), draws, out))
+        })
+    });
+    Ok(Proposed { shape, tokens, drawn: drawn.transpose()? })
 }
 
-/// Copies the distributions of drafts that one of our stages drew, and returns the rules that they were drawn for.
+/// Copies the distributions of drafts that one of our stages drew, and returns how they were drawn.
 fn take_distributions<A: PyBackend, B: PyBackend>(
     backend: &B,
     drawn: &Drawn<A>,
+    draws: &[Stamp],
     out: &mut Draft<B>,
-) -> Result<Vec<Rule>> {
+) -> Result<HowDrawn> {
     let source = &drawn.block.draft;
     match (source as &dyn Any).downcast_ref().filter(|_| drawn.backend.location() == backend.location()) {
         Some(source) => out.copy_distributions(backend, source)?,
         None => out.fetch_distributions(backend, source, &drawn.backend)?,
     }
-    Ok(drawn.block.rules.clone())
+    Ok(HowDrawn {
+        rules: drawn.block.rules.clone(),
+        is_only_draw: drawn.stamp.is_some_and(|stamp| stamp.is_alone_in(draws)),
+    })
 }
 
 /// Copies a tensor to the engine's device, since the drafter may write to it again at any time.

@@ -12,6 +12,7 @@ use crate::batch::{Batch, positions_of};
 use crate::device::shared_cpu;
 use crate::dlpack::Array;
 use crate::draft::{DraftCall, DraftSizes, PyDraft};
+use crate::draws::Stage;
 use crate::errors::Result;
 use crate::outputs::Library;
 
@@ -33,7 +34,7 @@ pub fn sample<'py>(
     let positions = positions_of(positions, params)?
         .map(|positions| on_host("positions", &positions, &["R"])?.expect(&[requests], why)?.indices())
         .transpose()?;
-    let batch = &Batch::copied_to_host(py, params, requests)?;
+    let batch = &Batch::copied_to_host(py, params, requests)?.for_drawing(params)?;
     check_positions(batch.known(), positions.is_some())?;
 
     let take_step = |depth: usize, previous: &[u32]| -> Result<_> {
@@ -70,7 +71,16 @@ pub fn sample<'py>(
     }
 
     let sizes = DraftSizes { vocab, num_drafts: width, hidden: None, has_confidence: true };
-    let call = DraftCall { py, sizes, library, requests, batch, knows_positions: positions.is_some(), out: None };
+    let call = DraftCall {
+        py,
+        stage: Stage::Sample,
+        sizes,
+        library,
+        requests,
+        batch,
+        knows_positions: positions.is_some(),
+        out: None,
+    };
     call.on_cpu(&cpu, |draft| Ok(sampler.finish().map(|drawn| *draft = drawn)?))
 }
 

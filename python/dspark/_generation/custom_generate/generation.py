@@ -16,7 +16,7 @@ from dspark._generation.engine import Request
 from dspark._generation.params import SamplingParams
 from dspark._generation.pipeline import EngineSettings, Pipeline
 from dspark._loading.models import LoadOptions
-from dspark._loading.own_drafters import OwnDrafter, is_own_drafter
+from dspark._loading.own_drafters import OwnDrafter, is_own_drafter, settings_of
 from dspark._torch import adapters, rotary
 from dspark._torch.description import NO_LIMIT
 from dspark._torch.target import TorchTarget
@@ -137,7 +137,7 @@ def _pipeline_for(model: Any, drafter: Any, schedule: Any) -> Pipeline:
     # A drafter of the user's may hold the model, which the cache would then keep alive.
     is_own = is_own_drafter(drafter)
     is_held_weakly = is_own and hasattr(drafter, "__weakref__")
-    identity = (id(drafter), weakref.ref(drafter) if is_held_weakly else None) if is_own else drafter
+    identity = (id(drafter), is_held_weakly and weakref.ref(drafter), settings_of(drafter)) if is_own else drafter
     key = (identity, schedule, model.dtype, model.device, model.get_input_embeddings().weight.shape, methods)
     cached = _pipelines.get(model)
     if cached is None or cached[0] != key:

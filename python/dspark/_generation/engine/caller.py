@@ -138,9 +138,9 @@ class Caller:
         """Logs each kind of failure of the drafter once. An interruption is no failure, and is raised."""
         if not isinstance(problem, Exception):
             raise problem
-        # A drafter that is written in Python may word one mistake differently in each round.
+        # One mistake may be worded differently in each round. So it goes by where it was raised, or by its letters.
         origin = [(frame.f_code, line) for frame, line in traceback.walk_tb(problem.__traceback__)]
-        if (kind := (type(problem), *origin)) not in self._reported:
+        if (kind := (type(problem), *(origin or filter(str.isalpha, str(problem))))) not in self._reported:
             self._reported.add(kind)
             message = "the drafter failed, so requests go on without drafts: %s"
             _logger.warning(message, problem, exc_info=problem if origin else None)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dspark._generation.params import SamplingParams
-from dspark._loading.own_drafters import OwnDrafter
+from dspark._loading.own_drafters import OwnDrafter, TensorKind
 
 _logger = logging.getLogger("dspark")
 
@@ -19,13 +19,16 @@ _logger = logging.getLogger("dspark")
 class RoundParams(list[SamplingParams]):
     """Each request's sampling options in one round.
 
+    The stages that draw drafts, such as `Draft.sample`, read its attributes.
+
     Attributes:
-        positions: Where each request's first draft would stand. `Draft.sample` and `SequentialHead.sample` read these.
+        positions: Where each request's first draft would stand.
+        noise: A key for each request's random numbers in this round, which follows from its seed if it has one.
     """
 
-    def __init__(self, params: Iterable[SamplingParams], positions: Sequence[int]) -> None:
+    def __init__(self, params: Iterable[SamplingParams], positions: Sequence[int], noise: Sequence[int]) -> None:
         super().__init__(params)
-        self.positions = positions
+        self.positions, self.noise = positions, noise
 
 
 class Drafting:
@@ -35,7 +38,7 @@ class Drafting:
         self.own = own
         self._slots: dict[int, int] = {}
         self._params: dict[int, SamplingParams] = {}
-        self._device: Any = None
+        self._kind: TensorKind | None = None
         self._has_logged_release = False
         weakref.finalize(self, own.slots.abandoned.extend, self._slots.values())
 
@@ -66,9 +69,11 @@ class Drafting:
         rounded = {name: float(str(np.float32(options[name]))) for name in ("temperature", "top_p", "min_p")}
         self._params[request] = SamplingParams(**{**options, **rounded})
 
-    def propose(self, requests: Sequence[int], anchors: NDArray[np.int64], positions: list[int]) -> object:
+    def propose(
+        self, requests: Sequence[int], anchors: NDArray[np.int64], positions: list[int], noise: list[int]
+    ) -> object:
         slots = [self._slots[request] for request in requests]
-        params = RoundParams([self._params[request] for request in requests], positions)
+        params = RoundParams([self._params[request] for request in requests], positions, noise)
         with self.own.slots.lock, self._without_gradients():
             return self.own.object.propose(slots, self._tensor(anchors), params)
 
@@ -82,7 +87,7 @@ class Drafting:
         while self.own.slots.abandoned:
             self._release_slot(self.own.slots.abandoned.pop())
         self._slots[request] = self.own.slots.take()
-        self._device = self.own.torch_device()
+        self._kind = self.own.tensor_kind()
 
     def _release_slot(self, slot: int) -> None:
         """The slot's request is over, so a failure can only be logged."""
@@ -96,7 +101,10 @@ class Drafting:
             self.own.slots.give_back([slot])
 
     def _tensor(self, array: NDArray[Any]) -> Any:
-        return array if self._device is None else sys.modules["torch"].from_numpy(array).to(self._device)
+        if self._kind is None:
+            return array
+        dtype = self._kind.features_dtype if array.dtype == np.float32 else None
+        return sys.modules["torch"].from_numpy(array).to(self._kind.device, dtype)
 
     def _without_gradients(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self._device is None else sys.modules["torch"].no_grad()
+        return nullcontext() if self._kind is None else sys.modules["torch"].no_grad()

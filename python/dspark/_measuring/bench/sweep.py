@@ -14,6 +14,7 @@ from dspark._loading.drafters import LoadedDrafter
 from dspark._measuring.bench import load
 from dspark._measuring.bench.simulation import Simulation
 from dspark._measuring.evaluate import encode_prompts
+from dspark._measuring.recording import require_drafts
 from dspark._support.checks import integer, number, optional_integer
 from dspark._support.files import StrPath
 from dspark._support.progress import Progress
@@ -125,6 +126,7 @@ def sweep(
         engines = {name: simulation.engine(simulate, each, max_batch) for name, each in named.items()}
     for each in traffic:
         for row in load.compare(engines, each, request if simulate is None else simulation.request):
+            require_drafts(engines[row["schedule"]], row["verified_length"])
             yield row | {"simulated": simulate is not None}
 
 

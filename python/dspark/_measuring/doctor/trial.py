@@ -4,13 +4,16 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from dspark import _core
 from dspark._generation.params import SamplingParams
 from dspark._generation.pipeline import Pipeline
+from dspark._loading.own_drafters import OwnDrafter
 from dspark._measuring.doctor import Finding
 from dspark._measuring.recording import WHOLE_BLOCK, record
 
 _TIMED_PROMPTS = 3
 _CLEARLY_SLOWER = 0.9
+_HARDLY_ANY = 1.1
 
 
 class _Timing(NamedTuple):
@@ -34,7 +37,7 @@ def examine(
         yield Finding(
             "note", "output", f"{differing} answers differ; these kernels can flip a near-tie, less so in float32"
         )
-    yield Finding("ok", "accepted length", f"{recording.stats.accepted_length:.2f}, greedy, with every draft verified")
+    yield _judge_acceptance(drafting, recording.stats.accepted_length)
 
     # The two take turns, so that a noisy machine slows both alike.
     turns = [[_time(each, prompt, params) for each in (plain, drafting)] for prompt in prompts[:_TIMED_PROMPTS]]
@@ -45,6 +48,16 @@ def examine(
             yield Finding("note", "speed-up", f"{measured}. On an idle machine, that calls for a cheaper drafter")
         else:
             yield Finding("ok", "speed-up", measured)
+
+
+def _judge_acceptance(drafting: Pipeline, accepted_length: float) -> Finding:
+    measured = f"{accepted_length:.2f}, greedy, with every draft verified"
+    # `causes.py` examines the block drafters, and copying may fairly find nothing.
+    is_unexamined = drafting.drafter and isinstance(drafting.drafter.proposer, _core.Chain | OwnDrafter)
+    if is_unexamined and accepted_length < _HARDLY_ANY:
+        advice = "check that it was trained for these weights, and for Eagle3 how its config numbers the layers"
+        return Finding("problem", "accepted length", f"{measured}, so hardly any is accepted; {advice}")
+    return Finding("ok", "accepted length", measured)
 
 
 def _time(pipeline: Pipeline, prompt: Sequence[int], params: SamplingParams) -> _Timing:

@@ -93,8 +93,6 @@ class _Windows(NamedTuple):
 class DeepseekV4Drafter:
     """Drafts for all requests in one pass. A request's context takes the same memory whatever its length."""
 
-    name = "DeepSeek-V4's DSpark"
-
     def __init__(self, target: TorchTarget, checkpoint: Checkpoint, num_drafts: int | None = None) -> None:
         self._settings = settings = Settings.read(target.config, checkpoint)
         drafts = settings.block_size if num_drafts is None else num_drafts

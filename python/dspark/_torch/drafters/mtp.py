@@ -49,8 +49,6 @@ class _Context:
 class MtpDrafter:
     """Takes one pass of the head for each draft. The first also reads the rows that the last round kept."""
 
-    name = "mtp"
-
     def __init__(self, target: TorchTarget, checkpoint: Checkpoint, num_drafts: int | None = None) -> None:
         drafts = _DEFAULT_DRAFTS if num_drafts is None else num_drafts
         self.num_drafts = checks.integer("num_drafts", drafts, 1, LONGEST_ROLLBACK - 1)

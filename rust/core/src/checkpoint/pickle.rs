@@ -14,12 +14,14 @@ use crate::backend::Dtype;
 
 /// A drafter's list of tensors takes a few thousand bytes.
 const MAX_PICKLE_BYTES: u64 = 1 << 16;
+/// A pickle can double an object with every few bytes. So what its steps build, as text, is bounded too.
+const MAX_BUILT_BYTES: usize = 1 << 22;
 
 type Failure = Box<dyn std::error::Error>;
 
 impl Weights {
-    /// Opens a folder's safetensors files, or else its `pytorch_model.bin`. Tensors of other types than floats and
-    /// 64-bit integers are left out of the latter.
+    /// Opens a folder's safetensors files, or else its `pytorch_model.bin`. What candle cannot describe is left out of
+    /// the latter, such as the booleans of `t2d`.
     pub(super) fn open_with_pickle(folder: &Path) -> Result<Self> {
         let file = folder.join("pytorch_model.bin");
         if !file.exists() || folder.join("model.safetensors").exists() {
@@ -32,13 +34,22 @@ impl Weights {
     }
 }
 
+fn parse(pickle: impl Read) -> Result<Object, Failure> {
+    let (mut reader, mut stack, mut built) = (BufReader::new(pickle.take(MAX_PICKLE_BYTES)), Stack::empty(), 0);
+    while !stack.read(&mut reader)? {
+        built += format!("{:?}", stack.stack().last()).len();
+        if built > MAX_BUILT_BYTES {
+            return Err("it holds far more than a drafter's tensors".into());
+        }
+    }
+    Ok(stack.finalize()?)
+}
+
 fn list_tensors(file: &Path) -> Result<BTreeMap<String, Entry>, Failure> {
     let mut archive = zip::ZipArchive::new(BufReader::new(File::open(file)?))?;
     let is_pickle = |name: &str| name.ends_with("/data.pkl");
     let name = archive.file_names().flatten().find(|name| is_pickle(name)).ok_or("it has no data.pkl")?.into_owned();
-    let mut stack = Stack::empty();
-    stack.read_loop(&mut BufReader::new(archive.by_name(&name)?.take(MAX_PICKLE_BYTES)))?;
-    let Object::Dict(items) = stack.finalize()? else { return Err("it is no state dict".into()) };
+    let Object::Dict(items) = parse(archive.by_name(&name)?)? else { return Err("it is no state dict".into()) };
 
     let (storages, mut entries) = (Path::new(name.trim_end_matches(".pkl")), BTreeMap::new());
     for info in items.into_iter().filter_map(|(name, tensor)| tensor.into_tensor_info(name, storages).ok()?) {

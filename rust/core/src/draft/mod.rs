@@ -27,7 +27,7 @@ pub use block::Draft;
 pub use chain::{Chain, ChainDrafter};
 pub use copy::CopyDrafter;
 pub use fit::check_fit;
-pub use foreign::{ForeignDrafter, ForeignNeeds, NewRows, Proposed, Proposer};
+pub use foreign::{ForeignDrafter, ForeignNeeds, HowDrawn, NewRows, Proposed, Proposer};
 pub use head::{Ablations, HeadScratch, SequentialHead};
 pub use long_copy::{LONGEST_COPY, copies_after};
 pub use network::{Network, NetworkDrafter, stored_calibration};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytemuck::Zeroable;
 
 use crate::Result;
-use crate::backend::sampling::{Filters, Rule, Sampling, mix, sigmoid};
+use crate::backend::sampling::{Filters, Rule, Sampling, sigmoid};
 use crate::backend::{
     BEST_PROBABILITY, Backend, COPY_FEATURES, Copies, Depth, DraftToken, DrawArgs, Match, Rows, Scores, Tensor,
     Vocabulary,
@@ -60,10 +60,7 @@ impl<B: Backend> Sampler<B> {
     /// Begins a round. If its drafts are to be guessed, they are drawn with noise that the guesser can share.
     pub fn begin(&mut self, contexts: &[Context], width: usize, is_guessed: bool, out: &mut Draft<B>) -> Result<()> {
         let sampling = contexts.iter().map(|&Context { sampling, .. }| match sampling.rule() {
-            // This is another way to draw from `q`. Its noise is fresh in each round, as the rejection rule demands.
-            Rule::Rejection if is_guessed => {
-                Sampling { key: mix(mix(sampling.key, sampling.round), 0), coupled: 1, ..sampling }
-            }
+            Rule::Rejection if is_guessed => sampling.with_gumbel_noise(sampling.round_key()),
             _ => sampling,
         });
         self.sampling = sampling.collect();

@@ -48,7 +48,8 @@ pub fn check_positions(requests: &[RequestSampling], has_positions: bool) -> Res
     ensure!(
         has_positions || requests.iter().all(|request| request.sampling.rule() != Rule::Coupled),
         Invalid,
-        "the coupled rule, which a seed selects, needs positions=: where each first draft would stand"
+        "the coupled rule, which a seed selects, needs positions=: where each first draft would stand. In a \
+         drafter, pass on the params that it was given, which carry them"
     );
     Ok(())
 }
@@ -114,6 +115,13 @@ impl StackSampler {
         let rows = Vec::from_iter(0..self.blocks.len() as u32);
         let drafts = self.sampler.draw(logits, &rows, depth, None, &mut self.draft)?;
         for (request, (block, &draft)) in self.blocks.iter_mut().zip(&drafts).enumerate() {
+            // A row that is all −∞ only says that there is nothing to propose.
+            let is_broken = || (0..logits.cols()).any(|column| logits.at(request, column) != f32::NEG_INFINITY);
+            ensure!(
+                draft.token != NO_TOKEN || !is_broken(),
+                Invalid,
+                "the logits at depth {depth} hold NaN or infinity; check the drafter's weights and inputs"
+            );
             let confidence = confidence.map_or(draft.confidence, |given| given[request]);
             block.push(if draft.token == NO_TOKEN {
                 DraftToken::missing()

@@ -124,6 +124,17 @@ impl Sampling {
         }
     }
 
+    /// Returns a key that is the request's own, and differs in each round.
+    pub fn round_key(&self) -> u64 {
+        mix(mix(self.key, self.round), 0)
+    }
+
+    /// Returns options under which drafts are drawn by the Gumbel-max trick, with noise from `key` alone. That is another
+    /// way to draw from `q`, which serves the rejection rule too if the key is fresh in each round.
+    pub fn with_gumbel_noise(self, key: u64) -> Self {
+        Self { key, coupled: 1, ..self }
+    }
+
     /// Returns the inverse temperature.
     pub fn scale(&self) -> f32 {
         self.temperature.recip()

@@ -22,7 +22,7 @@ pub(super) struct Checker {
     /// A CUSUM of the log-likelihood ratio between "drafts follow q², normalised" and "drafts follow q". It rises if
     /// the drafter takes its likeliest token, or samples more sharply than it says.
     sharpness: f64,
-    /// Once the test has failed, all drafts count as certain.
+    /// Once its drafts have proved to be no samples, all drafts count as certain.
     is_distrusted: bool,
 }
 
@@ -37,7 +37,7 @@ impl Checker {
         &mut self,
         backend: &B,
         contexts: &[Context],
-        Proposed { shape: [blocks, width], tokens, rules }: Proposed,
+        Proposed { shape: [blocks, width], tokens, drawn }: Proposed,
         out: &mut Draft<B>,
     ) -> Result<()> {
         let (requests, num_drafts, vocab) = (contexts.len(), self.num_drafts, self.vocab);
@@ -52,12 +52,16 @@ impl Checker {
             return Err(Error::Invalid(format!("propose returned the token {token}; the model has only {vocab}")));
         }
         // Were only the blocks that hit such a token dropped, the rest would no longer be samples of `q`.
-        let drawable = if rules.is_empty() { 0 } else { out.vocabulary.live };
+        let drawable = if drawn.is_none() { 0 } else { out.vocabulary.live };
         ensure!(
             drawable <= vocab,
             Invalid,
             "propose drew from logits over {drawable} tokens; the model has only {vocab}"
         );
+        if drawn.as_ref().is_some_and(|drawn| !drawn.is_only_draw) && !self.is_distrusted {
+            return Err(self.distrust("propose returned an earlier draft, or one of several that it drew"));
+        }
+        let rules = drawn.filter(|_| !self.is_distrusted).map_or_else(Vec::new, |drawn| drawn.rules);
         let mut probabilities = out.probabilities.take().filter(|_| !self.is_distrusted && width > 0);
         if let Some(rows) = &mut probabilities {
             let columns = rows.cols();
@@ -113,11 +117,14 @@ impl Checker {
                 fault = Some("its tokens are not samples from its probs, but lean towards the likeliest ones");
             }
         }
-        let Some(fault) = fault else { return Ok(()) };
+        fault.map_or(Ok(()), |fault| Err(self.distrust(fault)))
+    }
+
+    fn distrust(&mut self, fault: &str) -> Error {
         self.is_distrusted = true;
-        Err(Error::Invalid(format!(
-            "{fault}. That would bias the output, so its probs are not used from now on. Draw with \
-             dspark.Draft.sample, or leave out probs"
-        )))
+        Error::Invalid(format!(
+            "{fault}. That would bias the output, so from now on only its tokens are used. Return Draft(tokens), or the \
+             result of one call of dspark.Draft.sample"
+        ))
     }
 }

@@ -40,8 +40,15 @@ pub struct Proposed {
     /// The number of blocks, and of drafts in each.
     pub shape: [usize; 2],
     pub tokens: Vec<DraftToken>,
-    /// If one of our stages drew the blocks, this is the rule that each was drawn for.
+    /// This is given if one of our stages drew the blocks, and their distributions are needed.
+    pub drawn: Option<HowDrawn>,
+}
+
+pub struct HowDrawn {
+    /// The rule that each block was drawn for.
     pub rules: Vec<Rule>,
+    /// Whether the stage drew these in this proposal, and drew no others for the drafter to choose from.
+    pub is_only_draw: bool,
 }
 
 /// What a foreign drafter says of itself.
@@ -156,7 +163,11 @@ impl<B: Backend> Drafter<B> for ForeignDrafter<B> {
             }
         }
         if !new.tokens.is_empty() {
-            self.proposer.extend(new)?;
+            let requests = new.requests.clone();
+            // After a failure they are unknown again, so that their next rows come with the whole context.
+            self.proposer
+                .extend(new)
+                .inspect_err(|_| requests.into_iter().for_each(|request| self.release(request)))?;
         }
         let proposed = self.proposer.propose(contexts, out)?;
         self.checker.admit(&self.backend, contexts, proposed, out)

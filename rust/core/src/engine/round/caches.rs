@@ -37,7 +37,9 @@ impl<B: Backend> Engine<B> {
     /// Adds the kept rows to the drafter's contexts. If that fails, those requests go on without drafts.
     fn extend_drafter(&mut self, kept: &[Kept], features: Rows<B>) {
         let Some((drafter, info)) = &mut self.drafter else { return };
-        let current: Vec<_> = kept.iter().filter(|kept| !self.running[kept.index].drafter_is_behind).collect();
+        // A request that has just failed may have kept no row.
+        let is_current = |kept: &&Kept| !kept.rows.is_empty() && !self.running[kept.index].drafter_is_behind;
+        let current: Vec<_> = kept.iter().filter(is_current).collect();
         let extensions = current.iter().map(|Kept { index, rows, .. }| {
             let request = &self.running[*index];
             let count = rows.len().min(info.max_positions.saturating_sub(request.cached));
