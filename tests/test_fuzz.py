@@ -16,13 +16,14 @@ from collections import Counter
 import numpy as np
 import pytest
 import tokenizer_layouts as layouts
+import torch
 from families import FAMILIES, build
 from gguf_models import Type, byte_level_metadata, write
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 from test_prompts import FILES
-from toys import FIXTURES, edit_json, greedy
+from toys import CHAINS, FIXTURES, TableTarget, edit_json, greedy
 
 import dspark
 from dspark._support import files
@@ -125,6 +126,24 @@ def test_any_prompts_survive_being_written_and_read(tmp_path, prompts, indent, d
     }.items():
         (tmp_path / name).write_bytes(text.encode("utf-8-sig"))
         assert read_prompts(tmp_path / name) == prompts
+
+
+@fuzz
+@given(st.sampled_from(["original", "specforge", "speculators-sliding", "deepspec-gemma4"]), st.booleans(), st.data())
+def test_a_damaged_eagle_drafter(tmp_path, attempt, name, is_pickle_damaged, data):
+    config = json.loads((CHAINS / name / "config.json").read_text())
+    tensors, file = load_file(CHAINS / name / "model.safetensors"), tmp_path / "pytorch_model.bin"
+    torch.save({key: torch.from_numpy(tensor) for key, tensor in tensors.items()}, file)
+    if is_pickle_damaged:
+        # The list of tensors is at the start of the file.
+        content, at = bytearray(file.read_bytes()), data.draw(st.integers(0, 1500))
+        content[at] = data.draw(st.integers(0, 255))
+        file.write_bytes(content)
+    (tmp_path / "config.json").write_bytes(json.dumps(config).encode() if is_pickle_damaged else changed(data, config))
+    target = TableTarget(np.zeros(64))
+    target.hidden_size, target.num_layers, target.embedding = 32, 8, np.ones((64, 32), np.float32)
+    if llm := attempt(dspark.LLM, target, drafter=tmp_path, schedule="block"):
+        assert llm.generate([1, 2], greedy(4))[0].token_ids == [0] * 4 and not llm.engine.usage()["drafter_failures"]
 
 
 @fuzz

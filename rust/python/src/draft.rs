@@ -204,7 +204,7 @@ impl PyDraft {
             ensure!(
                 lengths.len() <= 1,
                 Invalid,
-                "the blocks of tokens differ in length; pad the shorter ones with any token, and give it a confidence of 0"
+                "the blocks of tokens differ in length; pad the shorter ones with any token, at a confidence of 0"
             );
         }
         let (library, array) = (Library::of(tokens)?, Array::anywhere("tokens", tokens, &["R", "K"])?);

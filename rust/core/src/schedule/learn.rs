@@ -210,7 +210,8 @@ impl CostLearner {
     }
 }
 
-/// Guesses how the time of a drafting pass divides: what is fixed, what a request adds, and what a token of context does.
+/// Guesses how the time of a drafting pass divides: what is fixed, what a request adds, and what a token of context
+/// does.
 fn drafting_terms(load: Load, seconds: f64) -> [f64; 3] {
     [0.6 * seconds, 0.3 * seconds / load.requests as f64, seconds / (4000 + 10 * load.context) as f64]
 }

@@ -129,8 +129,8 @@ impl Sampling {
         mix(mix(self.key, self.round), 0)
     }
 
-    /// Returns options under which drafts are drawn by the Gumbel-max trick, with noise from `key` alone. That is another
-    /// way to draw from `q`, which serves the rejection rule too if the key is fresh in each round.
+    /// Returns options under which drafts are drawn by the Gumbel-max trick, with noise from `key` alone. That is
+    /// another way to draw from `q`, which serves the rejection rule too if the key is fresh in each round.
     pub fn with_gumbel_noise(self, key: u64) -> Self {
         Self { key, coupled: 1, ..self }
     }

@@ -47,7 +47,8 @@ pub struct HeadConfig {
 }
 
 impl HeadConfig {
-    /// Reads a head's design off its tensors. Without `hidden`, a confidence head is taken to read the Markov embedding.
+    /// Reads a head's design off its tensors. Without `hidden`, a confidence head is taken to read the Markov
+    /// embedding.
     pub fn of_weights(weights: &Weights, num_drafts: usize, hidden: Option<usize>) -> Result<Self> {
         ensure!(
             (1..=MAX_BLOCK).contains(&num_drafts),

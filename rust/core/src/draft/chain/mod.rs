@@ -1,8 +1,9 @@
-//! A chain drafter, which drafts token by token from the target's features: Eagle3, or a head for multi-token prediction.
+//! A chain drafter, which drafts token by token from the target's features: Eagle3, or a head for multi-token
+//! prediction.
 //!
-//! Its input at position t is the state at t and the token at t + 1. Were that cached in cell t, the last cell of a page
-//! would depend on a token beyond the page, and requests could not share it. So it is cached in cell t + 1, and cell 0
-//! is never attended. Each page then also keeps the state of its last token, which the next cell needs.
+//! Its input at position t is the state at t and the token at t + 1. Were that cached in cell t, the last cell of a
+//! page would depend on a token beyond the page, and requests could not share it. So it is cached in cell t + 1, and
+//! cell 0 is never attended. Each page then also keeps the state of its last token, which the next cell needs.
 
 #[cfg(test)]
 mod tests;
@@ -54,7 +55,8 @@ impl<B: Backend> ChainDrafter<B> {
         })
     }
 
-    /// Returns where in `last_states` the state of a request's cell is kept, for as long as no later one is in its page.
+    /// Returns where in `last_states` the state of a request's cell is kept, for as long as no later one is in its
+    /// page.
     fn place_of_state(&self, pages: &[u32], cell: usize) -> Range<usize> {
         let (page, hidden) = (pages[cell / PAGE] as usize, self.chain.config.spec.hidden);
         page * hidden..(page + 1) * hidden
@@ -95,7 +97,8 @@ impl<B: Backend> ChainDrafter<B> {
                 owners.push(number);
             }
         }
-        // A gather has one source. So the two become one, whose even rows are `states` and whose odd ones are the first.
+        // A gather has one source. So the two become one, whose even rows are `states` and whose odd ones are the
+        // first.
         let (backend, both, hidden) = (&self.pass.backend, &mut self.spare[0], self.states.cols());
         both.reshape(backend, owners.len(), 2 * hidden)?;
         backend.gather(self.states.view(), None, both, 0)?;

@@ -30,7 +30,8 @@ enum Fusion<B: Backend> {
 pub(super) type Spare<B> = [Tensor<B>; 2];
 
 impl<B: Backend> Chain<B> {
-    /// Loads a drafter. With `quantization`, its matrices are rounded to that type, and so is a borrowed head of floats.
+    /// Loads a drafter. With `quantization`, its matrices are rounded to that type, and so is a borrowed head of
+    /// floats.
     pub fn load(
         backend: &B,
         StoredChain { config, mut weights }: StoredChain,

@@ -123,8 +123,8 @@ impl Checker {
     fn distrust(&mut self, fault: &str) -> Error {
         self.is_distrusted = true;
         Error::Invalid(format!(
-            "{fault}. That would bias the output, so from now on only its tokens are used. Return Draft(tokens), or the \
-             result of one call of dspark.Draft.sample"
+            "{fault}. That would bias the output, so from now on only its tokens are used. Return Draft(tokens), or \
+             the result of one call of dspark.Draft.sample"
         ))
     }
 }

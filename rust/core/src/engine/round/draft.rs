@@ -18,7 +18,8 @@ pub(super) struct Drafts {
     pub mode: Mode,
     /// The requests that have drafts, in the batch's order.
     pub blocks: Vec<Block>,
-    /// The drafts of all blocks, [blocks, width]. The width is the drafter's, or more if copies have made a block longer.
+    /// The drafts of all blocks, [blocks, width]. The width is the drafter's, or more if copies have made a block
+    /// longer.
     pub tokens: Vec<DraftToken>,
     /// The drafter's own width.
     pub num_drafts: usize,
