@@ -1,7 +1,7 @@
 """What the engine adds to a round for a drafter that is written in Python, beyond the drafter's own time.
 
-The engine times its drafting and its commit, which extends the drafter. From their sum we take the time inside the
-drafter's methods, and the same sum for the "copy" drafter, which makes no call into Python.
+From the time of a whole `generate`, we take that of the target's passes and that inside the drafter's methods. What is
+left for each round is compared with the same for the "copy" drafter, which makes no call into Python.
 """
 
 import statistics
@@ -11,12 +11,11 @@ from typing import Any
 
 import numpy as np
 import timing
+import torch
 
 import dspark
-from dspark._generation.engine import Engine, Request
-from dspark._generation.llm import pipeline_of
 
-ROUNDS = 40
+VOCAB = 49_152
 
 
 class Timed:
@@ -40,31 +39,23 @@ class Timed:
         pass
 
 
-def round_seconds(engine: Engine, drafter: Timed | None) -> float:
-    """Returns the median over rounds of the time for drafting and committing, less the drafter's own."""
+def round_seconds(llm: dspark.LLM, drafter: Timed | None) -> float:
+    """Returns the mean time of a round outside the target and the drafter."""
 
-    def spent() -> float:
-        usage = engine.usage()
-        return usage["draft_seconds"] + usage["commit_seconds"] - (drafter.seconds if drafter else 0)
+    def elsewhere() -> float:
+        return time.perf_counter() - llm.engine.usage()["target_seconds"] - (drafter.seconds if drafter else 0)
 
-    with engine.caller("inline") as caller:
-        caller.add([Request(list(range(100, 140)), dspark.SamplingParams(max_tokens=500, ignore_eos=True))])
-        totals = []
-        for _ in range(ROUNDS):
-            caller.receive()
-            totals.append(spent())
-    assert engine.usage()["drafter_failures"] == 0
-    return float(np.median(np.diff(totals)))
+    start = elsewhere()
+    (answer,) = llm.generate([100, 101, 102], dspark.SamplingParams(max_tokens=100, ignore_eos=True))
+    assert answer.stats.verified == llm.engine.usage()["drafter_failures"] == 0
+    return (elsewhere() - start) / answer.stats.rounds
 
 
 def main() -> None:
-    import torch
-
     timing.announce()
     torch.set_num_threads(1)
-    plain = pipeline_of(dspark.LLM(drafter=None))
-    vocab, layer_ids = plain.model.target.vocab_size, dspark.Drafter.load("auto").layer_ids
-    tokens, probs = np.ones((1, 7), int), np.full((1, 7, vocab), 1 / vocab, np.float32)
+    layer_ids = dspark.Drafter.load("auto").layer_ids
+    tokens, probs = np.ones((1, 7), int), np.full((1, 7, VOCAB), 1 / VOCAB, np.float32)
     drafters = {
         "tokens": Timed([], lambda *_: dspark.Draft(tokens)),
         "tokens, from four layers in NumPy": Timed(layer_ids, lambda *_: dspark.Draft(tokens)),
@@ -75,14 +66,16 @@ def main() -> None:
         ),
     }
     # No draft is verified, so that every drafter's rounds have the same work in the target and the verifier.
-    engines = {name: plain.with_drafter(each, "threshold:1").engine for name, each in drafters.items()}
-    baseline = plain.with_drafter("copy", "threshold:1").engine
+    llms = {name: dspark.LLM(drafter=each, schedule="threshold:1") for name, each in drafters.items()}
+    baseline = dspark.LLM(drafter="copy", schedule="threshold:1")
     added: dict[str, list[float]] = {name: [] for name in drafters}
-    for _ in range(7):
+    for _ in range(9):
         for name, drafter in drafters.items():
-            added[name].append(round_seconds(engines[name], drafter) - round_seconds(baseline, None))
+            added[name].append(round_seconds(llms[name], drafter) - round_seconds(baseline, None))
     for name, seconds in added.items():
-        print(f"{name}: {1e6 * statistics.median(seconds):.0f} microseconds, and at worst {1e6 * max(seconds):.0f}")
+        print(
+            f"{name}: {1e6 * statistics.median(seconds):.0f} microseconds, from {1e6 * min(seconds):.0f} to {1e6 * max(seconds):.0f}"
+        )
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from dspark import _core
 from dspark._loading.loaded import LoadedModel
@@ -24,9 +24,16 @@ _CALLS = {
 _OPTIONAL_INPUTS = ("tokens", "positions")
 
 
-class TensorKind(NamedTuple):
-    device: Any
-    features_dtype: Any
+class TensorKind:
+    """The torch tensors that a drafter takes.
+
+    Attributes:
+        is_as_in_numpy: Whether they need no conversion, which takes microseconds even when it does nothing.
+    """
+
+    def __init__(self, device: Any, features_dtype: Any) -> None:
+        self.device, self.features_dtype = device, features_dtype
+        self.is_as_in_numpy = (str(device), str(features_dtype)) == ("cpu", "torch.float32")
 
 
 class Slots:

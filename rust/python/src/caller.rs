@@ -120,9 +120,10 @@ impl PyCaller {
         Ok(deltas.into_iter().map(|delta| results::delta(py, delta)).collect::<PyResult<_>>()?)
     }
 
-    /// Waits until there are deltas, and returns them.
-    fn receive<'py>(&self, py: Python<'py>) -> Result<Vec<Bound<'py, PyDict>>> {
-        wait(py, |interrupt| with_backend!(&self.caller, |caller| caller.wait_for_deltas(interrupt)))?;
+    /// Waits until there are deltas, and returns them. Within `patience` seconds, only a request's last ends the wait.
+    fn receive<'py>(&self, py: Python<'py>, patience: f64) -> Result<Vec<Bound<'py, PyDict>>> {
+        let patience = Duration::from_secs_f64(patience);
+        wait(py, |interrupt| with_backend!(&self.caller, |caller| caller.wait_for_deltas(patience, interrupt)))?;
         self.take(py)
     }
 

@@ -83,6 +83,7 @@ fn build<B: PyBackend>(
     defaults: Config,
 ) -> Result<SharedEngine<B>> {
     let (py, target) = (target.py(), models::target(backend, kv_dtype, target)?);
+    let is_own_drafter = matches!(drafter, Some(DrafterChoice::Own(_)));
     let calibration = settings.calibration.map(|calibration| calibration.get().0.clone());
     let drafter: Option<Box<dyn Drafter<B>>> = match drafter {
         Some(DrafterChoice::Network(network)) => {
@@ -121,7 +122,15 @@ fn build<B: PyBackend>(
         end_tokens: settings.end_tokens,
         ..defaults
     };
-    backend.run(py, || Ok(SharedEngine::new(Engine::new(backend, target, drafter, config)?)))
+    let engine = backend.run(py, || Ok(Engine::new(backend, target, drafter, config)?))?;
+    Ok(if is_own_drafter { SharedEngine::with_host(engine, known_to_python) } else { SharedEngine::new(engine) })
+}
+
+/// Keeps Python's record of the engine's thread from one call to the next. Making it anew costs more than a call does.
+fn known_to_python(work: &mut (dyn FnMut() + Send)) {
+    if Python::try_attach(|py| py.detach(&mut *work)).is_none() {
+        work();
+    }
 }
 
 #[pymethods]

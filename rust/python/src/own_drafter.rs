@@ -152,7 +152,7 @@ fn read_draft<B: PyBackend>(
     Ok(Proposed { shape, tokens, drawn: drawn.transpose()? })
 }
 
-/// Copies the distributions of drafts that one of our stages drew, and returns how they were drawn.
+/// Takes the distributions of drafts that one of our stages drew, and returns how they were drawn.
 fn take_distributions<A: PyBackend, B: PyBackend>(
     backend: &B,
     drawn: &Drawn<A>,
@@ -161,7 +161,7 @@ fn take_distributions<A: PyBackend, B: PyBackend>(
 ) -> Result<HowDrawn> {
     let source = &drawn.block.draft;
     match (source as &dyn Any).downcast_ref().filter(|_| drawn.backend.location() == backend.location()) {
-        Some(source) => out.copy_distributions(backend, source)?,
+        Some(source) => out.share_distributions(source),
         None => out.fetch_distributions(backend, source, &drawn.backend)?,
     }
     Ok(HowDrawn {

@@ -23,6 +23,9 @@ Style = Literal["shared", "inline", "stepped"]
 - "stepped": on the engine's thread, one round for each `receive`. This is for `Engine.step`.
 """
 
+_PATIENCE = 0.25
+"""A caller that wants only whole answers is woken this seldom, and so leaves the GIL to a drafter that needs it."""
+
 _logger = logging.getLogger("dspark")
 
 
@@ -63,11 +66,14 @@ class Caller:
         return self._core.has_unfinished() or bool(self._undelivered)
 
     @ending_daemons_quietly()
-    def receive(self) -> list[Delta]:
-        """Returns what is new. A "shared" caller waits until there is something, and the others for one round."""
+    def receive(self, patience: float = 0) -> list[Delta]:
+        """Returns what is new. A "shared" caller waits until there is something, and the others for one round.
+
+        For `patience` seconds a "shared" caller's deltas gather, unless one ends a request.
+        """
         if not self._runs_ahead:
             self._capture_scope()
-        return self._read(self._core.receive() if self._style == "shared" else self._core.step())
+        return self._read(self._core.receive(patience) if self._style == "shared" else self._core.step())
 
     def deltas(self) -> Iterator[Delta]:
         """Yields deltas until every request is over, and then closes."""
@@ -78,7 +84,7 @@ class Caller:
     async def receive_async(self, patience: float = 0) -> list[Delta]:
         """Returns what is new, as `receive` does. It holds no thread while it waits, and never blocks the event loop.
 
-        For `patience` seconds deltas gather, unless one ends a request. That saves waking the loop for every round.
+        `patience` saves waking the loop for every round.
         """
         await self.handle.notifier().wait(self._core, patience)
         return self._read(self._core.take())
@@ -99,7 +105,7 @@ class Caller:
                     running |= {id_: (index, []) for id_, (index, _) in zip(ids, batch, strict=True)}
                 if not running:
                     return
-                for delta in self.receive():
+                for delta in self.receive(_PATIENCE):
                     running[delta.request_id][1].append(delta)
                     if delta.finish_reason:
                         yield running.pop(delta.request_id)

@@ -39,6 +39,7 @@ class Drafting:
         self._slots: dict[int, int] = {}
         self._params: dict[int, SamplingParams] = {}
         self._kind: TensorKind | None = None
+        self._without_gradients: AbstractContextManager[Any] = nullcontext()
         self._has_logged_release = False
         weakref.finalize(self, own.slots.abandoned.extend, self._slots.values())
 
@@ -56,10 +57,10 @@ class Drafting:
                 if request not in self._slots:
                     self._begin(request)
             optional = {"tokens": self._tensor(tokens), "positions": positions}
-            with self._without_gradients():
+            with self._without_gradients:
                 own.object.extend(
                     [self._slots[request] for request in requests],
-                    self._tensor(features),
+                    self._tensor(features, is_features=True),
                     counts,
                     **{name: optional[name] for name in own.optional_inputs},
                 )
@@ -74,7 +75,7 @@ class Drafting:
     ) -> object:
         slots = [self._slots[request] for request in requests]
         params = RoundParams([self._params[request] for request in requests], positions, noise)
-        with self.own.slots.lock, self._without_gradients():
+        with self.own.slots.lock, self._without_gradients:
             return self.own.object.propose(slots, self._tensor(anchors), params)
 
     def release(self, request: int) -> None:
@@ -88,6 +89,7 @@ class Drafting:
             self._release_slot(self.own.slots.abandoned.pop())
         self._slots[request] = self.own.slots.take()
         self._kind = self.own.tensor_kind()
+        self._without_gradients = sys.modules["torch"].no_grad() if self._kind else nullcontext()
 
     def _release_slot(self, slot: int) -> None:
         """The slot's request is over, so a failure can only be logged."""
@@ -100,11 +102,10 @@ class Drafting:
         finally:
             self.own.slots.give_back([slot])
 
-    def _tensor(self, array: NDArray[Any]) -> Any:
+    def _tensor(self, array: NDArray[Any], *, is_features: bool = False) -> Any:
         if self._kind is None:
             return array
-        dtype = self._kind.features_dtype if array.dtype == np.float32 else None
-        return sys.modules["torch"].from_numpy(array).to(self._kind.device, dtype)
-
-    def _without_gradients(self) -> AbstractContextManager[Any]:
-        return nullcontext() if self._kind is None else sys.modules["torch"].no_grad()
+        tensor = sys.modules["torch"].from_numpy(array)
+        if self._kind.is_as_in_numpy:
+            return tensor
+        return tensor.to(self._kind.device, self._kind.features_dtype if is_features else None)

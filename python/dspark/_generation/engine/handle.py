@@ -32,7 +32,7 @@ class Handle:
 
     Attributes:
         has_python_target: Whether the model is written in Python, and so belongs to the user between rounds.
-        calls_python: Whether rounds run Python code for all requests: such a model, a drafter or a schedule.
+        calls_python: Whether rounds run Python code that expects its callers' context: such a model, or a schedule.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Handle:
         self.device, self.grammars, self.process = device, grammars, os.getpid()
         self.has_python_target = target is not None and not isinstance(target, _core.NativeModel)
         self._drafting = Drafting(drafter) if isinstance(drafter, OwnDrafter) else None
-        self.calls_python = self.has_python_target or self._drafting is not None or callable(schedule)
+        self.calls_python = self.has_python_target or callable(schedule)
         self._target = target
         # A bound method, for one, would not outlive a weak reference to it.
         self._schedule = functools.partial(schedule) if callable(schedule) else None

@@ -17,10 +17,23 @@ pub struct Draft<B: Backend> {
     pub sampling: B::Buffer<Sampling>,
     pub(super) draft_tokens: B::Buffer<DraftToken>,
     /// For each depth, the logits of `q` over the vocabulary's columns and the extra one.
-    pub(super) logits: Vec<Tensor<B>>,
+    pub(super) logits: SharedLogits<B>,
     pub(super) vocabulary: Arc<Vocabulary<B>>,
     /// Drafts that were sampled elsewhere have their `q` here instead, by token id, as [requests · width, V].
     pub probabilities: Option<Tensor<B>>,
+}
+
+/// A tensor for each depth, which another draft may be reading too.
+pub(super) struct SharedLogits<B: Backend>(Arc<Vec<Tensor<B>>>);
+
+impl<B: Backend> SharedLogits<B> {
+    /// Returns the tensors, or an empty list in their place if they are shared.
+    pub fn for_writing(&mut self) -> &mut Vec<Tensor<B>> {
+        if Arc::strong_count(&self.0) > 1 {
+            self.0 = Arc::default();
+        }
+        Arc::get_mut(&mut self.0).expect("nobody else holds them")
+    }
 }
 
 impl<B: Backend> Default for Draft<B> {
@@ -32,7 +45,7 @@ impl<B: Backend> Default for Draft<B> {
             hidden: Tensor::default(),
             sampling: Default::default(),
             draft_tokens: Default::default(),
-            logits: Vec::new(),
+            logits: SharedLogits(Arc::default()),
             vocabulary: Arc::new(Vocabulary { columns: 0, tokens: None, live: 0 }),
             probabilities: None,
         }
@@ -53,8 +66,8 @@ impl<B: Backend> Draft<B> {
         vocabulary: &Arc<Vocabulary<B>>,
     ) -> Result<()> {
         (self.requests, self.width, self.vocabulary) = (requests, width, vocabulary.clone());
-        self.logits.resize_with(width, Tensor::default);
-        for logits in &mut self.logits {
+        self.logits.for_writing().resize_with(width, Tensor::default);
+        for logits in self.logits.for_writing() {
             logits.reshape(backend, requests, vocabulary.columns + 1)?;
         }
         backend.resize(&mut self.draft_tokens, requests * width)
@@ -67,11 +80,9 @@ impl<B: Backend> Draft<B> {
         backend.upload(draft_tokens, &mut self.draft_tokens)
     }
 
-    /// Copies the distributions of a draft that is on this same device.
-    pub fn copy_distributions(&mut self, backend: &B, from: &Self) -> Result<()> {
-        self.vocabulary = from.vocabulary.clone();
-        self.logits.resize_with(from.logits.len(), Tensor::default);
-        self.logits.iter_mut().zip(&from.logits).try_for_each(|(to, from)| backend.concat(&[from.view()], to))
+    /// Shares the distributions of a draft that is on this same device.
+    pub fn share_distributions(&mut self, from: &Self) {
+        (self.vocabulary, self.logits.0) = (from.vocabulary.clone(), from.logits.0.clone());
     }
 
     /// Copies the distributions of a draft that is on another device, through the host.
@@ -79,8 +90,8 @@ impl<B: Backend> Draft<B> {
         let Vocabulary { columns, ref tokens, live } = *from.vocabulary;
         let tokens = tokens.as_ref().map(|tokens| backend.buffer(&source.download(tokens)?)).transpose()?;
         self.vocabulary = Arc::new(Vocabulary { columns, tokens, live });
-        self.logits.resize_with(from.logits.len(), Tensor::default);
-        let mut pairs = self.logits.iter_mut().zip(&from.logits);
+        self.logits.for_writing().resize_with(from.logits.0.len(), Tensor::default);
+        let mut pairs = self.logits.for_writing().iter_mut().zip(&*from.logits.0);
         pairs.try_for_each(|(to, from)| to.upload(backend, &source.download(from.data())?, from.cols()))
     }
 
@@ -93,7 +104,7 @@ impl<B: Backend> Draft<B> {
         Drafts {
             width: self.width,
             draft_tokens: &self.draft_tokens,
-            logits: &self.logits,
+            logits: &self.logits.0,
             vocabulary: &self.vocabulary,
             probabilities: self.probabilities.as_ref().map(Tensor::view),
         }
@@ -108,7 +119,7 @@ impl<B: Backend> Draft<B> {
             Some(tokens) => backend.download(tokens)?,
             None => (0..columns as u32).collect(),
         };
-        for (depth, logits) in self.logits.iter().enumerate() {
+        for (depth, logits) in self.logits.0.iter().enumerate() {
             for (request, row) in backend.download(logits.data())?.chunks_exact(columns + 1).enumerate() {
                 let index = request * self.width + depth;
                 if draft_tokens[index].token == NO_TOKEN {

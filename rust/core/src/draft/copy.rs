@@ -54,7 +54,7 @@ impl<B: Backend> Drafter<B> for CopyDrafter<B> {
         out.has_confidence = false;
         set_texts(backend, contexts, &mut self.texts)?;
         backend.upload(&contexts.iter().map(|context| context.sampling).collect::<Vec<_>>(), &mut out.sampling)?;
-        for (index, logits) in out.logits.iter_mut().enumerate() {
+        for (index, logits) in out.logits.for_writing().iter_mut().enumerate() {
             let depth = Depth { index, width: NUM_DRAFTS };
             backend.find_copies(&self.texts, &out.draft_tokens, depth, &mut self.copies)?;
             let guide = Guide::at(backend, contexts, &out.draft_tokens, depth)?;

@@ -232,7 +232,7 @@ impl<B: Backend> SequentialHead<B> {
             Some(Markov { update: MarkovUpdate::Selector { candidates, .. }, .. }) => Some(*candidates),
             _ => None,
         };
-        for (index, logits) in out.logits.iter_mut().enumerate().take(*depths) {
+        for (index, logits) in out.logits.for_writing().iter_mut().enumerate().take(*depths) {
             let depth = Depth { index, width };
             let hidden = out.hidden.view().every(self.config.first_draft_row + index, self.config.block_size);
             let mut base = base.every(self.config.first_draft_row + index, base_rows);

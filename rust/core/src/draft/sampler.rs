@@ -85,7 +85,7 @@ impl<B: Backend> Sampler<B> {
         backend.gather(logits, Some(&self.rows), &mut self.logits, 0)?;
         guide.iter().try_for_each(|guide| guide.mask(backend, vocabulary, &mut self.logits))?;
 
-        let (scores, q) = (Scores { base: self.logits.view(), bias: None }, &mut out.logits[depth]);
+        let (scores, q) = (Scores { base: self.logits.view(), bias: None }, &mut out.logits.for_writing()[depth]);
         let depth = Depth { index: depth, width: out.width };
         // A greedy draw takes no softmax, so its confidence needs a pass of its own over the logits.
         let any_is_greedy = self.sampling.iter().any(|sampling| sampling.rule() == Rule::Greedy);

@@ -86,16 +86,17 @@ impl<B: Backend> Caller<B> {
         Ok(std::mem::take(&mut self.queue(&mut *self.shared.lock_for_use()?)?.deltas))
     }
 
-    /// Waits until there are deltas to take, or no request is unfinished.
-    pub fn wait_for_deltas(&self, interrupt: Interrupt) -> Result<()> {
-        while self.begin_waiting(Waiting::ForDeltas)? {
+    /// Waits until there are deltas to take, or no request is unfinished. For as long as its `patience` lasts they
+    /// only gather, unless one ends a request.
+    pub fn wait_for_deltas(&self, patience: Duration, interrupt: Interrupt) -> Result<()> {
+        while self.begin_waiting(Waiting::ForDeltas(Instant::now() + patience))? {
             self.wait(interrupt)?;
         }
         Ok(())
     }
 
     /// Returns true if the caller must wait for deltas. [`super::SharedEngine::wait_for_subscribers`] then names it
-    /// when it has some. For as long as its `patience` lasts they only gather, unless one ends a request.
+    /// when it has some, with the same `patience`.
     pub fn subscribe(&self, patience: Duration) -> Result<bool> {
         self.begin_waiting(Waiting::Subscribed(Instant::now() + patience))
     }

@@ -10,7 +10,7 @@ mod thread;
 mod turn;
 
 pub use caller::{Caller, Pace};
-pub use thread::Scope;
+pub use thread::{Host, Scope};
 
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -32,6 +32,7 @@ pub struct SharedEngine<B: Backend>(Arc<Shared<B>>);
 struct Shared<B: Backend> {
     state: Mutex<State<B>>,
     factory: Arc<RequestFactory>,
+    host: Host,
     /// The thread waits on this until there is work.
     work_arrived: Condvar,
     /// Threads wait on this for their turn with the engine.
@@ -45,7 +46,12 @@ struct Shared<B: Backend> {
 impl<B: Backend> SharedEngine<B> {
     /// The thread starts when it is first needed.
     pub fn new(engine: Engine<B>) -> Self {
+        Self::with_host(engine, |work| work())
+    }
+
+    pub fn with_host(engine: Engine<B>, host: Host) -> Self {
         Self(Arc::new(Shared {
+            host,
             factory: engine.factory().clone(),
             state: Mutex::new(State::new(engine)),
             work_arrived: Condvar::new(),

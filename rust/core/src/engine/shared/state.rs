@@ -50,9 +50,9 @@ pub(super) struct Queue {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Waiting {
     No,
-    ForDeltas,
-    /// It wants deltas, and has no thread here. It will be named in `ready_subscribers` for the first delta from this
-    /// moment on, or for an earlier one that ends a request.
+    /// It is woken by the first delta from this moment on, or by an earlier one that ends a request.
+    ForDeltas(Instant),
+    /// It wants the same, and has no thread here. It will be named in `ready_subscribers`.
     Subscribed(Instant),
     /// It wants one round, which has not begun.
     ForNextRound,
@@ -103,10 +103,13 @@ impl<B: Backend> State<B> {
     /// Adds a delta to its caller's queue, unless the caller has gone.
     pub fn post(&mut self, delta: Delta) {
         let Some(queue) = self.queues.get_mut(&delta.caller) else { return };
-        if let Waiting::Subscribed(due) = queue.waiting {
-            if delta.finish.is_none() && Instant::now() < due {
-                return queue.deltas.push(delta);
-            }
+        if let Waiting::ForDeltas(due) | Waiting::Subscribed(due) = queue.waiting
+            && delta.finish.is_none()
+            && Instant::now() < due
+        {
+            return queue.deltas.push(delta);
+        }
+        if let Waiting::Subscribed(_) = queue.waiting {
             self.ready_subscribers.push(delta.caller);
         }
         queue.unfinished -= usize::from(delta.finish.is_some());

@@ -14,6 +14,9 @@ use crate::{Error, Result};
 /// A model written in Python can nest its calls deeply, so the thread gets as much stack as a main thread has.
 const STACK_BYTES: usize = 8 << 20;
 
+/// Runs all the work of the engine's thread, for an owner that must first prepare that thread.
+pub type Host = fn(&mut (dyn FnMut() + Send));
+
 /// The state of a caller's thread that its rounds depend on, such as a CUDA stream or PyTorch's autocast.
 pub trait Scope: Send + Sync {
     /// Callers share a round only if their keys are equal.
@@ -45,7 +48,7 @@ impl<B: Backend> Shared<B> {
 
     fn run_thread(&self) {
         // If even the clean-up after a panic panics, the engine is beyond repair. Closing it releases its callers.
-        if std::panic::catch_unwind(AssertUnwindSafe(|| self.serve())).is_err() {
+        if std::panic::catch_unwind(AssertUnwindSafe(|| (self.host)(&mut || self.serve()))).is_err() {
             self.shut_down();
         }
     }

@@ -27,7 +27,7 @@ impl Answer {
 fn read_all(caller: &Caller<Cpu>, ids: &[u64]) -> Vec<Answer> {
     let mut answers: HashMap<u64, Answer> = HashMap::new();
     while caller.has_unfinished().unwrap() {
-        caller.wait_for_deltas(None).unwrap();
+        caller.wait_for_deltas(std::time::Duration::ZERO, None).unwrap();
         for delta in caller.take().unwrap() {
             let answer = answers.entry(delta.request).or_default();
             answer.tokens.extend(&delta.tokens);
