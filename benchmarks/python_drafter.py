@@ -4,7 +4,7 @@ From the time of a whole `generate`, we take that of the target's passes and tha
 left for each round is compared with the same for the "copy" drafter, which makes no call into Python.
 """
 
-import statistics
+import argparse
 import time
 from collections.abc import Callable
 from typing import Any
@@ -14,8 +14,8 @@ import timing
 import torch
 
 import dspark
-
-VOCAB = 49_152
+from dspark._generation.llm import pipeline_of
+from dspark._loading.drafters import BUNDLED_TARGET
 
 
 class Timed:
@@ -46,16 +46,20 @@ def round_seconds(llm: dspark.LLM, drafter: Timed | None) -> float:
         return time.perf_counter() - llm.engine.usage()["target_seconds"] - (drafter.seconds if drafter else 0)
 
     start = elsewhere()
-    (answer,) = llm.generate([100, 101, 102], dspark.SamplingParams(max_tokens=100, ignore_eos=True))
+    (answer,) = llm.generate([10, 11, 12], dspark.SamplingParams(max_tokens=100, ignore_eos=True))
     assert answer.stats.verified == llm.engine.usage()["drafter_failures"] == 0
     return (elsewhere() - start) / answer.stats.rounds
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=BUNDLED_TARGET)
+    model = parser.parse_args().model
     timing.announce()
     torch.set_num_threads(1)
-    layer_ids = dspark.Drafter.load("auto").layer_ids
-    tokens, probs = np.ones((1, 7), int), np.full((1, 7, VOCAB), 1 / VOCAB, np.float32)
+    baseline = dspark.LLM(model, drafter="copy", schedule="threshold:1")
+    vocab, layer_ids = pipeline_of(baseline).model.target.vocab_size, [-1, 0, 1, 2]
+    tokens, probs = np.ones((1, 7), int), np.full((1, 7, vocab), 1 / vocab, np.float32)
     drafters = {
         "tokens": Timed([], lambda *_: dspark.Draft(tokens)),
         "tokens, from four layers in NumPy": Timed(layer_ids, lambda *_: dspark.Draft(tokens)),
@@ -66,16 +70,14 @@ def main() -> None:
         ),
     }
     # No draft is verified, so that every drafter's rounds have the same work in the target and the verifier.
-    llms = {name: dspark.LLM(drafter=each, schedule="threshold:1") for name, each in drafters.items()}
-    baseline = dspark.LLM(drafter="copy", schedule="threshold:1")
+    llms = {name: dspark.LLM(model, drafter=each, schedule="threshold:1") for name, each in drafters.items()}
     added: dict[str, list[float]] = {name: [] for name in drafters}
     for _ in range(9):
         for name, drafter in drafters.items():
             added[name].append(round_seconds(llms[name], drafter) - round_seconds(baseline, None))
     for name, seconds in added.items():
-        print(
-            f"{name}: {1e6 * statistics.median(seconds):.0f} microseconds, from {1e6 * min(seconds):.0f} to {1e6 * max(seconds):.0f}"
-        )
+        least, median, most = 1e6 * np.percentile(seconds, [0, 50, 100])
+        print(f"{name}: {median:.0f} microseconds, from {least:.0f} to {most:.0f}")
 
 
 if __name__ == "__main__":

@@ -25,15 +25,16 @@ _OPTIONAL_INPUTS = ("tokens", "positions")
 
 
 class TensorKind:
-    """The torch tensors that a drafter takes.
+    """The torch tensors that a drafter takes."""
 
-    Attributes:
-        is_as_in_numpy: Whether they need no conversion, which takes microseconds even when it does nothing.
-    """
+    def __init__(self, torch: Any, device: Any, features_dtype: Any) -> None:
+        self.device, self.without_gradients = device, torch.no_grad()
+        self._from_numpy, self._features_dtype = torch.from_numpy, features_dtype
+        self._is_as_in_numpy = str(device) == "cpu" and features_dtype == torch.float32
 
-    def __init__(self, device: Any, features_dtype: Any) -> None:
-        self.device, self.features_dtype = device, features_dtype
-        self.is_as_in_numpy = (str(device), str(features_dtype)) == ("cpu", "torch.float32")
+    def convert(self, array: Any, *, is_features: bool = False) -> Any:
+        tensor = self._from_numpy(array)
+        return tensor if self._is_as_in_numpy else tensor.to(self.device, self._features_dtype if is_features else None)
 
 
 class Slots:
@@ -76,7 +77,7 @@ class OwnDrafter:
 
     Attributes:
         object: The drafter itself.
-        optional_inputs: Which of `tokens` and `positions` its `extend` takes.
+        unwanted_inputs: Which of `tokens` and `positions` its `extend` does not take.
     """
 
     def __init__(self, drafter: Any, model: LoadedModel) -> None:
@@ -90,9 +91,10 @@ class OwnDrafter:
         self.calibration = getattr(drafter, "calibration", None) or _core.Calibration([1.0] * self.num_drafts)
         if not isinstance(self.calibration, _core.Calibration):
             raise InvalidArgument(f"the drafter's calibration must be a Calibration, got {self.calibration!r:.100}")
-        self.optional_inputs = [name for name in _OPTIONAL_INPUTS if _accepts(drafter.extend, _CALLS["extend"], name)]
+        wanted = [name for name in _OPTIONAL_INPUTS if _accepts(drafter.extend, _CALLS["extend"], name)]
+        self.unwanted_inputs = [name for name in _OPTIONAL_INPUTS if name not in wanted]
         for method, arguments in _CALLS.items():
-            keywords = self.optional_inputs if method == "extend" else ()
+            keywords = wanted if method == "extend" else ()
             if not _accepts(getattr(drafter, method), arguments, *keywords, is_whole=True):
                 raise InvalidArgument(f"the drafter's {method} must be a method that takes ({', '.join(arguments)})")
         if kind := self.tensor_kind():
@@ -106,10 +108,10 @@ class OwnDrafter:
         """Returns how the drafter takes torch tensors now, or None if it takes NumPy arrays."""
         device, torch = getattr(self.object, "device", None), sys.modules.get("torch")
         if torch is None or not isinstance(self.object, torch.nn.Module):
-            return None if torch is None or device is None else TensorKind(device, torch.float32)
+            return None if torch is None or device is None else TensorKind(torch, device, torch.float32)
         tensors = itertools.chain(self.object.parameters(), self.object.buffers())
         first = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.empty(0))
-        return TensorKind(first.device if device is None else device, first.dtype)
+        return TensorKind(torch, first.device if device is None else device, first.dtype)
 
 
 def is_own_drafter(drafter: object) -> bool:

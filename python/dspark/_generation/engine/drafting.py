@@ -1,10 +1,8 @@
 """One engine's use of a drafter that is written in Python. The core calls this, and this calls the user's object."""
 
 import logging
-import sys
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,20 +24,21 @@ class RoundParams(list[SamplingParams]):
         noise: A key for each request's random numbers in this round, which follows from its seed if it has one.
     """
 
-    def __init__(self, params: Iterable[SamplingParams], positions: Sequence[int], noise: Sequence[int]) -> None:
-        super().__init__(params)
-        self.positions, self.noise = positions, noise
+    positions: Sequence[int]
+    noise: Sequence[int]
 
 
 class Drafting:
-    """Turns the engine's requests into slots, and its arrays into the tensors that the drafter takes."""
+    """Turns the engine's requests into slots, and its arrays into the tensors that the drafter takes.
+
+    It runs just after the target has emptied the processor's caches, when each further call takes microseconds.
+    """
 
     def __init__(self, own: OwnDrafter) -> None:
         self.own = own
         self._slots: dict[int, int] = {}
         self._params: dict[int, SamplingParams] = {}
         self._kind: TensorKind | None = None
-        self._without_gradients: AbstractContextManager[Any] = nullcontext()
         self._has_logged_release = False
         weakref.finalize(self, own.slots.abandoned.extend, self._slots.values())
 
@@ -53,17 +52,19 @@ class Drafting:
     ) -> None:
         own = self.own
         with own.slots.lock:
-            for request in requests:
-                if request not in self._slots:
-                    self._begin(request)
-            optional = {"tokens": self._tensor(tokens), "positions": positions}
-            with self._without_gradients:
-                own.object.extend(
-                    [self._slots[request] for request in requests],
-                    self._tensor(features, is_features=True),
-                    counts,
-                    **{name: optional[name] for name in own.optional_inputs},
-                )
+            slots = list(map(self._slots.get, requests))
+            if None in slots:
+                slots = list(map(self._slot_of, requests))
+            more: dict[str, Any] = {"tokens": tokens, "positions": positions}
+            for name in own.unwanted_inputs:
+                del more[name]
+            if self._kind is None:
+                own.object.extend(slots, features, counts, **more)
+                return
+            if "tokens" in more:
+                more["tokens"] = self._kind.convert(tokens)
+            with self._kind.without_gradients:
+                own.object.extend(slots, self._kind.convert(features, is_features=True), counts, **more)
 
     def describe(self, request: int, options: Mapping[str, Any]) -> None:
         """Notes how a request samples. The core holds the numbers as float32, so they are rounded back."""
@@ -73,10 +74,14 @@ class Drafting:
     def propose(
         self, requests: Sequence[int], anchors: NDArray[np.int64], positions: list[int], noise: list[int]
     ) -> object:
-        slots = [self._slots[request] for request in requests]
-        params = RoundParams([self._params[request] for request in requests], positions, noise)
-        with self.own.slots.lock, self._without_gradients:
-            return self.own.object.propose(slots, self._tensor(anchors), params)
+        slots = list(map(self._slots.get, requests))
+        params = RoundParams(map(self._params.__getitem__, requests))
+        params.positions, params.noise = positions, noise
+        with self.own.slots.lock:
+            if self._kind is None:
+                return self.own.object.propose(slots, anchors, params)
+            with self._kind.without_gradients:
+                return self.own.object.propose(slots, self._kind.convert(anchors), params)
 
     def release(self, request: int) -> None:
         self._params.pop(request, None)
@@ -84,12 +89,13 @@ class Drafting:
             if request in self._slots:
                 self._release_slot(self._slots.pop(request))
 
-    def _begin(self, request: int) -> None:
-        while self.own.slots.abandoned:
-            self._release_slot(self.own.slots.abandoned.pop())
-        self._slots[request] = self.own.slots.take()
-        self._kind = self.own.tensor_kind()
-        self._without_gradients = sys.modules["torch"].no_grad() if self._kind else nullcontext()
+    def _slot_of(self, request: int) -> int:
+        if request not in self._slots:
+            while self.own.slots.abandoned:
+                self._release_slot(self.own.slots.abandoned.pop())
+            self._slots[request] = self.own.slots.take()
+            self._kind = self.own.tensor_kind()
+        return self._slots[request]
 
     def _release_slot(self, slot: int) -> None:
         """The slot's request is over, so a failure can only be logged."""
@@ -101,11 +107,3 @@ class Drafting:
             self._has_logged_release = True
         finally:
             self.own.slots.give_back([slot])
-
-    def _tensor(self, array: NDArray[Any], *, is_features: bool = False) -> Any:
-        if self._kind is None:
-            return array
-        tensor = sys.modules["torch"].from_numpy(array)
-        if self._kind.is_as_in_numpy:
-            return tensor
-        return tensor.to(self._kind.device, self._kind.features_dtype if is_features else None)
