@@ -58,6 +58,8 @@ def main() -> None:
     timing.announce()
     torch.set_num_threads(1)
     baseline = dspark.LLM(model, drafter="copy", schedule="threshold:1")
+    # Its caller is then woken as seldom as the others' are, or that saving would hide what they cost.
+    baseline.engine.caller().handle.has_python_drafter = True
     vocab, layer_ids = pipeline_of(baseline).model.target.vocab_size, [-1, 0, 1, 2]
     tokens, probs = np.ones((1, 7), int), np.full((1, 7, vocab), 1 / vocab, np.float32)
     drafters = {

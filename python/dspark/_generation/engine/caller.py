@@ -24,7 +24,7 @@ Style = Literal["shared", "inline", "stepped"]
 """
 
 _PATIENCE = 0.25
-"""A caller that wants only whole answers is woken this seldom, and so leaves the GIL to a drafter that needs it."""
+"""If the drafter needs the GIL in every round, a caller that wants only whole answers is woken this seldom."""
 
 _logger = logging.getLogger("dspark")
 
@@ -105,7 +105,7 @@ class Caller:
                     running |= {id_: (index, []) for id_, (index, _) in zip(ids, batch, strict=True)}
                 if not running:
                     return
-                for delta in self.receive(_PATIENCE):
+                for delta in self.receive(_PATIENCE if self.handle.has_python_drafter else 0):
                     running[delta.request_id][1].append(delta)
                     if delta.finish_reason:
                         yield running.pop(delta.request_id)

@@ -32,6 +32,7 @@ class Handle:
 
     Attributes:
         has_python_target: Whether the model is written in Python, and so belongs to the user between rounds.
+        has_python_drafter: Whether the drafter is written in Python.
         calls_python: Whether rounds run Python code that expects its callers' context: such a model, or a schedule.
     """
 
@@ -47,7 +48,8 @@ class Handle:
         """`build(target, drafter, schedule)` makes the engine in the core."""
         self.device, self.grammars, self.process = device, grammars, os.getpid()
         self.has_python_target = target is not None and not isinstance(target, _core.NativeModel)
-        self._drafting = Drafting(drafter) if isinstance(drafter, OwnDrafter) else None
+        self.has_python_drafter = isinstance(drafter, OwnDrafter)
+        self._drafting = Drafting(drafter) if self.has_python_drafter else None
         self.calls_python = self.has_python_target or callable(schedule)
         self._target = target
         # A bound method, for one, would not outlive a weak reference to it.
