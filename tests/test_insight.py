@@ -2,6 +2,7 @@
 
 import re
 from html import unescape
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -98,7 +99,8 @@ def test_without_copying_nothing_is_matched():
 @pytest.mark.parametrize("live", [False, True])
 def test_only_long_work_shows_progress(capsys, monkeypatch, live):
     now = [0.0]
-    monkeypatch.setattr("dspark._support.progress.time.monotonic", lambda: now[0])
+    # Only this module gets the false clock: the event loop of a running test server reads the real one.
+    monkeypatch.setattr("dspark._support.progress.time", SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr("sys.stderr.isatty", lambda: live)
     assert list(Progress().counting("ab", 2, "letter")) == ["a", "b"] and not capsys.readouterr().err
     for _ in Progress().counting("ab", 2, "letter"):
