@@ -14,6 +14,7 @@ from dspark._generation.results import DeltaRecord
 from dspark._support.files import StrPath
 
 __all__ = [
+    "MAX_BLOCK",
     "Calibration",
     "Caller",
     "Chain",
@@ -42,6 +43,8 @@ __all__ = [
     "restart_noise",
 ]
 __version__: str
+MAX_BLOCK: int
+"""The most rows in a drafter's block, on a CPU or on a GPU."""
 
 # Anything with `__dlpack__`, or a list of numbers. Results are torch tensors for torch inputs; otherwise NumPy
 # arrays, or on a GPU `DeviceArray`s.

@@ -7,11 +7,11 @@ from typing import Any
 
 from dspark import _core, plot
 from dspark._cli import bench_url, options, results
+from dspark._cli.plots import PlotFile
 from dspark._loading import machine
 from dspark._measuring.bench import frontier, sweep
 from dspark._measuring.bench.load import describe_load
 from dspark._measuring.profile import profile
-from dspark._support import extras
 from dspark._support.checks import integer, number
 from dspark._support.outputs import ResultFile, write_json
 from dspark._support.progress import Progress
@@ -24,7 +24,7 @@ def register(commands: Any) -> None:
     add(
         "--schedules",
         type=_listed(str),
-        help=f"(default: {','.join(sweep.SCHEDULES)}, and {sweep.MTP_1} if the model has an MTP head)",
+        help=f"(default: {','.join(sweep.SCHEDULES)}, and {frontier.MTP_1} if the model has an MTP head)",
     )
     add("--users", type=_listed(int), help="closed-loop loads (default, without --rates: 1,2,4,8,16,32)")
     add(
@@ -114,15 +114,12 @@ def run_bench(args: options.Args) -> None:
         _draw(rows, label, picture)
 
 
-def _result_files(args: options.Args) -> tuple[ResultFile | None, ResultFile | None]:
+def _result_files(args: options.Args) -> tuple[ResultFile | None, PlotFile | None]:
     """Returns the report's file and the plot's, each None if it was not asked for."""
     out = None if args.out is None else ResultFile("--out", args.out, results.BENCH_REPORT)
     if args.plot is None:
         return out, None
-    picture = ResultFile("--plot", args.plot, results.BENCH_PLOT)
-    extras.require("notebooks", "matplotlib", what="--plot needs")
-    if picture.path.suffix.lower() not in results.PLOT_SIGNATURES:
-        raise InvalidArgument(f"--plot must end in .png, .svg or .pdf, got {picture.path}")
+    picture = PlotFile(args.plot, "dspark bench")
     if out and os.path.realpath(out.path) == os.path.realpath(picture.path):
         raise InvalidArgument(f"--out and --plot both name {out.path}; give each a file of its own")
     return out, picture
@@ -144,16 +141,14 @@ def _check_options(args: options.Args) -> None:
             )
 
 
-def _draw(rows: list[dict[str, Any]], label: str, picture: ResultFile) -> None:
+def _draw(rows: list[dict[str, Any]], label: str, picture: PlotFile) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7.5, 4.8), layout="constrained")
     plot.frontier(rows, ax=figure.add_subplot())
     # The label holds the user's names for files, and matplotlib would typeset what stands between two dollar signs.
     figure.supxlabel(label.replace("$", r"\$"), fontsize=8, wrap=True)
-    with picture.writing() as file:
-        form = picture.path.suffix.lower().removeprefix(".")
-        figure.savefig(file, format=form, dpi=110, metadata={"Creator": results.PLOT_CREATOR})
+    picture.save(figure)
 
 
 def _listed(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from dspark._cli import evaluate_table, options
+from dspark._cli.plots import PlotFile
 from dspark._loading import draft_models, hub
 from dspark._measuring import names
 from dspark._measuring.calibrate import CALIBRATION_FILE, calibrate_on
@@ -36,7 +37,7 @@ def register(commands: Any) -> None:
 
 def run_eval(args: options.Args) -> int:
     options.check_sampling(args)
-    picture = None if args.plot is None else evaluate_table.plot_file(args.plot)
+    picture = None if args.plot is None else PlotFile(args.plot, "dspark eval")
     files = options.for_each_value(args, "prompts", args.files)
     drafters = [each.drafter for each in options.for_each_value(args, "drafter", args.drafters or ["auto"])]
     if len(files) == len(drafters) == 1:

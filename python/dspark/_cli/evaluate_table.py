@@ -2,20 +2,16 @@
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
 
 from dspark import plot
-from dspark._cli import options, results
+from dspark._cli import options
+from dspark._cli.plots import PlotFile
 from dspark._generation.pipeline import Pipeline
 from dspark._measuring import names
 from dspark._measuring.evaluate_table import fill, load_drafters
 from dspark._measuring.table import EvaluationTable
-from dspark._support import extras
-from dspark._support.outputs import ResultFile, ResultKind
 from dspark._support.terminal import say
 from dspark.errors import InvalidArgument
-
-_PLOT_CREATOR = "dspark eval"
 
 
 def run(args: options.Args, files: Sequence[options.Args], drafters: Sequence[str]) -> EvaluationTable:
@@ -50,28 +46,10 @@ def run(args: options.Args, files: Sequence[options.Args], drafters: Sequence[st
     return table
 
 
-def plot_file(name: str) -> ResultFile:
-    """Returns the file that `--plot` names, once it is known that the plot can be drawn there."""
-    picture = ResultFile("--plot", name, ResultKind("a plot of `dspark eval`", _is_own_plot))
-    extras.require("notebooks", "matplotlib", what="--plot needs")
-    if picture.path.suffix.lower() not in results.PLOT_SIGNATURES:
-        raise InvalidArgument(f"--plot must end in .png, .svg or .pdf, got {picture.path}")
-    return picture
-
-
-def draw(table: EvaluationTable, picture: ResultFile) -> None:
+def draw(table: EvaluationTable, picture: PlotFile) -> None:
     from matplotlib.figure import Figure
 
     bars = len(table.drafters) * (len(table.datasets) + 1)
     figure = Figure(figsize=(min(7.5 + 0.12 * bars, 20), 4.8), layout="constrained")
     plot.accepted_lengths(table, ax=figure.add_subplot())
-    with picture.writing() as file:
-        form = picture.path.suffix.lower().removeprefix(".")
-        figure.savefig(file, format=form, dpi=110, metadata={"Creator": _PLOT_CREATOR})
-
-
-def _is_own_plot(path: Path) -> bool:
-    signature = results.PLOT_SIGNATURES.get(path.suffix.lower())
-    return (
-        signature is not None and signature.replace(results.PLOT_CREATOR, _PLOT_CREATOR).encode() in path.read_bytes()
-    )
+    picture.save(figure)

@@ -15,7 +15,7 @@ from dspark._loading.own_drafters import OwnDrafter, is_own_drafter
 from dspark._support.terminal import say
 from dspark.errors import Error, InvalidArgument
 
-WORDS = ("auto", "mtp", "copy", "none")
+KEYWORDS = ("auto", "mtp", "copy", "none")
 """These name a drafter, and are no folder or id."""
 _MEANINGS = {
     "bundled": "the drafter that comes with dspark",
@@ -46,10 +46,6 @@ class Choice:
 
 def choose(drafter: Any, model: LoadedModel) -> LoadedDrafter | None:
     """Loads the drafter that `LLM`'s `drafter` argument stands for. Returns None for plain decoding."""
-    if is_own_drafter(drafter):
-        model.require_drafts("choose the drafter 'none' to decode plainly")
-        own = OwnDrafter(drafter, model)
-        return LoadedDrafter(own.name, own)
     if drafter is None or drafter == "none":
         return None
     if drafter == "auto" and model.no_drafts_reason:
@@ -60,6 +56,9 @@ def choose(drafter: Any, model: LoadedModel) -> LoadedDrafter | None:
         )
         return None
     model.require_drafts("choose the drafter 'none' to decode plainly")
+    if is_own_drafter(drafter):
+        own = OwnDrafter(drafter, model)
+        return LoadedDrafter(own.name, own)
     if drafter == "copy":
         return COPYING
     if drafter == "auto":

@@ -15,7 +15,6 @@ from dspark._support.checks import integer
 from dspark.errors import InvalidArgument
 
 _MEMBERS = ("layer_ids", "num_drafts", "extend", "propose", "release")
-_MOST_DRAFTS = 64
 _CALLS = {
     "extend": ("slots", "features", "counts"),
     "propose": ("slots", "anchors", "params"),
@@ -56,8 +55,8 @@ class Slots:
         self._taken.add(slot)
         return slot
 
-    def give_back(self, slots: Iterable[int]) -> None:
-        self._taken.difference_update(slots)
+    def give_back(self, slot: int) -> None:
+        self._taken.discard(slot)
 
 
 _slots_by_object: "weakref.WeakValueDictionary[int, Slots]" = weakref.WeakValueDictionary()
@@ -85,7 +84,7 @@ class OwnDrafter:
         self.object = drafter
         self.name = str(getattr(drafter, "name", type(drafter).__name__))
         self.layer_ids = _layer_ids(drafter.layer_ids, model.target.num_layers)
-        self.num_drafts = integer("the drafter's num_drafts", drafter.num_drafts, 1, _MOST_DRAFTS)
+        self.num_drafts = integer("the drafter's num_drafts", drafter.num_drafts, 1, _core.MAX_BLOCK)
         self.token_bytes = integer("the drafter's token_bytes", getattr(drafter, "token_bytes", 0), 0)
         self.real_tokens = model.real_tokens or model.target.vocab_size
         self.calibration = getattr(drafter, "calibration", None) or _core.Calibration([1.0] * self.num_drafts)

@@ -11,6 +11,7 @@ from dspark import _core
 from dspark._generation.llm import LLM, pipeline_of
 from dspark._generation.params import SamplingParams
 from dspark._generation.pipeline import Pipeline
+from dspark._generation.trace import Round
 from dspark._measuring.evaluate import encode_prompts, measuring_params
 from dspark._measuring.figures import Outcomes, calibration_error
 from dspark._measuring.recording import WHOLE_BLOCK, Recording, record, whole_rounds
@@ -100,12 +101,17 @@ class Refit:
         return self.fitted if self.helps else self.current
 
 
+def split_in_halves(recording: Recording) -> list[list[Round]]:
+    """Returns the whole rounds of each half of the requests. `refit` needs some in both."""
+    return [whole_rounds(recording.rounds[start::2]) for start in (0, 1)]
+
+
 def refit(recording: Recording, current: _core.Calibration) -> Refit:
     """Fits a calibration to all the rounds.
 
     Whether it helps is judged by fitting to each half of the requests, and testing on the other half.
     """
-    halves = [whole_rounds(recording.rounds[start::2]) for start in (0, 1)]
+    halves = split_in_halves(recording)
     if not all(halves):
         raise InvalidArgument(
             "calibrating needs whole rounds from at least two prompts, with all of the drafter's num_drafts verified; "

@@ -11,7 +11,7 @@ from dspark._generation.params import SamplingParams
 from dspark._generation.pipeline import Pipeline, Schedule
 from dspark._measuring import names
 from dspark._measuring.evaluate import Evaluation, encode_prompts, evaluation_of, measuring_params
-from dspark._measuring.recording import WHOLE_BLOCK, record
+from dspark._measuring.recording import DRAFTER_FAILED, WHOLE_BLOCK, record
 from dspark._measuring.table import EvaluationTable
 from dspark._support.checks import optional_integer
 from dspark._support.files import StrPath
@@ -113,7 +113,7 @@ def _measure(pipeline: Pipeline, prompts: Encoded, params: SamplingParams, label
         recording = record(engine, itertools.takewhile(lambda _: not has_failed(), counted), params)
         # The engine goes on without drafts when a drafter fails, which would pass for a low accepted length.
         if has_failed():
-            raise Error("the drafter failed while decoding; the warning from the `dspark` logger says why")
+            raise Error(DRAFTER_FAILED)
     return evaluation_of(recording)
 
 

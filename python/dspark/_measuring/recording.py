@@ -17,6 +17,8 @@ from dspark.errors import Error
 WHOLE_BLOCK = "block"
 """This schedule verifies all of a drafter's own drafts, and no copy beyond them."""
 
+DRAFTER_FAILED = "the drafter failed while decoding; the warning from the `dspark` logger says why"
+
 _BATCH = 8
 _LEAST_TOKENS = 24
 
@@ -81,7 +83,7 @@ def record(
 def require_drafts(engine: Engine, drafts: float) -> None:
     """Fails if there were no drafts because the drafter failed. That would pass for an accepted length of 1."""
     if not drafts and engine.usage()["drafter_failures"]:
-        raise Error("the drafter failed while decoding; the warning from the `dspark` logger says why")
+        raise Error(DRAFTER_FAILED)
 
 
 def draft_everywhere(pipeline: Pipeline, prompts: Sequence[Sequence[int]], params: SamplingParams) -> list[list[Round]]:

@@ -9,10 +9,10 @@ from safetensors.torch import save_file
 from dspark._generation.params import SamplingParams
 from dspark._generation.pipeline import Pipeline
 from dspark._loading import drafters
-from dspark._measuring.calibrate import refit
+from dspark._measuring.calibrate import refit, split_in_halves
 from dspark._measuring.comparison import Comparison, compare
 from dspark._measuring.figures import summarize
-from dspark._measuring.recording import WHOLE_BLOCK, record, whole_rounds
+from dspark._measuring.recording import WHOLE_BLOCK, record
 from dspark._training.starting_point import StartingPoint
 
 
@@ -29,7 +29,7 @@ def calibrate(
     recording = record(pipeline.engine, prompts, params, seconds=seconds)
     figures = summarize(recording)
     # The fit is tested on each half of the answers. When time is short, long blocks may leave one with no whole round.
-    can_fit = all(whole_rounds(recording.rounds[start::2]) for start in (0, 1))
+    can_fit = all(split_in_halves(recording))
     if figures["ece_uncalibrated"] is None or not can_fit:
         return figures
     assert pipeline.calibration is not None

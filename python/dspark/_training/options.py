@@ -4,12 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from dspark._core import MAX_BLOCK
 from dspark._support.checks import choice, integer, number, optional_integer
 from dspark.errors import InvalidArgument
 
 DEFAULT_DRAFTS = 7
-MAX_BLOCK = 64
-"""The core runs no drafter whose block has more rows, on a CPU or on a GPU."""
 
 
 @dataclass

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dspark._core import MAX_BLOCK
 from dspark._loading.drafters import DrafterSpec, WeightSample
 from dspark._training.answers import StoredAnswer
-from dspark._training.options import DEFAULT_DRAFTS, MAX_BLOCK, Design
+from dspark._training.options import DEFAULT_DRAFTS, Design
 from dspark.errors import InvalidArgument
 
 FORMAT_VERSION = 2

@@ -22,7 +22,8 @@ pub struct Batch {
     columns: [Option<Array>; 5],
     seed_couples: bool,
     key: u64,
-    /// Each request's rule, unless only the device knows some of them.
+    /// The rule that judges each request, unless only the device knows some. It is kept apart from `each`, since
+    /// [`Batch::for_drawing`] may have a request of the rejection rule draw as a coupled one does.
     rules: Vec<Rule>,
 }
 

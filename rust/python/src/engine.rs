@@ -123,11 +123,11 @@ fn build<B: PyBackend>(
         ..defaults
     };
     let engine = backend.run(py, || Ok(Engine::new(backend, target, drafter, config)?))?;
-    Ok(if is_own_drafter { SharedEngine::with_host(engine, known_to_python) } else { SharedEngine::new(engine) })
+    Ok(if is_own_drafter { SharedEngine::with_host(engine, with_thread_state) } else { SharedEngine::new(engine) })
 }
 
-/// Keeps Python's record of the engine's thread from one call to the next. Making it anew costs more than a call does.
-fn known_to_python(work: &mut (dyn FnMut() + Send)) {
+/// Keeps one `PyThreadState` for the life of the engine's thread. Making one for each call costs more than the call.
+fn with_thread_state(work: &mut (dyn FnMut() + Send)) {
     if Python::try_attach(|py| py.detach(&mut *work)).is_none() {
         work();
     }

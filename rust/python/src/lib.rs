@@ -67,6 +67,9 @@ mod _core {
     use crate::verifier::{PyVerdict, PyVerifier, restart_noise};
 
     #[pymodule_export]
+    const MAX_BLOCK: usize = dspark_core::checkpoint::MAX_BLOCK;
+
+    #[pymodule_export]
     #[allow(non_upper_case_globals)]
     const __version__: &str = env!("CARGO_PKG_VERSION");
 }

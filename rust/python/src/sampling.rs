@@ -2,7 +2,7 @@
 
 use dspark_core::backend::Tensor;
 use dspark_core::backend::cpu::Cpu;
-use dspark_core::checkpoint::MAX_BLOCK;
+use dspark_core::checkpoint::check_num_drafts;
 use dspark_core::draft::{StackSampler, check_positions};
 use dspark_core::ensure;
 use pyo3::prelude::*;
@@ -23,11 +23,7 @@ pub fn sample<'py>(
     num_drafts: i64,
     positions: Option<&Bound<'py, PyAny>>,
 ) -> Result<Bound<'py, PyDraft>> {
-    ensure!(
-        (1..=MAX_BLOCK as i64).contains(&num_drafts),
-        Invalid,
-        "num_drafts must be from 1 to {MAX_BLOCK}, got {num_drafts}"
-    );
+    check_num_drafts(num_drafts)?;
     let (py, library, cpu, width) = (step.py(), Library::of(anchors)?, shared_cpu()?, num_drafts as usize);
     let mut previous: Vec<u32> = on_host("anchors", anchors, &["R"])?.indices()?;
     let (requests, why) = (previous.len(), "one for each anchor");

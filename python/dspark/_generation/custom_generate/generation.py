@@ -134,7 +134,8 @@ def _with_virtual_tokens(model: Any) -> Any:
 
 def _pipeline_for(model: Any, drafter: Any, schedule: Any) -> Pipeline:
     methods = {name: adapters.method(config) for name, config in adapters.configs(model).items()}
-    # A drafter of the user's may hold the model, which the cache would then keep alive.
+    # A drafter of the user's may hold the model, which the cache would then keep alive. So it is held weakly, and known
+    # by its id. The weak reference in the key tells it from a later object at the same address.
     is_own = is_own_drafter(drafter)
     is_held_weakly = is_own and hasattr(drafter, "__weakref__")
     identity = (id(drafter), is_held_weakly and weakref.ref(drafter), settings_of(drafter)) if is_own else drafter

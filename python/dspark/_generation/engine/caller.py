@@ -144,9 +144,11 @@ class Caller:
         """Logs each kind of failure of the drafter once. An interruption is no failure, and is raised."""
         if not isinstance(problem, Exception):
             raise problem
-        # One mistake may be worded differently in each round. So it goes by where it was raised, or by its letters.
-        origin = [(frame.f_code, line) for frame, line in traceback.walk_tb(problem.__traceback__)]
-        if (kind := (type(problem), *(origin or filter(str.isalpha, str(problem))))) not in self._reported:
+        # A message may hold other numbers in each round, so failures are told apart by their tracebacks. The core's
+        # have none, and go by their words.
+        origin = tuple((frame.f_code, line) for frame, line in traceback.walk_tb(problem.__traceback__))
+        words = "".join(filter(str.isalpha, str(problem)))
+        if (kind := (type(problem), origin or words)) not in self._reported:
             self._reported.add(kind)
             message = "the drafter failed, so requests go on without drafts: %s"
             _logger.warning(message, problem, exc_info=problem if origin else None)

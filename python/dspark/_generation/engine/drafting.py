@@ -106,4 +106,4 @@ class Drafting:
                 _logger.warning("the drafter failed to release a slot, which will be used again", exc_info=True)
             self._has_logged_release = True
         finally:
-            self.own.slots.give_back([slot])
+            self.own.slots.give_back(slot)

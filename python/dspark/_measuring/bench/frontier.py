@@ -7,7 +7,9 @@ import numpy as np
 
 Row = Mapping[str, Any]
 
-BASELINES = ("mtp-1", "fixed:1")
+MTP_1 = "mtp-1"
+"""This is the paper's baseline: one draft from the model's own MTP head, whichever drafter the others use."""
+BASELINES = (MTP_1, "fixed:1")
 """`auto` is compared with the first of these that was run: one draft from the model's MTP head, or from the drafter."""
 
 

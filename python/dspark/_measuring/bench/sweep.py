@@ -12,6 +12,7 @@ from dspark._generation.pipeline import Pipeline, Schedule
 from dspark._loading import inner_drafters
 from dspark._loading.drafters import LoadedDrafter
 from dspark._measuring.bench import load
+from dspark._measuring.bench.frontier import MTP_1
 from dspark._measuring.bench.simulation import Simulation
 from dspark._measuring.evaluate import encode_prompts
 from dspark._measuring.recording import require_drafts
@@ -21,8 +22,6 @@ from dspark._support.progress import Progress
 from dspark.errors import InvalidArgument
 
 SCHEDULES = ("plain", "fixed:1", "fixed:7", "threshold:0.5", "auto")
-MTP_1 = "mtp-1"
-"""This is the paper's baseline: one draft from the model's own MTP head, whichever drafter the others use."""
 
 
 def bench(

@@ -19,7 +19,7 @@ from dspark._measuring.doctor import Finding
 from dspark._measuring.recording import draft_everywhere
 from dspark._support.files import read_json
 from dspark._support.outputs import write_json
-from dspark.errors import InvalidArgument, Unsupported
+from dspark.errors import InvalidArgument
 
 _LOW = 0.25
 """A drafter with fewer accepted drafts at a position than this, without copying, has clearly not met its target."""
@@ -85,7 +85,7 @@ def examine(pipeline: Pipeline, folder: Path, prompts: Sequence[Sequence[int]], 
 
 def misfit(pipeline: Pipeline, folder: Path, error: InvalidArgument) -> Finding:
     """Explains why the drafter does not fit the model at all."""
-    with suppress(InvalidArgument, Unsupported):
+    with suppress(InvalidArgument):
         spec = drafters.DrafterSpec.read(folder)
         for guess in _guesses(read_json(folder / "config.json"), spec):
             with suppress(InvalidArgument), _variant(pipeline, folder, guess.config):

@@ -21,7 +21,7 @@ class Candidate:
 
     @classmethod
     def find(cls, name: str) -> "Candidate":
-        if name in choice.WORDS:
+        if name in choice.KEYWORDS:
             return cls(name, None)
         path = hub.resolve(name, "drafter")
         return cls(name, None if draft_models.is_model(path) else path)
@@ -30,7 +30,7 @@ class Candidate:
         """Returns the model to examine it with, if the user names none."""
         if self.name == "mtp":
             raise InvalidArgument("an MTP head is part of a model; give that as --model")
-        if self.name in choice.WORDS:
+        if self.name in choice.KEYWORDS:
             return drafters.BUNDLED_TARGET
         name = drafters.target_name(self.folder) if self.folder else None
         if not name:

@@ -252,6 +252,19 @@ pub trait Backend: Clone + Send + Sync + 'static {
         Ok(())
     }
 
+    /// Sets `out` to the listed rows of `from`. Their numbers are uploaded to `ids`, which keeps its memory.
+    fn gather_rows(
+        &self,
+        from: Rows<Self>,
+        rows: &[u32],
+        ids: &mut Self::Buffer<u32>,
+        out: &mut Tensor<Self>,
+    ) -> Result<()> {
+        self.upload(rows, ids)?;
+        out.reshape(self, rows.len(), from.cols())?;
+        self.gather(from, Some(ids), out, 0)
+    }
+
     /// Copies rows to the host as f32.
     fn read(&self, rows: Rows<Self>) -> Result<Vec<f32>> {
         let mut copy = Tensor::default();

@@ -24,7 +24,7 @@ mod spec;
 mod weights;
 
 pub use chain::{ChainConfig, ChainKind, StoredChain};
-pub use drafter::{ConfidenceConfig, DrafterConfig, HeadConfig, MAX_BLOCK, MarkovConfig, MarkovKind};
+pub use drafter::{ConfidenceConfig, DrafterConfig, HeadConfig, MAX_BLOCK, MarkovConfig, MarkovKind, check_num_drafts};
 pub use families::TargetConfig;
 pub use gguf::Gguf;
 pub use json::{Json, check_replaceable, check_version, write_json};

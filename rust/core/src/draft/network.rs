@@ -179,9 +179,7 @@ impl<B: Backend> NetworkDrafter<B> {
         let head_input = if wanted < block_size {
             let rows = (0..head_input.rows()).filter(|row| row % block_size < wanted).map(|row| row as u32);
             let rows: Vec<_> = rows.collect();
-            backend.upload(&rows, &mut self.ids)?;
-            self.leading_rows.reshape(backend, rows.len(), spec.hidden)?;
-            backend.gather(head_input.view(), Some(&self.ids), &mut self.leading_rows, 0)?;
+            backend.gather_rows(head_input.view(), &rows, &mut self.ids, &mut self.leading_rows)?;
             &self.leading_rows
         } else {
             head_input

@@ -7,8 +7,8 @@ use bytemuck::Zeroable;
 use crate::Result;
 use crate::backend::sampling::{Filters, Rule, Sampling, sigmoid};
 use crate::backend::{
-    BEST_PROBABILITY, Backend, COPY_FEATURES, Copies, Depth, DraftToken, DrawArgs, Match, Rows, Scores, Tensor,
-    Vocabulary,
+    BEST_PROBABILITY, Backend, COPY_FEATURES, Copies, Depth, DraftToken, DrawArgs, Match, NO_TOKEN, Rows, Scores,
+    Tensor, Vocabulary,
 };
 use crate::draft::guide::Guide;
 use crate::draft::{Context, Draft};
@@ -70,6 +70,26 @@ impl<B: Backend> Sampler<B> {
         self.backend.upload(&self.sampling, &mut out.sampling)
     }
 
+    /// Appends a draft to each of the `chosen` blocks, which have equal lengths, unless its request can draw none.
+    /// Returns what was drawn for every request, as [`Sampler::draw`] does.
+    pub fn append(
+        &mut self,
+        logits: Rows<B>,
+        rows: &[u32],
+        contexts: &[Context],
+        chosen: &[usize],
+        blocks: &mut [Vec<DraftToken>],
+        out: &mut Draft<B>,
+    ) -> Result<Vec<DraftToken>> {
+        let going = blocks.iter().enumerate().map(|(number, block)| chosen.contains(&number).then_some(&block[..]));
+        let guide = Guide::after(contexts, going);
+        let drafts = self.draw(logits, rows, blocks[chosen[0]].len(), guide.as_ref(), out)?;
+        for &number in chosen.iter().filter(|&&number| drafts[number].token != NO_TOKEN) {
+            blocks[number].push(drafts[number]);
+        }
+        Ok(drafts)
+    }
+
     /// Draws a draft at `depth` for every request, each from the row of `logits` that `rows` gives it.
     pub fn draw(
         &mut self,
@@ -80,9 +100,7 @@ impl<B: Backend> Sampler<B> {
         out: &mut Draft<B>,
     ) -> Result<Vec<DraftToken>> {
         let (backend, vocabulary) = (&self.backend, &*self.vocabulary);
-        backend.upload(rows, &mut self.rows)?;
-        self.logits.reshape(backend, rows.len(), logits.cols())?;
-        backend.gather(logits, Some(&self.rows), &mut self.logits, 0)?;
+        backend.gather_rows(logits, rows, &mut self.rows, &mut self.logits)?;
         guide.iter().try_for_each(|guide| guide.mask(backend, vocabulary, &mut self.logits))?;
 
         let (scores, q) = (Scores { base: self.logits.view(), bias: None }, &mut out.logits.for_writing()[depth]);

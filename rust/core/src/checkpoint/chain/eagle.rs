@@ -4,9 +4,9 @@ use std::path::Path;
 
 use super::{ChainConfig, ChainKind, NUM_DRAFTS, StoredChain};
 use crate::checkpoint::decoder::DecoderConfig;
-use crate::checkpoint::drafter::{read_gemma4_decoder, refuse_unknown_eagle_keys};
+use crate::checkpoint::drafter::{keep_sliding_rope, read_gemma4_decoder, refuse_unknown_eagle_keys};
 use crate::checkpoint::json::MAX_SIZE;
-use crate::checkpoint::{EmbeddingInput, Json, MAX_BLOCK, Rope, Weights};
+use crate::checkpoint::{EmbeddingInput, Json, MAX_BLOCK, Weights};
 use crate::{Error, Result, ensure};
 
 const LAYER_IDS: &str = "eagle_aux_hidden_state_layer_ids";
@@ -42,6 +42,10 @@ impl Layout {
     }
 }
 
+pub(in crate::checkpoint) fn describes_eagle(config: &Json) -> Result<bool> {
+    Ok(Layout::detect(config)?.is_some())
+}
+
 impl StoredChain {
     /// Opens an Eagle3 drafter for a target of that many layers.
     pub fn open_eagle(folder: &Path, target_layers: usize) -> Result<Self> {
@@ -62,7 +66,7 @@ impl StoredChain {
 impl ChainConfig {
     /// Says whether a folder's config describes an Eagle3 drafter.
     pub fn is_eagle(folder: &Path) -> Result<bool> {
-        Ok(Layout::detect(&Json::read(&folder.join("config.json"))?)?.is_some())
+        describes_eagle(&Json::read(&folder.join("config.json"))?)
     }
 
     /// Returns the name of the target that an Eagle3 drafter was trained for, if its config gives one.
@@ -136,9 +140,7 @@ fn read_decoder(config: &Json, layout: Layout) -> Result<DecoderConfig> {
             is_qwen3
         }
         Layout::Speculators => {
-            // Of rotary settings by layer type, which come from a Gemma target, speculators takes the sliding ones.
-            let sliding = Rope::settings(&layers)?.optional("sliding_attention")?;
-            sliding.into_iter().for_each(|sliding| layers.set("rope_parameters", sliding));
+            keep_sliding_rope(&mut layers)?;
             let (source, kind) = (&layers.source, layers.or("model_type", "qwen3".to_owned())?);
             ensure!(
                 kind == "llama" || kind == "qwen3",

@@ -6,6 +6,7 @@
 mod eagle;
 mod mtp;
 
+pub(super) use self::eagle::describes_eagle;
 pub(super) use self::mtp::find_mtp_head;
 use super::{ModelSpec, Weights};
 

@@ -1,6 +1,6 @@
 //! What a sequential head consists of.
 
-use super::MAX_BLOCK;
+use super::check_num_drafts;
 use crate::checkpoint::Weights;
 use crate::{Error, Result, ensure};
 
@@ -50,11 +50,7 @@ impl HeadConfig {
     /// Reads a head's design off its tensors. Without `hidden`, a confidence head is taken to read the Markov
     /// embedding.
     pub fn of_weights(weights: &Weights, num_drafts: usize, hidden: Option<usize>) -> Result<Self> {
-        ensure!(
-            (1..=MAX_BLOCK).contains(&num_drafts),
-            Invalid,
-            "num_drafts must be from 1 to {MAX_BLOCK}, got {num_drafts}"
-        );
+        check_num_drafts(num_drafts as i64)?;
         let Some(&[vocab @ (1..), rank @ (1..)]) = weights.shape("markov_head.markov_w1.weight") else {
             return Err(Error::Invalid("weights must hold markov_head.markov_w1.weight, of shape [V, rank]".into()));
         };

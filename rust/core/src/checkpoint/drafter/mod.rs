@@ -9,8 +9,9 @@ use std::path::Path;
 use self::format::{Algorithm, Format, Keys};
 pub use self::head::{ConfidenceConfig, HeadConfig, MarkovConfig, MarkovKind};
 pub(super) use self::unknown::refuse_unknown_eagle_keys;
+use super::chain::describes_eagle;
 use super::decoder::DecoderConfig;
-use super::{ChainConfig, FeedForwardSpec, Json, ModelSpec, Rope, check_version};
+use super::{FeedForwardSpec, Json, ModelSpec, Rope, check_version};
 use crate::backend::BlockConvolutionShape;
 use crate::{Error, Result, ensure};
 
@@ -18,6 +19,12 @@ use crate::{Error, Result, ensure};
 const FORMAT_VERSION: u32 = 2;
 /// The most rows in a drafter's block.
 pub const MAX_BLOCK: usize = 64;
+
+/// Checks a number of drafts that a caller gives.
+pub fn check_num_drafts(count: i64) -> Result<()> {
+    ensure!((1..=MAX_BLOCK as i64).contains(&count), Invalid, "num_drafts must be from 1 to {MAX_BLOCK}, got {count}");
+    Ok(())
+}
 
 /// A drafter, with every format's conventions made explicit.
 #[derive(Clone, Debug)]
@@ -66,7 +73,7 @@ impl DrafterConfig {
     pub fn read(folder: &Path) -> Result<Self> {
         let mut config = Json::read(&folder.join("config.json"))?;
         ensure!(
-            !ChainConfig::is_eagle(folder)?,
+            !describes_eagle(&config)?,
             Unsupported,
             "{} is an Eagle3 drafter, which runs only inside dspark's engine, as in LLM(drafter=...). Here, use a \
              DSpark or DFlash drafter",
@@ -300,9 +307,9 @@ fn read_decoder(config: &Json, format: Format) -> Result<DecoderConfig> {
     let mut decoder = match format {
         Format::Gemma4 => read_gemma4_decoder(&layers)?,
         _ => {
-            // Of rotary settings by layer type, which come from a Gemma target, speculators takes the sliding ones.
-            let sliding = Rope::settings(&layers)?.optional("sliding_attention")?.filter(|_| format.is_speculators());
-            sliding.into_iter().for_each(|sliding| layers.set("rope_parameters", sliding));
+            if format.is_speculators() {
+                keep_sliding_rope(&mut layers)?;
+            }
             layers.set_defaults(&[("max_position_embeddings", 32_768)]);
             DecoderConfig::read_qwen3(&layers)?
         }
@@ -312,6 +319,14 @@ fn read_decoder(config: &Json, format: Format) -> Result<DecoderConfig> {
         decoder.window = None;
     }
     Ok(decoder)
+}
+
+/// Of rotary settings by layer type, which come from a Gemma target, speculators takes the sliding ones for all layers.
+pub(super) fn keep_sliding_rope(config: &mut Json) -> Result<()> {
+    if let Some(sliding) = Rope::settings(config)?.optional("sliding_attention")? {
+        config.set("rope_parameters", sliding);
+    }
+    Ok(())
 }
 
 /// Reads the layers of a DeepSpec drafter for Gemma 4, which are like the target's full ones.

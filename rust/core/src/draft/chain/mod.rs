@@ -14,11 +14,10 @@ use std::sync::Arc;
 
 pub use self::weights::Chain;
 use self::weights::Spare;
-use super::guide::Guide;
 use super::sampler::Sampler;
 use super::{Context, Draft, Drafter, DrafterInfo, Extension};
 use crate::Result;
-use crate::backend::{Backend, DraftToken, Dtype, NO_TOKEN, PAGE, Rows, Tensor};
+use crate::backend::{Backend, DraftToken, Dtype, PAGE, Rows, Tensor};
 use crate::model::{LayoutBuilder, Pass};
 
 pub struct ChainDrafter<B: Backend> {
@@ -97,46 +96,37 @@ impl<B: Backend> ChainDrafter<B> {
                 owners.push(number);
             }
         }
-        // A gather has one source. So the two become one, whose even rows are `states` and whose odd ones are the
-        // first.
+        // A gather has one source, so the two are interleaved. Row 2r is row r of `states`, and row 2r + 1 is the
+        // state before the first row of the extension that holds row r.
         let (backend, both, hidden) = (&self.pass.backend, &mut self.spare[0], self.states.cols());
         both.reshape(backend, owners.len(), 2 * hidden)?;
         backend.gather(self.states.view(), None, both, 0)?;
         backend.upload(&owners, &mut self.ids)?;
         backend.gather(self.first_states.view(), Some(&self.ids), both, hidden)?;
         both.regroup(hidden);
-        select(backend, both.view(), &sources, &mut self.ids, &mut self.pass.x)
+        backend.gather_rows(both.view(), &sources, &mut self.ids, &mut self.pass.x)
     }
 
     /// Keeps, of the extensions' `states`, the last in each page.
     fn keep_last_states(&mut self, extensions: &[Extension]) -> Result<()> {
-        let cells =
-            extensions.iter().flat_map(|each| (each.cell..each.cell + each.rows.len()).map(move |cell| (each, cell)));
-        let last = cells
-            .zip(0..)
-            .filter(|&((each, cell), _)| (cell + 1) % PAGE == 0 || cell + 1 == each.cell + each.rows.len());
-        let (places, rows): (Vec<_>, Vec<u32>) =
-            last.map(|((each, cell), row)| (self.place_of_state(each.pages, cell), row)).unzip();
+        let (mut places, mut rows, mut row) = (Vec::new(), Vec::new(), 0);
+        for extension in extensions {
+            let end = extension.cell + extension.rows.len();
+            for cell in extension.cell..end {
+                if cell + 1 == end || (cell + 1) % PAGE == 0 {
+                    places.push(self.place_of_state(extension.pages, cell));
+                    rows.push(row);
+                }
+                row += 1;
+            }
+        }
         let (backend, chosen) = (&self.pass.backend, &mut self.spare[0]);
-        select(backend, self.states.view(), &rows, &mut self.ids, chosen)?;
+        backend.gather_rows(self.states.view(), &rows, &mut self.ids, chosen)?;
         for (place, state) in places.into_iter().zip(backend.download(chosen.data())?.chunks(chosen.cols())) {
             self.last_states[place].copy_from_slice(state);
         }
         Ok(())
     }
-}
-
-/// Sets `out` to some rows of `from`. `ids` is memory for their numbers.
-fn select<B: Backend>(
-    backend: &B,
-    from: Rows<B>,
-    rows: &[u32],
-    ids: &mut B::Buffer<u32>,
-    out: &mut Tensor<B>,
-) -> Result<()> {
-    backend.upload(rows, ids)?;
-    out.reshape(backend, rows.len(), from.cols())?;
-    backend.gather(from, Some(ids), out, 0)
 }
 
 impl<B: Backend> Drafter<B> for ChainDrafter<B> {
@@ -165,7 +155,7 @@ impl<B: Backend> Drafter<B> for ChainDrafter<B> {
             rows.extend(extension.rows.clone().map(|row| row as u32));
             tokens.extend(extension.tokens.expect("the engine gives every extension its tokens"));
         }
-        select(&self.pass.backend, features, &rows, &mut self.ids, &mut self.states)?;
+        self.pass.backend.gather_rows(features, &rows, &mut self.ids, &mut self.states)?;
         self.chain.make_states(&self.pass.backend, &mut self.states, &mut self.spare)?;
         self.shift_states(extensions)?;
         self.keep_last_states(extensions)?;
@@ -202,7 +192,7 @@ impl<B: Backend> Drafter<B> for ChainDrafter<B> {
             rows[number] = row;
         }
         self.step_rows = rows;
-        select(&self.pass.backend, self.states.view(), &sources, &mut self.ids, &mut self.pass.x)?;
+        self.pass.backend.gather_rows(self.states.view(), &sources, &mut self.ids, &mut self.pass.x)?;
         self.begin_pass(&layout, &tokens)?;
 
         let (chain, pass) = (&*self.chain, &mut self.pass);
@@ -213,12 +203,6 @@ impl<B: Backend> Drafter<B> for ChainDrafter<B> {
             std::mem::swap(&mut pass.x, &mut self.states);
         }
 
-        let going = blocks.iter().enumerate().map(|(number, block)| chosen.contains(&number).then_some(&block[..]));
-        let guide = Guide::after(contexts, going);
-        let drafts = self.sampler.draw(self.logits.view(), &self.step_rows, depth, guide.as_ref(), out)?;
-        for &number in chosen.iter().filter(|&&number| drafts[number].token != NO_TOKEN) {
-            blocks[number].push(drafts[number]);
-        }
-        Ok(())
+        self.sampler.append(self.logits.view(), &self.step_rows, contexts, chosen, blocks, out).map(drop)
     }
 }

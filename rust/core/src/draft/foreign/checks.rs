@@ -5,13 +5,13 @@
 
 use super::Proposed;
 use crate::backend::sampling::Rule;
-use crate::backend::{Backend, DraftToken, NO_TOKEN};
+use crate::backend::{Backend, DraftToken, NO_TOKEN, Tensor};
 use crate::draft::{Context, Draft};
 use crate::{Error, Result, ensure};
 
 /// Sampling is tested in this many rounds with probabilities, and then in one of every so many.
 const TESTED_ROUNDS: usize = 64;
-/// The test takes about e to this power of honest drafts to raise a false alarm.
+/// The test fails once `sharpness` is above this. Honest drafts get there about once in exp(21), which is a billion.
 const ALARM: f64 = 21.0;
 
 pub(super) struct Checker {
@@ -64,24 +64,8 @@ impl Checker {
         let rules = drawn.filter(|_| !self.is_distrusted).map_or_else(Vec::new, |drawn| drawn.rules);
         let mut probabilities = out.probabilities.take().filter(|_| !self.is_distrusted && width > 0);
         if let Some(rows) = &mut probabilities {
-            let columns = rows.cols();
-            ensure!(
-                (self.real_tokens..=vocab).contains(&columns),
-                Invalid,
-                "propose returned probs over {columns} tokens; give a column to each of the model's {vocab}"
-            );
-            if let Some(block) = self.block_to_test(contexts) {
-                let drafts = block * width..(block + 1) * width;
-                self.test_sampling(&tokens[drafts.clone()], &backend.read(rows.view().slice(drafts))?)?;
-            }
-            // The verifier expects a row for every depth of a full block.
-            if width < num_drafts {
-                let padded = (0..requests * num_drafts).map(|row| row / num_drafts * width + row % num_drafts % width);
-                let (ids, given) =
-                    (backend.buffer(&Vec::from_iter(padded.map(|row| row as u32)))?, std::mem::take(rows));
-                rows.reshape(backend, requests * num_drafts, columns)?;
-                backend.gather(given.view(), Some(&ids), rows, 0)?;
-            }
+            self.check_probabilities(backend, contexts, &tokens, rows)?;
+            self.pad_probabilities(backend, requests, rows)?;
         }
 
         let mut full = vec![DraftToken::missing(); requests * num_drafts];
@@ -94,6 +78,36 @@ impl Checker {
         out.set_tokens(backend, &full, num_drafts)?;
         out.probabilities = probabilities;
         Ok(())
+    }
+
+    /// `rows` has the distribution of each of `tokens`.
+    fn check_probabilities<B: Backend>(
+        &mut self,
+        backend: &B,
+        contexts: &[Context],
+        tokens: &[DraftToken],
+        rows: &Tensor<B>,
+    ) -> Result<()> {
+        let (columns, vocab, width) = (rows.cols(), self.vocab, tokens.len() / contexts.len());
+        ensure!(
+            (self.real_tokens..=vocab).contains(&columns),
+            Invalid,
+            "propose returned probs over {columns} tokens; give a column to each of the model's {vocab}"
+        );
+        let Some(block) = self.block_to_test(contexts) else { return Ok(()) };
+        let drafts = block * width..(block + 1) * width;
+        self.test_sampling(&tokens[drafts.clone()], &backend.read(rows.view().slice(drafts))?)
+    }
+
+    /// Gives each block a row for every depth of a full one, as the verifier expects. The added rows are never used.
+    fn pad_probabilities<B: Backend>(&self, backend: &B, requests: usize, rows: &mut Tensor<B>) -> Result<()> {
+        let width = rows.rows() / requests;
+        if width == self.num_drafts {
+            return Ok(());
+        }
+        let block = |request: usize| (0..self.num_drafts).map(move |depth| (request * width + depth % width) as u32);
+        let (padded, given) = (Vec::from_iter((0..requests).flat_map(block)), std::mem::take(rows));
+        backend.gather_rows(given.view(), &padded, &mut Default::default(), rows)
     }
 
     /// Returns the block whose sampling is tested in this round, if any is.

@@ -8,11 +8,11 @@ use std::collections::HashSet;
 use self::checks::Checker;
 use self::history::History;
 use super::{Context, Draft, Drafter, DrafterInfo, Extension};
+use crate::Result;
 use crate::backend::sampling::Rule;
 use crate::backend::{Backend, DraftToken, PAGE, Rows, Tensor};
-use crate::checkpoint::MAX_BLOCK;
+use crate::checkpoint::check_num_drafts;
 use crate::model::TargetInfo;
-use crate::{Result, ensure};
 
 /// The calls that such a drafter answers.
 pub trait Proposer<B: Backend>: Send {
@@ -83,11 +83,7 @@ impl<B: Backend> ForeignDrafter<B> {
         real_tokens: usize,
         prefix_cache: bool,
     ) -> Result<Self> {
-        ensure!(
-            (1..=MAX_BLOCK).contains(&num_drafts),
-            Invalid,
-            "the drafter's num_drafts must be from 1 to {MAX_BLOCK}, got {num_drafts}"
-        );
+        check_num_drafts(num_drafts as i64)?;
         let feature_width = layer_ids.len() * target.hidden;
         let history = (prefix_cache && target.paged).then(|| History::new(feature_width));
         let page_bytes = token_bytes * PAGE + history.as_ref().map_or(0, History::page_bytes);
@@ -128,9 +124,7 @@ impl<B: Backend> ForeignDrafter<B> {
             return Ok(Vec::new());
         }
         let rows: Vec<_> = extensions.iter().flat_map(|each| each.rows.clone()).map(|row| row as u32).collect();
-        self.backend.upload(&rows, &mut self.row_ids)?;
-        self.kept_rows.reshape(&self.backend, rows.len(), self.feature_width)?;
-        self.backend.gather(features, Some(&self.row_ids), &mut self.kept_rows, 0)?;
+        self.backend.gather_rows(features, &rows, &mut self.row_ids, &mut self.kept_rows)?;
         self.backend.download(self.kept_rows.data())
     }
 }

@@ -10,11 +10,10 @@ use std::sync::Arc;
 
 use self::contents::{Contents, Prefix};
 use self::guesser::Guesser;
-use super::guide::Guide;
 use super::sampler::Sampler;
 use super::{Context, Draft, Drafter, DrafterInfo, Extension, Network, SHORT_BACKLOG, check_fit};
 use crate::Result;
-use crate::backend::{Backend, DraftToken, Dtype, NO_TOKEN, Rows, Vocabulary};
+use crate::backend::{Backend, DraftToken, Dtype, Rows, Vocabulary};
 use crate::model::{Model, NativeTarget, Segment, Target, TargetOutput};
 
 /// The most drafts that a draft model makes for a request in a round.
@@ -146,7 +145,7 @@ impl<B: Backend> Drafter<B> for ModelDrafter<B> {
         blocks: &mut [Vec<DraftToken>],
         out: &mut Draft<B>,
     ) -> Result<()> {
-        let (depth, mut segments, mut guesses) = (blocks[chosen[0]].len(), Vec::new(), Vec::new());
+        let (mut segments, mut guesses) = (Vec::new(), Vec::new());
         // A request that has stopped draws from any row, and its draft is dropped.
         let mut rows = vec![0; contexts.len()];
         for (row, &number) in chosen.iter().enumerate() {
@@ -165,12 +164,7 @@ impl<B: Backend> Drafter<B> for ModelDrafter<B> {
         let output = self.run(&segments)?;
 
         for ahead in 0..=guesses.len() {
-            let going = blocks.iter().enumerate().map(|(number, block)| chosen.contains(&number).then_some(&block[..]));
-            let guide = Guide::after(contexts, going);
-            let drafts = self.sampler.draw(output.logits(), &rows, depth + ahead, guide.as_ref(), out)?;
-            for &number in chosen.iter().filter(|&&number| drafts[number].token != NO_TOKEN) {
-                blocks[number].push(drafts[number]);
-            }
+            let drafts = self.sampler.append(output.logits(), &rows, contexts, chosen, blocks, out)?;
             if guesses.get(ahead) != Some(&drafts[0].token) {
                 break;
             }

@@ -1,0 +1,35 @@
+"""The file that a command's `--plot` names."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dspark._support import extras
+from dspark._support.outputs import ResultFile, ResultKind
+from dspark.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_SIGNATURES = {".png": "Creator\0{}", ".svg": "<dc:title>{}</dc:title>", ".pdf": "/Creator ({})"}
+"""matplotlib writes a plot's creator like this in each format."""
+
+
+class PlotFile:
+    """A file in which a plot can be drawn. It may replace only a plot whose metadata names the same command."""
+
+    def __init__(self, name: str, command: str) -> None:
+        self._command = command
+        self._file = ResultFile("--plot", name, ResultKind(f"a plot of `{command}`", self._is_earlier_plot))
+        self.path = self._file.path
+        extras.require("notebooks", "matplotlib", what="--plot needs")
+        if self.path.suffix.lower() not in _SIGNATURES:
+            raise InvalidArgument(f"--plot must end in .png, .svg or .pdf, got {self.path}")
+
+    def save(self, figure: "Figure") -> None:
+        with self._file.writing() as file:
+            form = self.path.suffix.lower().removeprefix(".")
+            figure.savefig(file, format=form, dpi=110, metadata={"Creator": self._command})
+
+    def _is_earlier_plot(self, path: Path) -> bool:
+        signature = _SIGNATURES.get(path.suffix.lower())
+        return signature is not None and signature.format(self._command).encode() in path.read_bytes()
